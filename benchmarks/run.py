@@ -5,6 +5,7 @@ import argparse
 import torch
 
 import adamw
+import checkpoint
 import loss
 import muon
 import sharding
@@ -17,6 +18,7 @@ def main() -> None:
     tables: dict[str, Call] = {
         "cpu": adamw.cpu_table,
         "plans": sharding.plan_table,
+        "checkpoint": lambda: checkpoint.table("cuda" if gpu else "cpu"),
         "loss": lambda: loss.table("cuda" if gpu else "cpu"),
     }
     if gpu:

@@ -142,16 +142,35 @@ def decay(opt: sst.Muon | TorchOptimizers, step: int, steps: int) -> None:
         )
 
 
-def train(model: GPT, opt: sst.Muon, data: Tensor, steps: int, inject_nan: int | None) -> None:
-    for step in range(1, steps + 1):
+def resume(opt: sst.Muon, folder: Path | None, letters: list[str]) -> int:
+    """Load the folder's checkpoint, if it has one, and return the steps that are done."""
+    if folder is None or not (folder / "manifest.json").exists():
+        return 0
+    extra = opt.load(folder)
+    if not isinstance(extra, dict) or extra.get("letters") != letters:
+        raise SystemExit(f"{str(folder)!r} was trained on a text with other characters")
+    torch.set_rng_state(extra["random"])
+    print(f"resumed after step {extra['step']}")
+    return int(extra["step"])
+
+
+def train(
+    model: GPT, opt: sst.Muon, letters: list[str], data: Tensor, args: argparse.Namespace
+) -> None:
+    steps, inject_nan = args.steps, args.inject_nan
+    last = min(args.stop_after or steps, steps)
+    for step in range(resume(opt, args.checkpoint, letters) + 1, last + 1):
         decay(opt, step, steps)
         loss = backward(model, data, RANK, RANKS)
         gradient = model.get_parameter("blocks.1.up.weight").grad
         if step == inject_nan and RANK == RANKS - 1 and gradient is not None:
             gradient.mul_(torch.nan)
         opt.step()
+        if args.checkpoint and (step % args.save_every == 0 or step == last):
+            extra = {"step": step, "letters": letters, "random": torch.get_rng_state()}
+            opt.save(args.checkpoint, extra)
         # Reading a report waits for the device, so most steps do not.
-        if (step % 25 == 0 or step in (1, steps, inject_nan)) and (report := opt.report):
+        if (step % 25 == 0 or step in (1, last, inject_nan)) and (report := opt.report):
             if dist.is_initialized():
                 dist.all_reduce(loss.div_(RANKS))
             outcome = f"gradient norm {report.grad_norm:.2f}"
@@ -203,7 +222,7 @@ def start() -> str:
     return "cuda" if gpu else "cpu"
 
 
-def main() -> None:
+def arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
         "--text",
@@ -217,12 +236,23 @@ def main() -> None:
     parser.add_argument(
         "--fsdp", action="store_true", help="under torchrun: FSDP2 in place of ZeRO"
     )
+    parser.add_argument(
+        "--checkpoint", type=Path, metavar="DIR", help="save there, and resume on any ranks"
+    )
+    parser.add_argument("--save-every", type=int, default=50, metavar="STEPS")
+    parser.add_argument("--stop-after", type=int, metavar="STEP", help="as if pre-empted")
     args = parser.parse_args()
+    if args.save_every < 1 or (args.stop_after is not None and args.stop_after < 1):
+        parser.error("--save-every and --stop-after must be at least 1")
     if args.steps < 1 or (args.inject_nan is not None and not 1 <= args.inject_nan <= args.steps):
         parser.error("--steps must be at least 1, and --inject-nan between 1 and --steps")
     if RANKS > BATCH or (args.fsdp and "RANK" not in os.environ):
         parser.error(f"--fsdp needs torchrun, and a batch feeds at most {BATCH} ranks")
+    return args
 
+
+def main() -> None:
+    args = arguments()
     device = start()
     torch.manual_seed(0)
     letters, data = encode(read_text(args.text, args.encoding))
@@ -234,7 +264,10 @@ def main() -> None:
         mesh = init_device_mesh(device, (RANKS,))
         for module in [*trained.blocks, trained]:
             fully_shard(module, mesh=mesh)
-    train(trained, make_optimizer(trained, zero=not args.fsdp), data, args.steps, args.inject_nan)
+    try:
+        train(trained, make_optimizer(trained, zero=not args.fsdp), letters, data, args)
+    except ss.CheckpointError as error:
+        raise SystemExit(str(error)) from None
     model.load_state_dict(
         get_model_state_dict(trained, options=StateDictOptions(full_state_dict=True))
     )

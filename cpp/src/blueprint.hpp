@@ -14,6 +14,7 @@ struct Request {
   GuardOptions guard;
   Ranks ranks;
   Stream stream;
+  bool drops_window = false;
 };
 
 struct Blueprint {

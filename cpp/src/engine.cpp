@@ -25,21 +25,16 @@ std::vector<Interval> local_intervals(const Roster& roster, Predicate wanted) {
   return intervals;
 }
 
-std::vector<std::string> names_of(const Roster& roster) {
-  std::vector<std::string> names;
-  for (const Entry& entry : roster.entries()) names.push_back(entry.name);
-  return names;
-}
-
 }  // namespace
 
 std::unique_ptr<Engine> Engine::make(Request request, const Engine* previous) {
   const std::string_view call = request.call;
   const Stream stream = request.stream;
   if (previous != nullptr) previous->last_step_->order_before(stream);
+  const bool window_open =
+      previous != nullptr && previous->micro_batches() > 0 && !request.drops_window;
   Blueprint blueprint =
-      draw(std::move(request), previous != nullptr ? &previous->agreement_ : nullptr,
-           previous != nullptr && previous->micro_batches() > 0);
+      draw(std::move(request), previous != nullptr ? &previous->agreement_ : nullptr, window_open);
   const std::optional<Communicator> comm = blueprint.ranks.comm;
   const bool fresh = blueprint.agreement.fresh;
   const auto build = [&] {
@@ -94,7 +89,7 @@ Engine::Engine(std::string_view call, Blueprint&& blueprint, Stream stream)
       muon_(roster_.device(), blueprint.matrix_sets, stream, ranks_.comm, agreement_.partition),
       consensus_(ranks_.comm ? std::make_unique<Consensus>(roster_, ranks_, stream) : nullptr),
       device_counts_(*backend_, {SkipCounts{}}, stream),
-      queue_(*backend_, names_of(roster_),
+      queue_(*backend_, roster_.names(),
              tables_.staging_bytes() + (consensus_ ? consensus_->staging_bytes() : 0)),
       last_step_(backend_->make_event()),
       rule_rows_(groups_.size()),
@@ -159,6 +154,37 @@ void Engine::claim_tensors() {
   for (const State& state : states_) {
     for (const auto& [key, tensor] : state) tensor.storage_->last_write = last_step_;
   }
+}
+
+void Engine::need_sums(Stream stream) {
+  if (!sums_) sums_ = std::make_shared<Sums>(roster_, nullptr, stream);
+}
+
+std::int64_t Engine::window_count() const {
+  last_step_->wait();
+  check_health(ranks_);
+  return sums_->read_count();
+}
+
+Tensor Engine::pending(std::size_t entry, Stream stream) {
+  need_sums(stream);
+  const Shape shape{roster_.entries()[entry].interval.size()};
+  Tensor sums({sums_->view(entry).data, kFloat32, roster_.device(), shape}, sums_);
+  sums.storage_->last_write = last_step_;
+  return sums;
+}
+
+void Engine::set_window(const std::optional<Window>& window, std::vector<bool> pending,
+                        double loss_scale, Stream stream) {
+  last_step_->wait();
+  if (window) {
+    need_sums(stream);
+    // Under ZeRO the total is the sum of the ranks' own counts, so one of them takes it all.
+    sums_->restart(window->count, !zero_ || !ranks_.comm || ranks_.comm->rank() == 0,
+                   std::move(pending), stream);
+    sums_->loss_scale = loss_scale;
+  }
+  if (sums_) sums_->micro_batches = window ? window->micro_batches : 0;
 }
 
 SkipCounts Engine::counts() {

@@ -32,6 +32,7 @@ class Engine : Pinned {
   // Takes the weights of `groups`, unless that changes which tensors repeat others.
   bool rebind(const std::vector<Group>& groups);
 
+  void check_rules(std::string_view call, const std::vector<Rule>& rules);
   // A step is two calls. `check` queues nothing. `launch` starts to read the gradients, makes the
   // checks that only writing needs, and goes on. The gradients must live until it has returned.
   void check(const std::vector<Rule>& rules, const GuardOptions& guard, Gradients gradients,
@@ -41,7 +42,13 @@ class Engine : Pinned {
   void accumulate(Gradients gradients, const Count& count, const GuardOptions& guard,
                   Stream stream);
   std::int64_t micro_batches() const { return sums_ ? sums_->micro_batches : 0; }
+  // Negative if a count from the device was.
   std::int64_t window_count() const;
+  bool has_pending(std::size_t entry) const { return sums_->present(entry); }
+  Tensor pending(std::size_t entry, Stream stream);
+  // Closes the window, or opens one whose sums are zero. Waits.
+  void set_window(const std::optional<Window>& window, std::vector<bool> pending, double loss_scale,
+                  Stream stream);
 
   StepQueue& queue() { return queue_; }
   SkipCounts counts();
@@ -50,6 +57,7 @@ class Engine : Pinned {
  private:
   void start_zero(Stream stream);
   void claim_tensors();
+  void need_sums(Stream stream);
   void check_call(std::string_view call, const GuardOptions& guard, Stream stream) const;
   // Orders `stream` behind the previous call, and takes a slot.
   const StepQueue::Slot& begin(Stream stream);

@@ -21,12 +21,16 @@ void Engine::check_call(std::string_view call, const GuardOptions& guard, Stream
   if (ranks_.replicas) ranks_.replicas->check_reach(call, ranks_.replicas->device());
 }
 
-void Engine::check(const std::vector<Rule>& rules, const GuardOptions& guard, Gradients gradients,
-                   Stream stream) {
+void Engine::check_rules(std::string_view call, const std::vector<Rule>& rules) {
   for (std::size_t group = 0; group < rules.size(); ++group) {
     rule_rows_[group] =
-        row_of({"step", static_cast<std::int64_t>(group)}, rules[group], lr_scales_[group]);
+        row_of({call, static_cast<std::int64_t>(group)}, rules[group], lr_scales_[group]);
   }
+}
+
+void Engine::check(const std::vector<Rule>& rules, const GuardOptions& guard, Gradients gradients,
+                   Stream stream) {
+  check_rules("step", rules);
   roster_.match("step", gradients, gradients_);
   for (std::size_t i = 0; micro_batches() > 0 && i < gradients_.size(); ++i) {
     if (gradients_[i] == nullptr) continue;
@@ -139,7 +143,7 @@ void Engine::accumulate(Gradients gradients, const Count& count, const GuardOpti
   roster_.match("accumulate", gradients, gradients_);
   check_count(count, roster_.device());
   check_call("accumulate", guard, stream);
-  if (!sums_) sums_ = std::make_shared<Sums>(roster_, nullptr, stream);
+  need_sums(stream);
 
   Staging staging(*backend_, begin(stream).staging, stream);
   const bool first = sums_->micro_batches == 0;
@@ -150,12 +154,6 @@ void Engine::accumulate(Gradients gradients, const Count& count, const GuardOpti
   ++sums_->micro_batches;
   sums_->loss_scale = guard.loss_scale;
   end_without_step(stream);
-}
-
-std::int64_t Engine::window_count() const {
-  last_step_->wait();
-  check_health(ranks_);
-  return std::max<std::int64_t>(sums_->read_count(), 0);
 }
 
 }  // namespace shardstep

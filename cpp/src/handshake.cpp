@@ -68,6 +68,13 @@ void Handshake::refuse(std::string_view problem) const {
   }
 }
 
+std::vector<std::string> Handshake::share(const std::string& own) const {
+  agree({});
+  std::vector<std::string> all = compare(own);
+  all.resize(comm_->world_size(), own);
+  return all;
+}
+
 std::vector<std::string> Handshake::compare(std::string own) const {
   const std::vector<std::int64_t> summaries = gather({std::ssize(own), digest(own)});
   if (std::equal(summaries.begin() + 2, summaries.end(), summaries.begin())) return {};

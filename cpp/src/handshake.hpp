@@ -36,6 +36,8 @@ class Handshake {
 
   // Every rank's values, in rank order. All give the same number.
   std::vector<std::int64_t> gather(const std::vector<std::int64_t>& own) const;
+  // Every rank's text, in rank order, once all are known to be in this call.
+  std::vector<std::string> share(const std::string& own) const;
 
  private:
   std::string gather_bytes(const std::string& own) const;

@@ -1,5 +1,6 @@
 #include "shardstep/optimizer.hpp"
 
+#include <algorithm>
 #include <cstdio>
 #include <utility>
 
@@ -32,6 +33,20 @@ std::vector<std::optional<TensorView>> listed(std::string_view call, const Roste
     place = gradient;
   }
   return places;
+}
+
+std::size_t trained_entry(std::string_view call, const Roster& roster, const std::string& name) {
+  const std::size_t entry = roster.entry_of()[roster.listing_of(call, name)];
+  if (entry == Roster::kNoEntry)
+    throw ValueError(cat(call, ": ", quote(name), " is frozen, and has no pending sums"));
+  return entry;
+}
+
+void check_counts(const SkipCounts& counts) {
+  if (counts.total < 0 || counts.bad_in_a_row < 0) {
+    throw ValueError(cat("skip counts are ", counts.total, " and ", counts.bad_in_a_row,
+                         ", expected numbers that are not negative"));
+  }
 }
 
 void print_warning(const std::string& message) { std::fprintf(stderr, "%s\n", message.c_str()); }
@@ -74,8 +89,7 @@ Report Optimizer::step(const NamedGradients& gradients, const StepOptions& optio
 void Optimizer::accumulate(Gradients gradients, const Count& count, Stream stream) {
   check_guard("accumulate", guard_);
   // Rules cannot change their structure under an open window, so they do it before it opens.
-  if (!engine_->fits(rules_))
-    adopt(successor("accumulate", with_rules(*engine_, rules_), stream), stream);
+  refit("accumulate", stream);
   engine_->accumulate(gradients, count, guard_, stream);
 }
 
@@ -87,7 +101,7 @@ bool Optimizer::window_open() const { return engine_->micro_batches() > 0; }
 
 std::optional<Window> Optimizer::window() const {
   if (!window_open()) return std::nullopt;
-  return Window{engine_->window_count(), engine_->micro_batches()};
+  return Window{std::max<std::int64_t>(engine_->window_count(), 0), engine_->micro_batches()};
 }
 
 void Optimizer::rebind(std::vector<Tensor> weights, Stream stream) {
@@ -123,6 +137,10 @@ std::unique_ptr<Engine> Optimizer::successor(std::string_view call, std::vector<
   return Engine::make({call, std::move(groups), guard_, engine_->ranks(), stream}, engine_.get());
 }
 
+void Optimizer::refit(std::string_view call, Stream stream) {
+  if (!engine_->fits(rules_)) adopt(successor(call, with_rules(*engine_, rules_), stream), stream);
+}
+
 void Optimizer::adopt(std::unique_ptr<Engine> engine, Stream stream) {
   engine->set_counts(engine_->counts(), stream);
   for (std::string& warning : engine_->queue().take_warnings())
@@ -151,11 +169,59 @@ SkipCounts Optimizer::skip_counts() {
 }
 
 void Optimizer::set_skip_counts(const SkipCounts& counts, Stream stream) {
-  if (counts.total < 0 || counts.bad_in_a_row < 0) {
-    throw ValueError(cat("skip counts are ", counts.total, " and ", counts.bad_in_a_row,
-                         ", expected numbers that are not negative"));
-  }
+  check_counts(counts);
   engine_->set_counts(counts, stream);
+}
+
+void Optimizer::refresh(Stream stream) { refit("Optimizer", stream); }
+
+void Optimizer::check_options() const {
+  check_guard("Optimizer", guard_);
+  engine_->check_rules("Optimizer", rules_);
+}
+
+std::vector<std::string> Optimizer::trained() const { return engine_->roster().names(); }
+
+Progress Optimizer::progress() {
+  Progress progress{.skips = skip_counts()};
+  if (!window_open()) return progress;
+  progress.window = {engine_->window_count(), engine_->micro_batches()};
+  const std::vector<Entry>& entries = engine_->roster().entries();
+  for (std::size_t entry = 0; entry < entries.size(); ++entry) {
+    if (engine_->has_pending(entry)) progress.pending.push_back(entries[entry].name);
+  }
+  return progress;
+}
+
+Tensor Optimizer::pending(const std::string& name, Stream stream) {
+  return engine_->pending(trained_entry("pending", engine_->roster(), name), stream);
+}
+
+void Optimizer::resume(std::vector<Rule> rules, const GuardOptions& guard, const Progress& progress,
+                       Stream stream) {
+  if (rules.size() != rules_.size())
+    throw ValueError(cat("resume: got ", rules.size(), " rules, expected ", rules_.size()));
+  if (progress.window ? progress.window->micro_batches < 1 : !progress.pending.empty())
+    throw ValueError("resume: expected a window of one or more micro-batches, or nothing pending");
+  check_counts(progress.skips);
+  check_guard("resume", guard);
+  std::unique_ptr<Engine> next;
+  if (!engine_->fits(rules)) {
+    next =
+        Engine::make({"resume", with_rules(*engine_, rules), guard, engine_->ranks(), stream, true},
+                     engine_.get());
+  }
+  Engine& engine = next ? *next : *engine_;
+  engine.check_rules("resume", rules);
+  std::vector<bool> pending(engine.roster().entries().size());
+  for (const std::string& name : progress.pending)
+    pending[trained_entry("resume", engine.roster(), name)] = true;
+
+  engine.set_window(progress.window, std::move(pending), guard.loss_scale, stream);
+  if (next) adopt(std::move(next), stream);
+  engine_->set_counts(progress.skips, stream);
+  rules_ = std::move(rules);
+  guard_ = guard;
 }
 
 void Optimizer::on_warning(std::function<void(const std::string&)> handler) {

@@ -112,6 +112,13 @@ void Roster::check_apart(std::string_view call) {
   }
 }
 
+std::vector<std::string> Roster::names() const {
+  std::vector<std::string> names;
+  names.reserve(entries_.size());
+  for (const Entry& entry : entries_) names.push_back(entry.name);
+  return names;
+}
+
 std::size_t Roster::listing_of(std::string_view call, const std::string& name) const {
   const auto found = listings_.find(name);
   if (found == listings_.end())

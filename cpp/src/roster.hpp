@@ -41,6 +41,7 @@ class Roster {
   const std::vector<Entry>& entries() const { return entries_; }
   // For each listing: its entry, the entry of the tensor that it repeats, or kNoEntry if frozen.
   const std::vector<std::size_t>& entry_of() const { return entry_of_; }
+  std::vector<std::string> names() const;  // Of the entries.
   std::size_t listing_of(std::string_view call, const std::string& name) const;
 
   // Gives each entry this rank's interval under ZeRO.

@@ -74,6 +74,14 @@ void Sums::add_count(const Count& count, bool first, const Communicator* summed_
   backend_->transfer(shown_.get(), total_count(), kInt64.bytes(), stream);
 }
 
+void Sums::restart(std::int64_t count, bool own, std::vector<bool> present, Stream stream) {
+  const std::int64_t total = count < 0 ? kSpoiledCount : count;
+  backend_->clear(memory_.data(), bytes_of<float>(memory_.size()), stream);
+  counts_.write({own ? total : 0, total}, stream);
+  *static_cast<std::int64_t*>(shown_.get()) = total;
+  present_ = std::move(present);
+}
+
 void check_count(const Count& count, Device device) {
   const Subject subject{"accumulate", "count"};
   const auto* scalar = std::get_if<TensorView>(&count);

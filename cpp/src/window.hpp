@@ -19,6 +19,8 @@ class Sums {
   void add(const View* table, const std::vector<const TensorView*>& given, bool first,
            const Zero* zero, Stream stream);
   void add_count(const Count& count, bool first, const Communicator* summed_over, Stream stream);
+  // Sums of zero under a total of `count`, which is this rank's `own` or another's. Waits.
+  void restart(std::int64_t count, bool own, std::vector<bool> present, Stream stream);
 
   View view(std::size_t entry) const { return {.data = memory_.data() + offsets_[entry]}; }
   // Whether this rank has added a gradient for it.

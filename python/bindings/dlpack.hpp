@@ -39,6 +39,7 @@ class Importer {
   // torch exports the memory under a lazily negated view, which holds the opposite values.
   bool negated(py::handle object);
 
+  const char* call() const { return call_; }
   StreamChoice& streams() { return streams_; }
   // The stream to work on, behind whatever makes the tensors.
   Stream stream() const;

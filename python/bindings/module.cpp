@@ -9,5 +9,6 @@ PYBIND11_MODULE(_core, module) {
   shardstep::python::bind_guard(module);
   shardstep::python::bind_muon(module);
   shardstep::python::bind_optimizer(module);
+  shardstep::python::bind_checkpoint(module);
   shardstep::python::bind_snapshot(module);
 }

@@ -14,15 +14,22 @@ using Use = Importer::Use;
 
 using RuleSpec = std::pair<py::object, py::dict>;  // Algorithm, options.
 using PartSpec = std::optional<std::tuple<Shape, std::int64_t, std::int64_t>>;
-using IntervalSpec = std::optional<std::pair<std::int64_t, std::int64_t>>;
+using Pair = std::pair<std::int64_t, std::int64_t>;
+using IntervalSpec = std::optional<Pair>;
 // Name, weight, state, part and the state's interval.
 using ParameterSpec =
     std::tuple<std::string, py::object, std::map<std::string, py::object>, PartSpec, IntervalSpec>;
 using RanksSpec = std::tuple<std::optional<Communicator>, bool, std::optional<Communicator>>;
 using GroupSpec = std::pair<RuleSpec, std::vector<ParameterSpec>>;
+// The skip counts, the window's count and micro-batches, and the names that are pending.
+using ProgressSpec = std::tuple<Pair, std::optional<Pair>, std::vector<std::string>>;
 
 Rule rule_from(const char* call, const RuleSpec& spec, std::size_t group) {
   return Options(call, spec.second, static_cast<std::int64_t>(group)).rule(spec.first);
+}
+
+std::optional<Pair> pair_of(const std::optional<Window>& window) {
+  return window ? std::optional(Pair{window->count, window->micro_batches}) : std::nullopt;
 }
 
 // The GIL is released inside a call, so it does not keep a second thread out.
@@ -70,9 +77,8 @@ class OptimizerHandle {
     const Turn turn(busy_);
     Importer importer("step", stream);
     if (!weights && !owns_weights_) throw ValueError("step: expected to be shown the weights");
-    importer.streams().consult(producer_, device());
-    if (weights && !follow(*weights, importer)) return false;
-    prepare(rules, guard, gradients, importer, Use::kRead);
+    if (!open(rules, guard, weights, importer)) return false;
+    borrow(gradients, importer, Use::kRead);
     launch(importer, {.skip = skip});
     return true;
   }
@@ -94,8 +100,8 @@ class OptimizerHandle {
       if (!confirmed) throw Error("step: called off");
     };
     try {
-      importer.streams().consult(producer_, device());
-      prepare(rules, guard, gradients, importer, Use::kPeek);
+      open(rules, guard, std::nullopt, importer);
+      borrow(gradients, importer, Use::kPeek);
       launch(importer, {.skip = skip, .confirm = check_the_rest});
     } catch (const Error&) {
       if (confirmed) throw;
@@ -109,9 +115,8 @@ class OptimizerHandle {
                   const py::object& count, const py::object& stream) {
     const Turn turn(busy_);
     Importer importer("accumulate", stream);
-    importer.streams().consult(producer_, device());
-    if (weights && !follow(*weights, importer)) return false;
-    prepare(rules, guard, gradients, importer, Use::kRead);
+    if (!open(rules, guard, weights, importer)) return false;
+    borrow(gradients, importer, Use::kRead);
     const Count value = py::isinstance<py::int_>(count)
                             ? Count(count.cast<std::int64_t>())
                             : importer.borrow(count, {"count"}, Use::kRead);
@@ -121,17 +126,55 @@ class OptimizerHandle {
     return true;
   }
 
+  // Returns false as `step` does.
+  bool refresh(const std::string& call, const std::vector<RuleSpec>& rules, const py::dict& guard,
+               const std::optional<py::list>& weights, const py::object& stream) {
+    const Turn turn(busy_);
+    Importer importer(call.c_str(), stream);
+    if (!open(rules, guard, weights, importer)) return false;
+    const Stream on = importer.stream();
+    without_gil([&] { optimizer_->refresh(on); });
+    return true;
+  }
+
+  void check_options() const { optimizer_->check_options(); }
+  std::vector<std::string> trained() const { return optimizer_->trained(); }
+
+  ProgressSpec progress() {
+    const Turn turn(busy_);
+    const auto [skips, window, pending] = without_gil([&] { return optimizer_->progress(); });
+    return {{skips.total, skips.bad_in_a_row}, pair_of(window), pending};
+  }
+
+  TensorHandle pending(const std::string& name) {
+    const Turn turn(busy_);
+    return {without_gil([&] { return optimizer_->pending(name); }), producer_};
+  }
+
+  void resume(const std::vector<RuleSpec>& specs, const py::dict& guard, const ProgressSpec& spec,
+              const py::object& stream) {
+    const Turn turn(busy_);
+    Importer importer("load", stream);
+    importer.streams().consult(producer_, device());
+    std::vector<Rule> rules;
+    rules.reserve(specs.size());
+    for (const RuleSpec& rule : specs) rules.push_back(rule_from("load", rule, rules.size()));
+    const GuardOptions options = Options("load", guard).guard();
+    const auto& [skips, window, pending] = spec;
+    Progress progress{.skips = {skips.first, skips.second}, .pending = pending};
+    if (window) progress.window = {window->first, window->second};
+    const Stream on = importer.stream();
+    without_gil([&] { optimizer_->resume(std::move(rules), options, progress, on); });
+  }
+
   bool window_open() const { return optimizer_->window_open(); }
 
-  std::optional<std::pair<std::int64_t, std::int64_t>> window() {
+  std::optional<Pair> window() {
     const Turn turn(busy_);
-    const std::optional<Window> open = without_gil([&] { return optimizer_->window(); });
-    return open ? std::optional(std::pair{open->count, open->micro_batches}) : std::nullopt;
+    return pair_of(without_gil([&] { return optimizer_->window(); }));
   }
 
-  std::pair<std::int64_t, std::int64_t> interval(const std::string& name) const {
-    return optimizer_->interval(name);
-  }
+  Pair interval(const std::string& name) const { return optimizer_->interval(name); }
 
   // Importer::in_use, for the last step or accumulation.
   py::object take_in_use() { return std::exchange(in_use_, py::none()); }
@@ -149,7 +192,7 @@ class OptimizerHandle {
     return state;
   }
 
-  std::pair<std::int64_t, std::int64_t> skip_counts() {
+  Pair skip_counts() {
     const Turn turn(busy_);
     const SkipCounts counts = without_gil([&] { return optimizer_->skip_counts(); });
     return {counts.total, counts.bad_in_a_row};
@@ -206,13 +249,19 @@ class OptimizerHandle {
     producer_ = converted.producer;
   }
 
-  void prepare(const std::vector<RuleSpec>& rules, const py::dict& guard, const py::list& gradients,
-               Importer& importer, Use use) {
+  // How a call begins. Returns false as `step` does.
+  bool open(const std::vector<RuleSpec>& rules, const py::dict& guard,
+            const std::optional<py::list>& weights, Importer& importer) {
+    importer.streams().consult(producer_, device());
+    if (weights && !follow(*weights, importer)) return false;
+    optimizer_->guard() = Options(importer.call(), guard).guard();
+    for (std::size_t group = 0; group < rules.size(); ++group)
+      optimizer_->rule(group) = rule_from(importer.call(), rules[group], group);
+    return true;
+  }
+
+  void borrow(const py::list& gradients, Importer& importer, Use use) {
     check_length(gradients);
-    optimizer_->guard() = Options("step", guard).guard();
-    for (std::size_t group = 0; group < rules.size(); ++group) {
-      optimizer_->rule(group) = rule_from("step", rules[group], group);
-    }
     views_.assign(listed_.size(), std::nullopt);
     for (std::size_t i = 0; i < listed_.size(); ++i) {
       const py::handle gradient = PyList_GET_ITEM(gradients.ptr(), i);
@@ -294,6 +343,13 @@ void bind_optimizer(py::module_& module) {
            "weights"_a, "skip"_a, "stream"_a, "confirm"_a)
       .def("accumulate", &OptimizerHandle::accumulate, "rules"_a, "guard"_a, "gradients"_a,
            "weights"_a, "count"_a, "stream"_a)
+      .def("refresh", &OptimizerHandle::refresh, "call"_a, "rules"_a, "guard"_a, "weights"_a,
+           "stream"_a)
+      .def("check_options", &OptimizerHandle::check_options)
+      .def("trained", &OptimizerHandle::trained)
+      .def("progress", &OptimizerHandle::progress)
+      .def("pending", &OptimizerHandle::pending, "name"_a)
+      .def("resume", &OptimizerHandle::resume, "rules"_a, "guard"_a, "progress"_a, "stream"_a)
       .def("window_open", &OptimizerHandle::window_open)
       .def("window", &OptimizerHandle::window)
       .def("interval", &OptimizerHandle::interval, "name"_a)

@@ -4,6 +4,7 @@ The optimizers for PyTorch are in `shardstep.torch`.
 """
 
 from ._adamw import AdamW
+from ._checkpoint.errors import CheckpointError
 from ._communicator import Communicator, NcclCommunicator
 from ._core import (
     CommunicationError,
@@ -25,6 +26,7 @@ from ._window import Window
 
 __all__ = [
     "AdamW",
+    "CheckpointError",
     "CommunicationError",
     "Communicator",
     "Error",

@@ -1,11 +1,29 @@
 """The `shardstep` command."""
 
 import argparse
+import contextlib
+import os
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
 
-from ._core import build_info
+from ._checkpoint import describe, offline
+from ._checkpoint.errors import quoted
+from ._checkpoint.folder import Folder
+from ._checkpoint.reader import Reader
+from ._core import Error, build_info
+from ._progress import Bar
+
+_EXAMPLES = {
+    "info": "shardstep info",
+    "inspect": "shardstep inspect runs/latest",
+    "verify": "shardstep verify runs/latest",
+    "reshard": "shardstep reshard runs/latest runs/for-six --world-size 6",
+    "export": "shardstep export runs/latest model.safetensors",
+}
 
 
-def _info() -> None:
+def _info(_: argparse.Namespace) -> None:
     info = build_info()
     built = f"CUDA {info['cuda_version']} for {info['cuda_architectures']}"
     print(f"shardstep {info['version']}")
@@ -20,12 +38,93 @@ def _info() -> None:
         print(f"{name}: {path or 'not found'}")
 
 
-def main() -> None:
+@contextlib.contextmanager
+def _reading(args: argparse.Namespace) -> Iterator[tuple[Reader, offline.Meters]]:
+    bar = Bar()
+    try:
+        with contextlib.closing(Reader(Folder(args.command, args.source))) as reader:
+            yield reader, bar.meter
+    finally:
+        bar.clear()
+
+
+def _inspect(args: argparse.Namespace) -> None:
+    for line in describe.lines_of(Folder(args.command, args.source).read()):
+        print(line)
+
+
+def _verify(args: argparse.Namespace) -> None:
+    with _reading(args) as (reader, meters):
+        offline.verify(reader, meters)
+    print(f"{quoted(args.source)} is whole: {describe.files_text(reader.manifest)}")
+
+
+def _reshard(args: argparse.Namespace) -> None:
+    with _reading(args) as (reader, meters):
+        offline.reshard(reader, Folder(args.command, args.target), args.world_size, meters)
+    print(f"wrote {quoted(args.target)} for world size {args.world_size}")
+
+
+def _export(args: argparse.Namespace) -> None:
+    with _reading(args) as (reader, meters):
+        offline.export(reader, args.target, meters)
+    print(f"wrote {quoted(args.target)} with {len(reader.manifest.parameters)} weights")
+
+
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="shardstep", description="The guarded AdamW and Muon step."
+        prog="shardstep",
+        description="The guarded AdamW and Muon step. No command needs a GPU or torch.",
+        epilog="examples:\n  " + "\n  ".join(_EXAMPLES.values()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    commands.add_parser(
-        "info", help="show this build, and the GPUs and libraries that it finds"
-    ).set_defaults(run=_info)
-    parser.parse_args().run()
+    commands = parser.add_subparsers(required=True, metavar="COMMAND", dest="command")
+
+    def add(
+        name: str, run: Callable[[argparse.Namespace], None], purpose: str, source: str = "DIR"
+    ) -> argparse.ArgumentParser:
+        command = commands.add_parser(
+            name,
+            help=purpose,
+            description=f"{purpose[0].upper()}{purpose[1:]}.",
+            epilog=f"example:\n  {_EXAMPLES[name]}",
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
+        command.set_defaults(run=run)
+        if source:
+            command.add_argument("source", metavar=source, help="a checkpoint's directory")
+        return command
+
+    add("info", _info, "show this build, and the GPUs and libraries that it finds", "")
+    add("inspect", _inspect, "show what a checkpoint holds, from its manifest alone")
+    add("verify", _verify, "check every byte of a checkpoint")
+    reshard = add("reshard", _reshard, "write a checkpoint again, cut for N ranks", "SRC")
+    reshard.add_argument("target", metavar="DST", help="the directory to write, which may be SRC")
+    reshard.add_argument(
+        "--world-size",
+        type=int,
+        required=True,
+        metavar="N",
+        help="any number of ranks can still load it",
+    )
+    export = add("export", _export, "write the whole weights as one safetensors file")
+    export.add_argument("target", type=Path, metavar="FILE", help="replaced if it exists")
+    return parser
+
+
+def main() -> None:
+    args = _parser().parse_args()
+    if hasattr(sys.stdout, "reconfigure"):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        args.run(args)
+        sys.stdout.flush()
+    except Error as error:
+        text = str(error).removeprefix(f"{args.command}: ")
+        sys.exit(f"shardstep {args.command}: {text if text.isprintable() else ascii(text)[1:-1]}")
+    except KeyboardInterrupt:
+        print(f"shardstep {args.command}: interrupted", file=sys.stderr)
+        sys.exit(130)
+    except BrokenPipeError:  # As under `| head`. Python would complain again as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(1)

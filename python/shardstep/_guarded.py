@@ -43,6 +43,10 @@ class Guarded:
     def _handle(self) -> _core.Optimizer:
         raise NotImplementedError
 
+    def _take_guard(self, guard: dict[str, Any]) -> None:
+        for key, value in guard.items():
+            setattr(self, "_loss_scale" if key == "loss_scale" else key, value)
+
     def _guard(self) -> dict[str, Any]:
         return {
             "max_grad_norm": self.max_grad_norm,

@@ -9,11 +9,15 @@ from typing import Any
 from . import _aftercare, _core
 from ._adamw import AdamW
 from ._arguments import named
+from ._checkpoint.load import load
+from ._checkpoint.save import save
+from ._checkpoint.team import Team
 from ._communicator import Communicator, core_of, refusing
 from ._guarded import Guarded
 from ._muon import Muon
 from ._shard import Shard, part_of
-from ._types import NonFinite, StreamLike, TensorLike
+from ._subject import CoreSubject
+from ._types import NonFinite, PathLike, StreamLike, TensorLike
 from ._window import count_of
 
 
@@ -82,11 +86,13 @@ class Optimizer(Guarded):
 
     __slots__ = (
         "__weakref__",
+        "_comm",
         "_core",
         "_groups",
         "_listed",
         "_loss_scale",
         "_places",
+        "_zero",
         "max_grad_norm",
         "nonfinite",
     )
@@ -105,6 +111,7 @@ class Optimizer(Guarded):
         self.max_grad_norm = max_grad_norm
         self.nonfinite = nonfinite
         self._loss_scale = loss_scale
+        self._comm, self._zero = comm, bool(zero) and comm is not None
         ranks = None if comm is None else core_of("Optimizer", comm), bool(zero), None
         with refusing(comm):
             self._groups = _checked(groups)
@@ -165,6 +172,20 @@ class Optimizer(Guarded):
     def state(self, name: str) -> dict[str, _core.Tensor]:
         """Return live views of a weight's state, under torch's keys. A frozen weight has none."""
         return self._core.state(name)
+
+    def save(self, path: PathLike, extra: object = None, *, stream: StreamLike = None) -> None:
+        """Write the weights, state, options, any open window and rank 0's `extra` to a directory.
+
+        Collective. Whatever happens, the directory holds the old checkpoint or the new one.
+        """
+        save(CoreSubject("save", self, stream), Team("save", [self._comm]), path, extra)
+
+    def load(self, path: PathLike, *, stream: StreamLike = None) -> Any:
+        """Go on from a checkpoint of any world size, placement and device, and return its `extra`.
+
+        Collective. A checkpoint that is damaged or does not fit raises, and changes nothing.
+        """
+        return load(CoreSubject("load", self, stream), Team("load", [self._comm]), path)
 
     def _in_order(
         self, call: str, grads: Mapping[str, TensorLike | None]

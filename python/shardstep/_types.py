@@ -1,5 +1,6 @@
 """Types of arguments."""
 
+import os
 from collections.abc import Sequence
 from typing import Any, Literal, Protocol, TypeAlias
 
@@ -23,3 +24,4 @@ NonFinite: TypeAlias = Literal["skip", "error"]
 Coefficients: TypeAlias = Sequence[float] | Sequence[Sequence[float]] | Literal["polar_express"]
 AdjustLr: TypeAlias = Literal["original", "match_rms_adamw", "spectral_unclamped"] | None
 Matrices: TypeAlias = Literal["flatten", "batch"] | None
+PathLike: TypeAlias = str | os.PathLike[str]

@@ -26,6 +26,24 @@ TEST_P(RanksTest, ShardsShareOneNormAndOneSkip) {
   });
 }
 
+TEST_P(RanksTest, AWindowIsResumedUnderZero) {
+  Optimizer alone({{{{"w", make({1, 1, 1}, {3})}}, kPlain}});
+  alone.accumulate({{"w", make({3, 3, 3}, {3}).view()}}, 2);
+  const Progress progress = alone.progress();
+  const std::vector<float> sums = read(alone.pending("w"));
+  on_ranks(3, GetParam(), [&](const Communicator& comm) {
+    Optimizer optimizer({{{{"w", make({1, 1, 1}, {3})}}, AdamW{}}}, {}, {}, {comm, true});
+    EXPECT_THROW(optimizer.resume({AdamW{.lr = -1}}, {}, progress), ValueError);
+    EXPECT_FALSE(optimizer.window_open());
+    optimizer.resume({kPlain}, {}, progress);
+    optimizer.pending("w").copy_from(make({sums.at(optimizer.interval("w").first)}, {1}));
+    const auto own = static_cast<float>(4 << comm.rank());
+    optimizer.accumulate({{"w", make({own, own, own}, {3}).view()}});
+    optimizer.step(NamedGradients{});
+    EXPECT_NEAR(read(optimizer.state("w").at("exp_avg"))[0], 0.62, 1e-6);
+  });
+}
+
 TEST_P(RanksTest, MuonOnShardsThatCutRowsGivesTheOneRankResult) {
   for (const auto& test : {std::pair{Shape{5, 7}, 2}, {Shape{1, 3}, 4}}) {
     const Shape& shape = test.first;

@@ -69,7 +69,7 @@ def test_doubtful_encodings(read_text, tmp_path, content, given, meant):
     assert read_text(tmp_path / "text", given) == content.decode(meant, "replace")
 
 
-def losses_of(device, ranks, *flags):
+def launched(device, ranks, *flags):
     # Each rank gets a host id of its own, so that NCCL lets them share a card.
     rank = [
         "--no-python",
@@ -91,6 +91,11 @@ def losses_of(device, ranks, *flags):
     env = {**os.environ, **LOOPBACK, **({"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {})}
     printed = run_python(*launch, "--steps", "12", "--inject-nan", "9", *flags, env=env).stdout
     assert f"on {device}" in printed
+    return printed
+
+
+def losses_of(device, ranks, *flags):
+    printed = launched(device, ranks, *flags)
     assert "skipped: nonfinite in blocks.1.up.weight" in printed
     return [float(loss) for loss in re.findall(r"loss (\S+)", printed)]
 
@@ -100,9 +105,14 @@ def free_port():
         return server.getsockname()[1]
 
 
-def test_the_loss_is_the_same_on_any_number_of_ranks(device):
-    runs = [(1,), (2,), (3,), (3, "--fsdp")]
+def test_the_loss_is_the_same_on_any_number_of_ranks_and_after_a_resume(device, tmp_path):
+    runs = [(1,), (2,), (3, "--fsdp"), (3, "--checkpoint", tmp_path, "--stop-after", "10")]
     with ThreadPoolExecutor(len(runs) if os.cpu_count() > 8 else 1) as pool:
-        alone, *others = pool.map(lambda run: losses_of(device, *run), runs)
+        alone, *others, stopped = pool.map(lambda run: losses_of(device, *run), runs)
     for losses in others:
         assert losses == pytest.approx(alone, abs=0.005)
+    assert stopped[:2] == pytest.approx(alone[:2], abs=0.005)
+    printed = launched(device, 2, "--fsdp", "--checkpoint", tmp_path)
+    assert "resumed after step 10" in printed
+    assert "skipped steps: 1" in printed
+    assert float(re.search(r"loss (\S+)", printed)[1]) == pytest.approx(alone[-1], abs=0.005)

@@ -1,6 +1,7 @@
 """Device memory, as the driver counts it."""
 
 import gc
+from unittest import mock
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ import torch
 import reference
 import shardstep as ss
 import shardstep.torch as sst
+from shardstep._checkpoint import load
 from support import plain_adamw, relative_error
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("cuda")]
@@ -60,3 +62,21 @@ def test_running_out_is_an_error_that_can_be_survived():
     with pytest.raises(MemoryError, match="bytes on cuda:0"):
         ss.zeros((1 << 45,), device="cuda:0")
     assert not plain_adamw({"w": torch.ones(1)}).step({"w": torch.ones(1)}).skipped
+
+
+def test_a_checkpoint_takes_no_device_memory_to_speak_of(tmp_path):
+    weight = torch.randn(1 << 12, 1 << 13).T
+    opt = plain_adamw({"w": weight})
+    before, readings, deliver = used_outside_torch(), [], load._deliver
+
+    def watching(*arguments):
+        deliver(*arguments)
+        free, total = torch.cuda.mem_get_info()
+        readings.append(total - free - torch.cuda.memory_reserved())
+
+    opt.save(tmp_path)
+    with mock.patch.object(load, "_deliver", watching):
+        opt.load(tmp_path)
+    # Each thread's buffer for the transposed weight, against 384 MiB of weight and state.
+    assert max(readings) - before <= 66 << 20
+    assert used_outside_torch() - before <= 2 << 20

@@ -49,8 +49,8 @@ struct Group {
 };
 
 struct Ranks {
-  // With one, the constructor and `step` are collective, and the guard decides for all ranks. A
-  // gradient that only some ranks have counts as zero on the others.
+  // With one, the constructor and `step` are collective, and the guard decides for all ranks. The
+  // gradient of a shard, or under ZeRO, counts as zero on the ranks that lack it.
   std::optional<Communicator> comm{};
   // Every rank gives whole weights and its own gradients, and keeps state for a part of them. The
   // constructor broadcasts rank 0's weights, and `accumulate` is collective too.
@@ -65,6 +65,15 @@ using Count = std::variant<std::int64_t, TensorView>;
 struct Window {
   std::int64_t count;  // Over all ranks.
   std::int64_t micro_batches;
+};
+
+// What a run has reached, besides its options and tensors.
+struct Progress {
+  SkipCounts skips{};
+  // Its count is negative if one from the device was, and the step will then be skipped.
+  std::optional<Window> window{};
+  // The parameters for which this rank has added a gradient to the window.
+  std::vector<std::string> pending{};
 };
 
 struct StepOptions {
@@ -123,6 +132,25 @@ class Optimizer {
   SkipCounts skip_counts();
   void set_skip_counts(const SkipCounts& counts, Stream stream = {});
 
+  // To save a run: refresh, check_options, then copy the weights, `state`, `progress` and
+  // `pending`. To go on with it, on any ranks: resume, then write those tensors.
+
+  // Gives the state the entries that the rules need, as the next step would. Collective if so.
+  void refresh(Stream stream = {});
+  // Throws if the next step would refuse an option.
+  void check_options() const;
+  // The names that are stepped: neither frozen nor a repeat.
+  std::vector<std::string> trained() const;
+  // Waits for the last step or accumulate.
+  Progress progress();
+  // A flat, live view of the window's sums over this rank's interval. Under ZeRO they include the
+  // other ranks' gradients, so a parameter is pending if it is on any rank.
+  Tensor pending(const std::string& name, Stream stream = {});
+  // Takes up all three, or throws and stays as it was. Any open window is dropped, and the new
+  // one's sums are zero. Collective, with the same arguments on every rank.
+  void resume(std::vector<Rule> rules, const GuardOptions& guard, const Progress& progress,
+              Stream stream = {});
+
   // Told of the 1st, 10th, 100th... bad step in a row, from inside a later call of step or
   // skip_counts and at most eight steps late. By default it prints to standard error.
   void on_warning(std::function<void(const std::string&)> handler);
@@ -130,6 +158,7 @@ class Optimizer {
  private:
   std::unique_ptr<Engine> successor(std::string_view call, std::vector<Group> groups,
                                     Stream stream) const;
+  void refit(std::string_view call, Stream stream);
   void adopt(std::unique_ptr<Engine> engine, Stream stream);
   void deliver_warnings();
 

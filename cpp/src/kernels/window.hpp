@@ -17,12 +17,14 @@ struct CountArgs {
 
 // A negative count from the device cannot be refused, so it spoils the total for good, even when
 // the ranks' are summed, and the step is skipped as empty.
+inline constexpr std::int64_t kSpoiledCount = -(std::int64_t{1} << 48);
+
 SHARDSTEP_INLINE void count_in(const CountArgs& args) {
   const std::int64_t old = args.first ? 0 : *args.total;
   std::int64_t added = args.constant;
   if (args.narrow != nullptr) added += *args.narrow;
   if (args.wide != nullptr) added += *args.wide;
-  *args.total = old < 0 || added < 0 ? -(std::int64_t{1} << 48) : old + added;
+  *args.total = old < 0 || added < 0 ? kSpoiledCount : old + added;
 }
 
 // What gradients are multiplied by: one over the loss scale, and over a window's count.

@@ -108,9 +108,17 @@ class Binding:
         for weight in self.weights:
             weight.grad = None
 
+    def refresh(
+        self, call: str, rules: Rules, state: State, guard: dict[str, Any], stream: StreamLike
+    ) -> None:
+        """Catch up with all that has changed, as a step would."""
+        self._with_care(
+            rules, state, lambda _, w: self.core.refresh(call, rules, guard, w, stream), False
+        )
+
     def publish(self, rules: Rules, state: State) -> None:
         """Show the core's state in `state`."""
-        for name, weight in self._trained.items():
+        for name, weight in self.trained.items():
             entry, own = state.setdefault(weight, {}), self.core.state(name)
             for key in STATE_KEYS:
                 if key in own:
@@ -125,7 +133,7 @@ class Binding:
     def exported(self, state: State) -> State:
         """Return the core's tensors that `state` still shows, with torch storages of their own."""
         result: State = {}
-        for name, weight in self._trained.items():
+        for name, weight in self.trained.items():
             views = {key: from_dlpack(value) for key, value in self.core.state(name).items()}
             shown = state.get(weight, {})
             result[weight] = {
@@ -134,7 +142,7 @@ class Binding:
         return result
 
     def _take(self, members: Members, rules: Rules, state: State) -> None:
-        self._trained, self._frozen = members.trained, members.frozen
+        self.trained, self._frozen = members.trained, members.frozen
         self.weights = list(members.trained.values())
         self._followed = [weight for weight in self.weights if weight.requires_grad]
         self._wrapped = any(map(is_dtensor, self.weights))
@@ -156,7 +164,11 @@ class Binding:
         return call()
 
     def _with_care(
-        self, rules: Rules, state: State, call: Callable[[Gradients, list[torch.Tensor]], bool]
+        self,
+        rules: Rules,
+        state: State,
+        call: Callable[[Gradients, list[torch.Tensor]], bool],
+        reads_gradients: bool = True,
     ) -> Gradients:
         """Catch up with whatever has changed, make the call, and return its gradients."""
         gradients: Gradients = []
@@ -165,7 +177,8 @@ class Binding:
             if not self._wrapped:
                 gradients[:] = map(_grad, self.weights)
                 return call(gradients, self.weights)
-            gradients[:] = map(local_gradient, self._trained, self.weights)
+            if reads_gradients:
+                gradients[:] = map(local_gradient, self.trained, self.weights)
             return call(gradients, list(map(local, self.weights)))
 
         self.catch_up(rules, state)

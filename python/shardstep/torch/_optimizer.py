@@ -8,10 +8,12 @@ import torch
 from torch.optim.optimizer import ParamsT
 
 from .. import _aftercare, _core
+from .._checkpoint.load import load
+from .._checkpoint.save import save
 from .._communicator import refusing
 from .._core import BadTypeError, BadValueError, Report
 from .._guarded import Guarded
-from .._types import NonFinite, StreamLike
+from .._types import NonFinite, PathLike, StreamLike
 from .._window import count_of
 from . import _state_dict
 from ._binding import Binding
@@ -20,6 +22,7 @@ from ._hooks import wrap_when_watched
 from ._members import Rules
 from ._names import by_position, named_params
 from ._ranks import Ranks, choose_ranks
+from ._subject import TorchSubject
 
 Loss = TypeVar("Loss")
 
@@ -108,12 +111,29 @@ class GuardedOptimizer(Guarded, torch.optim.Optimizer):
                 self.param_groups.pop()
                 raise
 
+    def save(self, path: PathLike, extra: object = None, *, stream: StreamLike = None) -> None:
+        """Write the weights, state, options, any open window and rank 0's `extra` to a directory.
+
+        Collective, over the whole job if the optimizer has no `comm`. Whatever happens, the
+        directory holds the old checkpoint or the new one.
+        """
+        subject = TorchSubject("save", self, stream)
+        save(subject, subject.team(), path, extra)
+
+    def load(self, path: PathLike, *, stream: StreamLike = None) -> Any:
+        """Go on from a checkpoint of any world size, placement and device, and return its `extra`.
+
+        Collective, as `save` is. One that is damaged or does not fit raises, and changes nothing.
+        """
+        subject = TorchSubject("load", self, stream)
+        return load(subject, subject.team(), path)
+
     def state_dict(self) -> dict[str, Any]:
         """Return the state under torch's keys. As in torch, it may share the live memory."""
         self._need_closed_window("state_dict")
         if (ranks := self._binding.ranks).zero and ranks.comm and ranks.comm.world_size > 1:
             _aftercare.warn(
-                "state_dict: under zero=True this is one rank's part; save every rank's"
+                "state_dict: under zero=True this is one rank's part; use save, or keep all parts"
             )
         if ranks.comm is None:  # With other ranks, to catch up with a change would be collective.
             self._binding.rebuild(self._rules(), self.state)
@@ -196,7 +216,10 @@ class GuardedOptimizer(Guarded, torch.optim.Optimizer):
 
     def _need_closed_window(self, call: str) -> None:
         if self._binding.core.window_open():
-            raise BadValueError(f"{call}: a window is open, and its sums would be lost; step first")
+            raise BadValueError(
+                f"{call}: a window is open, and its sums would be lost; "
+                "step first, or use save and load, which keep it"
+            )
 
     def _add(self, group: dict[str, Any]) -> None:
         """Append a group, filled in with the defaults."""

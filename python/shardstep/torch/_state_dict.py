@@ -13,6 +13,7 @@ from .._core import BadValueError
 from ._dtensor import is_dtensor, like, local, part_of
 from ._members import MASTER_DTYPES, STATE_KEYS, State
 from ._names import names_of
+from ._zero_part import ZeroPart, zero_part
 
 Interval = tuple[int, int]
 Intervals = dict[torch.Tensor, Interval]
@@ -42,6 +43,8 @@ def portable(
         elif interval is None and value.shape == param.shape and value.stride() != param.stride():
             # torch's fused kernels take the state to be laid out as the weight is.
             result[key] = torch.empty_like(param, dtype=value.dtype).copy_(value)
+        elif interval is not None:
+            result[key] = zero_part(value.detach(), param.shape, interval)
         else:
             result[key] = value.detach()
     if interval is not None and not is_dtensor(param):
@@ -123,6 +126,9 @@ def _checked(
         raise _refuse(f"the state of {name} lacks {missing[0]!r}")
     result = dict(entry)
     saved = result.pop("interval", None)
+    if isinstance(moment := entry[required[-1]], ZeroPart):
+        # torch.distributed.checkpoint fills each rank's own part, but keeps one rank's key.
+        saved = moment.interval
     shape = tuple(param.shape) if saved is None else (saved[1] - saved[0],)
     if wanted is None and (part := part_of(name, param)):
         wanted = result["interval"] = part[1:]

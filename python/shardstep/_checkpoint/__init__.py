@@ -1,0 +1,1 @@
+"""Checkpoints. docs/checkpoint-format.md specifies the files."""

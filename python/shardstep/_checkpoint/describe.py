@@ -1,0 +1,72 @@
+"""What `shardstep inspect` prints."""
+
+import reprlib
+from collections.abc import Iterator
+from typing import Any
+
+from . import values
+from .errors import quoted
+from .manifest import VERSION, Manifest, Record
+
+
+class _Shown(str):
+    """Stands for a tensor in a value."""
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def size_text(count: float) -> str:
+    for unit in ("bytes", "KiB", "MiB", "GiB"):
+        if count < 1024:
+            return f"{count:.{0 if unit == 'bytes' else 1}f} {unit}"
+        count /= 1024
+    return f"{count:.1f} TiB"
+
+
+def files_text(manifest: Manifest) -> str:
+    count, size = len(manifest.files), sum(each.size for each in manifest.files)
+    return f"{size_text(size)} in {count} file{'s' * (count != 1)}"
+
+
+def lines_of(manifest: Manifest) -> Iterator[str]:
+    brief = reprlib.Repr()
+    brief.maxdict = brief.maxlist = brief.maxtuple = 16
+    brief.maxlevel, brief.maxstring, brief.maxother = 3, 80, 80
+
+    def value(encoded: Any) -> Any:
+        return values.decode(encoded, lambda at: _Shown(f"<{_kind(manifest.tensors[at])}>"))
+
+    def options(given: dict[Any, Any]) -> str:
+        return ", ".join(f"{quoted(key)[1:-1]}={brief.repr(each)}" for key, each in given.items())
+
+    yield f"format version {VERSION}, world size {manifest.world_size}, {files_text(manifest)}"
+    yield f"guard: {options(manifest.guard)}, skipped_steps={manifest.skips[0]}"
+    window = manifest.window
+    yield f"window: {options(vars(window)) if window else 'none open'}"
+    for index, (algorithm, encoded) in enumerate(manifest.groups):
+        yield f"group {index}: {algorithm}({options(value(encoded))})"
+    yield f"extra: {brief.repr(value(manifest.extra))}"
+    elements = sum(each.size for each in manifest.parameters)
+    yield f"parameters: {len(manifest.parameters)}, with {elements:,} elements"
+    rows = [
+        (
+            quoted(each.name)[1:-1],
+            _kind(each),
+            _role(each),
+            ", ".join(sorted(each.arrays.keys() - {"weight"})),
+        )
+        for each in manifest.parameters
+    ]
+    widths = [min(max(map(len, column)), 60) for column in zip(*rows, strict=True)]
+    for row in rows:
+        yield "  " + "  ".join(map(str.ljust, row, widths)).rstrip()
+
+
+def _kind(record: Record) -> str:
+    return f"{record.arrays.get('weight') or record.arrays['tensor']} {record.shape}"
+
+
+def _role(record: Record) -> str:
+    role = "frozen" if record.group is None else f"group {record.group}"
+    return role if record.step is None else f"{role}, step {record.step}"

@@ -1,0 +1,186 @@
+"""The order of work in a load: every rank checks all that it will copy, and only then copies."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from .. import _core
+from .._types import TensorLike
+from . import values
+from .blocks import Crew, Stretch
+from .errors import CheckpointError, quoted
+from .folder import Folder
+from .manifest import Manifest, Record
+from .reader import Need, Reader
+from .subject import Groups, Member, Subject, device_of, outline_fields
+from .team import Team
+
+Pairs = Sequence[tuple[Member, Record]]
+
+
+def load(subject: Subject, team: Team, path: object) -> Any:
+    with contextlib.ExitStack() as stack:
+        with team.together():
+            reader = stack.enter_context(contextlib.closing(Reader(Folder("load", path))))
+            manifest, fields = reader.manifest, outline_fields(subject)
+        team.agree([("the id of the checkpoint", manifest.id), *fields])
+
+        with team.together():
+            subject.refresh(manifest.parameters)
+            members = subject.members()
+            with _unfit(reader):
+                pairs = _paired(manifest, subject.groups(), members)
+            crew = Crew(device_of(members))
+            reader.read(_rehearsal(subject, pairs), _compare, crew)
+            groups, extra = _read_values(reader, subject, device_of(members), crew)
+            frozen = _read_frozen_state(reader, subject, pairs, crew)
+
+        with team.together(), _unfit(reader):
+            _resume(subject, manifest, groups, pairs)
+            subject.adopt(groups, frozen)
+
+        with team.together():
+            # The rules decide the state's entries, and under ZeRO its intervals.
+            _copy(reader, subject, _paired(manifest, groups, subject.members()), crew)
+    return extra
+
+
+@contextlib.contextmanager
+def _unfit(reader: Reader) -> Iterator[None]:
+    try:
+        yield
+    except (_core.BadValueError, _core.BadTypeError) as error:
+        cause = str(error).removeprefix("resume: ").removeprefix("load: ")
+        raise CheckpointError(
+            f"{quoted(reader.folder.manifest)} does not fit this optimizer: {cause}"
+        ) from None
+
+
+def _paired(manifest: Manifest, groups: Groups, members: Sequence[Member]) -> Pairs:
+    records = {record.name: record for record in manifest.parameters}
+    names = {member.name for member in members}
+    for member in members:
+        if member.name not in records:
+            raise _core.BadValueError(f"it has no parameter named {quoted(member.name)}")
+    for name in records:
+        if name not in names:
+            raise _core.BadValueError(f"it has a parameter {quoted(name)}, and the optimizer none")
+
+    def role(group: int | None) -> str:
+        return "frozen" if group is None else f"trained in group {group}"
+
+    for member in members:
+        record = records[member.name]
+        for saved, own in [
+            (f"of shape {record.shape}", f"of shape {member.shape}"),
+            (f"of dtype {record.arrays['weight']}", f"of dtype {member.weight.dtype}"),
+            (role(record.group), role(member.group)),
+        ]:
+            if saved != own:
+                raise _core.BadValueError(f"{quoted(member.name)} is {saved} there, but {own} here")
+    saved_rules, own_rules = ([name for name, _ in each] for each in (manifest.groups, groups))
+    if saved_rules != own_rules:
+        raise _core.BadValueError(f"its groups have the rules {saved_rules}, expected {own_rules}")
+    return [(member, records[member.name]) for member in members]
+
+
+def _weight_need(member: Member, record: Record) -> tuple[Record, str, int, int]:
+    return record, "weight", *(member.shard or (0, record.size))
+
+
+def _state_needs(member: Member, record: Record) -> list[tuple[Record, str, int, int]]:
+    interval = member.interval or (0, record.size)
+    return [(record, key, *interval) for key in record.arrays if key != "weight"]
+
+
+def _rehearsal(subject: Subject, pairs: Pairs) -> Iterator[Need[Member | None]]:
+    """Yield what `_copy` will read, with the member if its weight can only be compared."""
+    for member, record in pairs:
+        yield *_weight_need(member, record), member if member.weight.read_only else None
+        if member.group is not None:
+            yield from ((*need, None) for need in _state_needs(member, record))
+            if "pending" in record.arrays:
+                subject.core.pending(member.core_name)  # Memory may run out now, but not later.
+
+
+def _compare(stretches: list[Stretch[Member | None]], tray: _core.Tray, view: memoryview) -> None:
+    for member, first, size, at in stretches:
+        if member is not None:
+            saved = bytes(view[at : at + size])
+            tray.fetch([(member.weight, first, size, at)])
+            if bytes(view[at : at + size]) != saved:
+                raise CheckpointError(
+                    f"weight {quoted(member.name)} is read-only, and differs from the saved one"
+                )
+
+
+def _deliver(stretches: list[Stretch[_core.Elements]], tray: _core.Tray, _: memoryview) -> None:
+    tray.deliver(stretches)
+
+
+def _read_values(reader: Reader, subject: Subject, device: str, crew: Crew) -> tuple[Groups, Any]:
+    manifest, tensors, needs = reader.manifest, list[TensorLike](), []
+    for record in manifest.tensors:
+        # This shows that files of that size exist, before memory is taken for them.
+        list(reader.locate(record, "tensor", 0, record.size))
+        dtype = record.arrays["tensor"]
+        if record.home == "numpy" and hasattr(np, dtype):
+            tensors.append(np.empty(record.shape, dtype))
+        else:
+            home = device if record.home == "cuda" else "cpu"
+            tensors.append(subject.empty(record.shape, dtype, home))
+        needs.append((record, "tensor", 0, record.size, subject.elements("extra", tensors[-1])))
+    reader.read(needs, _deliver, crew)
+    groups = [(name, values.decode(each, tensors.__getitem__)) for name, each in manifest.groups]
+    return groups, values.decode(manifest.extra, tensors.__getitem__)
+
+
+def _read_frozen_state(reader: Reader, subject: Subject, pairs: Pairs, crew: Crew) -> list[Member]:
+    frozen = [(member, record) for member, record in pairs if member.group is None]
+    for member, record in frozen:
+        subject.make_room(member, record)
+    _fill_state(reader, subject, frozen, [], crew)
+    return [member for member, _ in frozen]
+
+
+def _resume(subject: Subject, manifest: Manifest, groups: Groups, pairs: Pairs) -> None:
+    window = manifest.window
+    counts = None
+    if window:
+        counts = -1 if window.count is None else window.count, window.micro_batches
+    pending = [member.core_name for member, record in pairs if "pending" in record.arrays]
+    progress = manifest.skips, counts, pending
+    subject.core.resume(subject.rules(groups), manifest.guard, progress, subject.stream)
+    subject.owner._take_guard(manifest.guard)
+
+
+def _copy(reader: Reader, subject: Subject, pairs: Pairs, crew: Crew) -> None:
+    weights = [(*_weight_need(m, r), m.weight) for m, r in pairs if not m.weight.read_only]
+    trained = [(member, record) for member, record in pairs if member.group is not None]
+    for member, record in trained:
+        if "pending" in record.arrays:
+            member.state["pending"] = subject.core.pending(member.core_name)
+    try:
+        _fill_state(reader, subject, trained, weights, crew)
+    except CheckpointError as error:
+        raise CheckpointError(
+            f"{error}. It changed after it was checked, so the optimizer is partly loaded"
+        ) from None
+
+
+def _fill_state(
+    reader: Reader, subject: Subject, pairs: Pairs, needs: list[Need[_core.Elements]], crew: Crew
+) -> None:
+    """Read the state that the members have room for, along with `needs`."""
+    steps = []
+    for member, record in pairs:
+        held = {key: subject.elements(member.name, each) for key, each in member.state.items()}
+        needs += [(*need, held[need[1]]) for need in _state_needs(member, record) if held]
+        if "step" in held:
+            steps.append((held["step"], record.step))
+    reader.read(needs, _deliver, crew)
+    tray, view = crew.tray(8 * len(steps))
+    view[:] = np.array([count for _, count in steps], np.int64).tobytes()
+    tray.deliver([(elements, 0, 8, 8 * i) for i, (elements, _) in enumerate(steps)])

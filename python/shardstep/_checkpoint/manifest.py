@@ -1,0 +1,132 @@
+"""What a manifest says, and its text."""
+
+import hashlib
+import json
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+from . import dtypes
+from .values import plain
+
+FORMAT = "shardstep"
+VERSION = 1
+MOST_BYTES = 64 << 20
+MOST_FILES = 1 << 16
+MOST_RECORDS = 1 << 18
+
+
+@dataclass
+class Record:
+    """A parameter, or a tensor in a value. Its arrays all have its shape, and are cut alike."""
+
+    name: str
+    shape: tuple[int, ...]
+    arrays: dict[str, str]  # Dtypes, by key.
+    group: int | None = None  # None for all but a trained parameter.
+    step: int | None = None
+    home: str | None = None  # Of a tensor in a value: "cpu", "cuda" or "numpy".
+    files: list[int] = field(default_factory=list)  # The i-th has bounds[i] to bounds[i + 1].
+    bounds: list[int] = field(default_factory=lambda: [0])
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def bytes_per_element(self) -> int:
+        return sum(map(dtypes.width, self.arrays.values()))
+
+    def label(self, key: str) -> str:
+        """Return an array's name in the safetensors files."""
+        return f"{key}:{self.name}"
+
+
+@dataclass
+class File:
+    name: str
+    size: int
+    crc32: str  # Eight hexadecimal digits for each block.
+
+
+@dataclass
+class OpenWindow:
+    count: int | None  # None once a count from the device has been negative.
+    micro_batches: int
+
+
+@dataclass
+class Manifest:
+    id: str
+    world_size: int
+    block_bytes: int
+    guard: dict[str, Any]
+    skips: tuple[int, int]
+    window: OpenWindow | None
+    groups: list[tuple[str, Any]]  # An algorithm, and its options as an encoded value.
+    extra: Any  # Encoded.
+    parameters: list[Record]
+    tensors: list[Record]
+    files: list[File] = field(default_factory=list)
+
+    @property
+    def records(self) -> list[Record]:
+        return self.parameters + self.tensors
+
+
+def checksum_of(content: dict[str, Any]) -> str:
+    rest = {key: value for key, value in content.items() if key != "checksum"}
+    canonical = json.dumps(rest, sort_keys=True, separators=(",", ":"))
+    return hashlib.sha256(canonical.encode()).hexdigest()
+
+
+def text_of(manifest: Manifest) -> bytes:
+    content = _content_of(manifest)
+    content["checksum"] = checksum_of(content)
+
+    def shown(key: str, value: Any) -> str:
+        if key == "extra" or not isinstance(value, list) or not value:
+            return json.dumps(value, separators=(",", ":"))
+        return "[\n  " + ",\n  ".join(shown("extra", item) for item in value) + "\n ]"
+
+    lines = ",\n".join(f' "{key}": {shown(key, value)}' for key, value in content.items())
+    return f"{{\n{lines}\n}}\n".encode()
+
+
+def _content_of(manifest: Manifest) -> dict[str, Any]:
+    window = manifest.window
+    return {
+        "format": FORMAT,
+        "version": VERSION,
+        "id": manifest.id,
+        "world_size": manifest.world_size,
+        "block_bytes": manifest.block_bytes,
+        "guard": {key: plain(value) for key, value in manifest.guard.items()},
+        "skipped_steps": plain(manifest.skips[0]),
+        "bad_steps_in_a_row": plain(manifest.skips[1]),
+        "window": window
+        and {
+            "count": plain(window.count),
+            "micro_batches": plain(window.micro_batches),
+            "loss_scale": plain(manifest.guard["loss_scale"]),
+        },
+        "groups": [{"algorithm": name, "options": options} for name, options in manifest.groups],
+        "parameters": [
+            {"name": each.name, "group": each.group, "step": plain(each.step), **_cut_of(each)}
+            for each in manifest.parameters
+        ],
+        "tensors": [{"home": each.home, **_cut_of(each)} for each in manifest.tensors],
+        "extra": manifest.extra,
+        "files": [
+            {"name": each.name, "bytes": each.size, "crc32": each.crc32} for each in manifest.files
+        ],
+    }
+
+
+def _cut_of(record: Record) -> dict[str, Any]:
+    return {
+        "shape": list(record.shape),
+        "arrays": record.arrays,
+        "files": record.files,
+        "bounds": record.bounds,
+    }

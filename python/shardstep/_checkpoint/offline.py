@@ -1,0 +1,133 @@
+"""Work on a checkpoint that needs no optimizer: verify, reshard and export."""
+
+import contextlib
+import dataclasses
+import os
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+
+from .. import _core
+from . import container, dtypes, writer
+from .blocks import Crew, Meter, Stretch
+from .errors import CheckpointError, quoted, touching
+from .folder import MANIFEST, Folder, is_own, sync_directory
+from .manifest import MOST_FILES, File, Manifest, Record
+from .reader import Reader
+
+# Given a title and a count of bytes, it returns what to tell as they are done.
+Meters = Callable[[str, int], Meter]
+# An array of a record. Without a key: the float32 masters of its weight.
+Source = tuple[Record, str | None]
+
+MOST_PARTS = 1 << 22
+
+
+def verify(reader: Reader, meters: Meters) -> None:
+    reader.verify(Crew(meter=meters("checking", sum(each.size for each in reader.manifest.files))))
+
+
+def reshard(reader: Reader, target: Folder, world_size: int, meters: Meters) -> None:
+    """Write the checkpoint again, with each parameter cut as a FlatLayout cuts it."""
+    old = reader.manifest
+    if not 1 <= world_size <= MOST_FILES:
+        raise CheckpointError(f"the world size is {world_size}, expected 1 to {MOST_FILES}")
+    if sum(min(each.size, world_size) for each in old.parameters) > MOST_PARTS:
+        raise CheckpointError(f"{world_size} ranks would need more than {MOST_PARTS} parts")
+    verify(reader, meters)
+    new, records = _blank_copy(old, world_size), old.records
+    meter = meters("writing", sum(each.size * each.bytes_per_element for each in records))
+    crew, written = Crew(meter=meter), list[tuple[File, list[writer.Piece]]]()
+
+    def source(position: int, key: str) -> tuple[Source, int]:
+        return (records[position], key), 0
+
+    with target.claim(new.id):
+        for rank in range(world_size):
+            drafts = writer.drafts_for(target.path, new, rank, _pieces(new, rank), source)
+            writer.write(drafts, new.block_bytes, _copier(reader), crew)
+            written += map(writer.Draft.written, drafts)
+        writer.enter(new, written)
+        target.commit(new)
+
+
+def export(reader: Reader, path: Path, meters: Meters) -> None:
+    """Write the whole weights as one safetensors file, which appears whole or not at all."""
+    with touching(path, "write"):
+        if path.name == MANIFEST or is_own(path.name) or (path.exists() and not path.is_file()):
+            raise CheckpointError(f"{quoted(path)} is a checkpoint's file, or not a regular one")
+    arrays: list[container.Array[Source]] = []
+    for record in reader.manifest.parameters:
+        if record.name == container.METADATA:
+            raise CheckpointError(f"safetensors has no room for a tensor named {record.name}")
+        dtype = record.arrays["weight"]
+        if record.group is not None and dtype != "float32":
+            arrays.append(container.Array(record.name, "float32", record.shape, (record, None)))
+        else:
+            arrays.append(container.Array(record.name, dtype, record.shape, (record, "weight")))
+    verify(reader, meters)
+    # Hugging Face's loaders ask for this metadata.
+    header, stretches = container.lay_out(arrays, {"format": "pt"})
+    draft = writer.Draft(path.with_name(f".shardstep-{uuid.uuid4().hex}"), header, stretches)
+    try:
+        crew = Crew(meter=meters("writing", draft.size))
+        writer.write([draft], reader.manifest.block_bytes, _copier(reader), crew)
+        with touching(path, "write"):
+            draft.path.replace(path)
+            sync_directory(path.absolute().parent)
+    except CheckpointError as error:
+        raise CheckpointError(str(error).replace(quoted(draft.path), quoted(path))) from None
+    finally:
+        with contextlib.suppress(OSError):
+            os.unlink(draft.path)
+
+
+def _blank_copy(manifest: Manifest, world_size: int) -> Manifest:
+    def uncut(records: list[Record]) -> list[Record]:
+        return [dataclasses.replace(each, files=[], bounds=[0]) for each in records]
+
+    return dataclasses.replace(
+        manifest,
+        id=uuid.uuid4().hex,
+        world_size=world_size,
+        parameters=uncut(manifest.parameters),
+        tensors=uncut(manifest.tensors),
+        files=[],
+    )
+
+
+def _pieces(manifest: Manifest, rank: int) -> list[writer.Piece]:
+    pieces = [
+        (at, *_core.FlatLayout(record.shape, manifest.world_size).range(rank))
+        for at, record in enumerate(manifest.parameters)
+    ]
+    if rank == 0:
+        pieces += [(at, 0, each.size) for at, each in enumerate(manifest.tensors, len(pieces))]
+    return pieces
+
+
+def _copier(reader: Reader) -> writer.Fill[Source]:
+    """The reader has been verified. Small pieces would each cost a whole block to check again."""
+
+    def read(record: Record, key: str, start: int, into: memoryview) -> memoryview:
+        stop = start + len(into) // dtypes.width(record.arrays[key])
+        for index, first, size, at in reader.locate(record, key, start, stop):
+            reader.read_bytes(index, at, into[first : first + size])
+        return into
+
+    def join(record: Record, start: int, into: memoryview) -> None:
+        extra = "master" if "master" in record.arrays else "master_remainder"
+        weights, extras = (
+            read(record, key, start, memoryview(bytearray(len(into) // 4 * dtypes.width(dtype))))
+            for key, dtype in ((key, record.arrays[key]) for key in ("weight", extra))
+        )
+        _core.join_masters(record.arrays["weight"], weights, extras, into)
+
+    def fill(stretches: list[Stretch[Source]], _: _core.Tray, view: memoryview) -> None:
+        for (record, key), first, size, at in stretches:
+            if key is None:
+                join(record, first // 4, view[at : at + size])
+            else:
+                read(record, key, first // dtypes.width(record.arrays[key]), view[at : at + size])
+
+    return fill

@@ -1,0 +1,231 @@
+"""The order of work in a save."""
+
+import contextlib
+import dataclasses
+import hashlib
+import json
+import math
+import uuid
+import zlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from .. import _core
+from . import dtypes, writer
+from .blocks import Crew, Run, Stretch, block_size, runs_of
+from .errors import quoted
+from .folder import Folder
+from .manifest import MOST_BYTES, File, Manifest, OpenWindow, Record
+from .subject import Member, Subject, device_of, outline_fields
+from .team import Team
+from .values import Encoder
+
+# For each record: each array's elements, and the first of the record's that they begin with.
+Sources = list[dict[str, tuple[_core.Elements, int]]]
+
+
+def save(subject: Subject, team: Team, path: object, extra: object) -> None:
+    encoder = Encoder()
+    with team.together():
+        folder = Folder("save", path)
+        groups = [
+            (algorithm, encoder.encode(options, f"group {index}"))
+            for index, (algorithm, options) in enumerate(subject.groups())
+        ]
+        in_options = len(encoder.tensors)
+        encoded = encoder.encode(extra if team.rank == 0 else None, "extra")
+        _check_length([groups, encoded])
+        tensors = [_tensor(subject, *each) for each in encoder.tensors]
+        fields = outline_fields(subject) + _option_fields(groups)
+    team.agree(fields)
+
+    with team.together():
+        subject.refresh([])
+        subject.core.check_options()
+        members = subject.members()
+        skips, window, own_pending = subject.core.progress()
+    pending = set().union(*team.gather(own_pending))
+
+    with team.together():
+        crew = Crew(device_of(members))
+        parameters, sources = _parameters(subject, members, pending, crew)
+        sources += [{"tensor": (elements, 0)} for elements, _ in tensors]
+        manifest = Manifest(
+            id="",
+            world_size=team.size,
+            block_bytes=block_size(sum(each.size * each.bytes_per_element for each in parameters)),
+            guard=_guard_of(subject),
+            skips=skips,
+            window=window and OpenWindow(window[0] if window[0] >= 0 else None, window[1]),
+            groups=groups,
+            extra=encoded,
+            parameters=parameters,
+            tensors=[
+                Record(str(position), elements.shape, {"tensor": elements.dtype}, home=home)
+                for position, (elements, home) in enumerate(tensors)
+            ],
+        )
+        if team.size > 1:
+            shared = [elements for elements, _ in tensors[:in_options]]
+            fields = _run_fields(manifest, members, set(own_pending))
+            fields += _content_fields(members, shared, crew)
+    team.agree(fields)
+    manifest.id = team.gather(uuid.uuid4().hex)[0]
+    _write(folder, manifest, _pieces(manifest, members, team), sources, team, crew)
+
+
+def _write(
+    folder: Folder,
+    manifest: Manifest,
+    pieces: list[writer.Piece],
+    sources: Sources,
+    team: Team,
+    crew: Crew,
+) -> None:
+    with contextlib.ExitStack() as stack:
+        with team.together():
+            if team.rank == 0:
+                stack.enter_context(folder.claim(manifest.id))
+        with team.together(stack.close):
+            folder.join(manifest.id)
+        with team.together(stack.close):
+            drafts = writer.drafts_for(
+                folder.path, manifest, team.rank, pieces, lambda at, key: sources[at][key]
+            )
+            writer.write(
+                drafts, manifest.block_bytes, lambda taken, tray, _: tray.fetch(taken), crew
+            )
+        own = [(dataclasses.astuple(file), cut) for file, cut in map(writer.Draft.written, drafts)]
+        written = team.gather(own, wanted=team.rank == 0)
+        with team.together(), stack:
+            if team.rank == 0:
+                writer.enter(manifest, [(File(*f), cut) for rank in written for f, cut in rank])
+                folder.commit(manifest)
+
+
+def _pieces(manifest: Manifest, members: Sequence[Member], team: Team) -> list[writer.Piece]:
+    """Return what this rank writes. Ranks that hold the same elements share the work."""
+    records = manifest.records
+    whole = [(at, 0, records[at].size) for at, each in enumerate(members) if not each.interval]
+    cut = [(at, *each.interval) for at, each in enumerate(members) if each.interval]
+    values = [(at, 0, records[at].size) for at in range(len(members), len(records))]
+    return [
+        *writer.portion(whole, records, team.rank, team.size),
+        *writer.portion(cut, records, team.rank // team.shards, team.size // team.shards),
+        *(values if team.rank == 0 else []),
+    ]
+
+
+def _check_length(encoded: Any) -> None:
+    if len(json.dumps(encoded, separators=(",", ":"))) > MOST_BYTES // 2:
+        raise _core.BadValueError(
+            f"save: extra and the options take more than {MOST_BYTES >> 21} MiB as JSON; "
+            "keep large values in tensors"
+        )
+
+
+def _tensor(subject: Subject, where: str, value: Any) -> tuple[_core.Elements, str]:
+    """Return a tensor of a value, and its home."""
+    if isinstance(value, np.ndarray):
+        return subject.elements(where, np.require(value, requirements=["C", "A", "W"])), "numpy"
+    # torch would export the memory under a lazily conjugated view.
+    elements = subject.elements(where, value.resolve_conj() if hasattr(value, "is_conj") else value)
+    if not dtypes.is_named(elements.dtype):
+        raise _core.BadTypeError(f"save: {where} has dtype {elements.dtype}; view it as integers")
+    return elements, elements.device.partition(":")[0]
+
+
+def _guard_of(subject: Subject) -> dict[str, Any]:
+    limit = subject.owner.max_grad_norm
+    return {
+        "max_grad_norm": None if limit is None else float(limit),
+        "nonfinite": subject.owner.nonfinite or "skip",
+        "loss_scale": float(subject.owner.loss_scale),
+    }
+
+
+def _parameters(
+    subject: Subject, members: Sequence[Member], pending: set[str], crew: Crew
+) -> tuple[list[Record], Sources]:
+    records, sources, steps = [], [], []
+    for member in members:
+        state = dict(member.state)
+        if member.group is not None and member.core_name in pending:
+            state["pending"] = subject.core.pending(member.core_name)
+        record = Record(member.name, member.shape, {}, member.group)
+        if "step" in state:
+            steps.append((record, subject.elements(member.name, state.pop("step"))))
+        arrays = {"weight": (member.weight, member.shard[0] if member.shard else 0)}
+        for key, tensor in state.items():
+            origin = member.interval[0] if member.interval else 0
+            arrays[key] = subject.elements(member.name, tensor), origin
+        record.arrays = {key: elements.dtype for key, (elements, _) in arrays.items()}
+        if not dtypes.width(member.weight.dtype):
+            raise _core.BadTypeError(
+                f"save: weight {quoted(member.name)} has dtype {member.weight.dtype}, "
+                "expected elements of 1, 2, 4, 8 or 16 bytes"
+            )
+        records.append(record)
+        sources.append(arrays)
+
+    tray, view = crew.tray(8 * len(steps))
+    tray.fetch([(elements, 0, 8, 8 * i) for i, (_, elements) in enumerate(steps)])
+    for (record, _), count in zip(steps, np.frombuffer(view, np.int64).tolist(), strict=True):
+        record.step = count
+    return records, sources
+
+
+def _option_fields(groups: Sequence[tuple[str, Any]]) -> list[tuple[str, str]]:
+    return sorted(
+        (f"group {index}'s option {json.dumps(key)}", json.dumps(value))
+        for index, (_, options) in enumerate(groups)
+        for key, value in options["dict"]
+    )
+
+
+def _run_fields(
+    manifest: Manifest, members: Sequence[Member], own_pending: set[str]
+) -> list[tuple[str, str]]:
+    fields = [(key, str(value)) for key, value in manifest.guard.items()]
+    fields += [("the count of skips", str(manifest.skips)), ("the window", str(manifest.window))]
+    for member, record in zip(members, manifest.parameters, strict=True):
+        # Unlike a shard's, the pending sums of a whole weight are the same on every rank.
+        absent = member.interval is None and member.core_name not in own_pending
+        keys = [key for key in record.arrays if not (absent and key == "pending")]
+        placement = "sharded" if member.interval else "whole"
+        name = quoted(record.name)
+        fields.append((f"weight {name}", f"{placement} {member.weight.dtype} {record.shape}"))
+        fields.append((f"the state of {name}", f"{', '.join(keys)} at step {record.step}"))
+    return fields
+
+
+def _content_fields(
+    members: Sequence[Member], options: Sequence[_core.Elements], crew: Crew
+) -> list[tuple[str, str]]:
+    """Return checksums of what should be the same on every rank."""
+    labelled = [
+        (f"the checksum of the whole weight {quoted(each.name)}", each.weight)
+        for each in members
+        if each.shard is None
+    ]
+    labelled += [("the checksum of a tensor among the options", each) for each in options]
+    stretches: list[Stretch[int]] = []
+    end = 0
+    for index, (_, elements) in enumerate(labelled):
+        size = math.prod(elements.shape) * dtypes.width(elements.dtype)
+        stretches.append((index, 0, size, end))
+        end += size + -size % dtypes.WIDEST
+    found: list[dict[int, int]] = [{} for _ in labelled]
+
+    def measure(_: None, run: Run[int], tray: _core.Tray, view: memoryview) -> None:
+        tray.fetch([(labelled[i][1], first, size, at) for i, first, size, at in run.stretches])
+        for index, first, size, at in run.stretches:
+            found[index][first] = zlib.crc32(view[at : at + size])
+
+    crew.work([(None, run) for run in runs_of(stretches, dtypes.WIDEST, end)], measure)
+    return [
+        (label, hashlib.sha256(str(sorted(sums.items())).encode()).hexdigest()[:16])
+        for (label, _), sums in zip(labelled, found, strict=True)
+    ]

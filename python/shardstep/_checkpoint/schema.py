@@ -1,0 +1,245 @@
+"""Reads a manifest's text, and trusts nothing in it. Problems are ValueErrors."""
+
+import json
+import math
+import re
+import reprlib
+from collections.abc import Callable
+from itertools import pairwise
+from typing import Any, TypeVar
+
+from . import dtypes, values
+from .errors import quoted
+from .manifest import (
+    FORMAT,
+    MOST_BYTES,
+    MOST_FILES,
+    MOST_RECORDS,
+    VERSION,
+    File,
+    Manifest,
+    OpenWindow,
+    Record,
+    checksum_of,
+)
+
+T = TypeVar("T")
+
+DATA_FILE = re.compile(r"shardstep-([0-9a-f]{32})-[0-9]{1,9}-[0-9]{1,9}\.safetensors")
+LARGEST_BLOCK = 8 << 20
+
+_MOMENTS = {"adamw": ("exp_avg", "exp_avg_sq"), "muon": ("momentum_buffer",)}
+_MASTERS = {"bfloat16": {"master_remainder": "int16"}, "float16": {"master": "float32"}}
+
+
+def state_arrays(algorithm: str, dtype: str, amsgrad: bool) -> dict[str, str]:
+    """Return the dtypes of a trained weight's state."""
+    keys = _MOMENTS[algorithm] + (("max_exp_avg_sq",) if algorithm == "adamw" and amsgrad else ())
+    return dict.fromkeys(keys, "float32") | _MASTERS.get(dtype, {})
+
+
+def kept_arrays(dtype: str) -> dict[str, str]:
+    """Return the dtypes of all that a frozen weight may have kept."""
+    return state_arrays("adamw", dtype, True) | state_arrays("muon", dtype, False)
+
+
+def load_json(text: bytes) -> Any:
+    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if len(result := dict(pairs)) != len(pairs):
+            raise ValueError("an object has a key twice")
+        return result
+
+    try:
+        return json.loads(text, object_pairs_hook=unique)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"it is not valid JSON, so truncated or altered ({error})") from None
+
+
+def is_ours(content: Any) -> bool:
+    return isinstance(content, dict) and content.get("format") == FORMAT
+
+
+def parse(text: bytes) -> Manifest:
+    if len(text) > MOST_BYTES:
+        raise ValueError(f"it is larger than the limit of {MOST_BYTES >> 20} MiB")
+    content = load_json(text)
+    if not is_ours(content):
+        raise ValueError("it is not a shardstep manifest")
+    top = _Object(content, "it")
+    if (version := top.count("version", 1)) > VERSION:
+        raise ValueError(
+            f"its format version is {version}, newer than {VERSION}; upgrade shardstep"
+        )
+    try:
+        intact = top.get("checksum", str) == checksum_of(content)
+    except RecursionError:
+        intact = False
+    if not intact:
+        raise ValueError("its checksum does not match, so it has been altered")
+    return _manifest(top)
+
+
+class _Object:
+    """A JSON object, whose members are checked as they are taken."""
+
+    def __init__(self, members: Any, title: str) -> None:
+        if not isinstance(members, dict):
+            raise ValueError(f"{title} is {reprlib.repr(members)}, expected an object")
+        self.members, self.title = members, title
+
+    def raw(self, key: str) -> Any:
+        if key not in self.members:
+            raise ValueError(f"{self.title} has no {key}")
+        return self.members[key]
+
+    def need(self, holds: object, key: str, expected: str) -> None:
+        if not holds:
+            found = reprlib.repr(self.members[key])
+            raise ValueError(f"{self.title} has {key} {found}, expected {expected}")
+
+    def get(self, key: str, kind: type[T]) -> T:
+        value: T = self.raw(key)
+        self.need(type(value) is kind, key, f"a {kind.__name__}")
+        return value
+
+    def value(self, key: str) -> Any:
+        return values.decode(self.raw(key), ().__getitem__)
+
+    def count(self, key: str, least: int = 0, below: int = 2**63) -> int:
+        value: int = self.value(key)
+        fits = type(value) is int and least <= value < below
+        self.need(fits, key, f"an integer from {least} to {below - 1}")
+        return value
+
+    def maybe_count(self, key: str, below: int = 2**63) -> int | None:
+        return None if self.raw(key) is None else self.count(key, 0, below)
+
+    def counts(self, key: str, below: int = 2**53) -> list[int]:
+        items = self.get(key, list)
+        fits = all(type(item) is int and 0 <= item < below for item in items)
+        self.need(fits, key, f"integers from 0 to {below - 1}")
+        return items
+
+    def each(self, key: str, most: int, read: Callable[["_Object", int], T]) -> list[T]:
+        items = self.get(key, list)
+        if len(items) > most:
+            raise ValueError(f"it has {len(items)} {key}, more than the limit of {most}")
+        return [read(_Object(item, f"{key}[{i}]"), i) for i, item in enumerate(items)]
+
+
+def _manifest(top: _Object) -> Manifest:
+    save_id, block = top.get("id", str), top.count("block_bytes", 64, LARGEST_BLOCK + 1)
+    top.need(block.bit_count() == 1, "block_bytes", "a power of two")
+    files = top.each("files", MOST_FILES, lambda item, _: _file(item, save_id, block))
+    tensors = top.each("tensors", MOST_RECORDS, lambda item, i: _tensor(item, i, len(files)))
+    groups = top.each("groups", MOST_RECORDS, lambda item, _: _group(item, tensors))
+    guard = _guard(_Object(top.raw("guard"), "the guard"))
+    window = None if top.raw("window") is None else _window(top, guard["loss_scale"])
+    parameters = top.each(
+        "parameters", MOST_RECORDS, lambda item, _: _parameter(item, groups, len(files), window)
+    )
+    _check_distinct("file", [each.name for each in files])
+    _check_distinct("parameter", [each.name for each in parameters])
+    values.decode(top.raw("extra"), range(len(tensors)).__getitem__)
+    return Manifest(
+        save_id,
+        top.count("world_size", 1, 2**31),
+        block,
+        guard,
+        (top.count("skipped_steps"), top.count("bad_steps_in_a_row")),
+        window,
+        [(algorithm, options) for algorithm, options, _ in groups],
+        top.raw("extra"),
+        parameters,
+        tensors,
+        files,
+    )
+
+
+def _check_distinct(kind: str, names: list[str]) -> None:
+    for name, following in pairwise(sorted(names)):
+        if name == following:
+            raise ValueError(f"it lists the {kind} {quoted(name)} twice")
+
+
+def _file(item: _Object, save_id: str, block: int) -> File:
+    file = File(item.get("name", str), item.count("bytes", 8), item.get("crc32", str))
+    found = DATA_FILE.fullmatch(file.name)
+    item.need(found and found[1] == save_id, "name", "a file of this save, in this directory")
+    whole = len(file.crc32) == 8 * -(-file.size // block) and re.fullmatch("[0-9a-f]*", file.crc32)
+    item.need(whole, "crc32", "eight hexadecimal digits for each block")
+    return file
+
+
+def _guard(item: _Object) -> dict[str, Any]:
+    guard = {key: item.value(key) for key in ("max_grad_norm", "nonfinite", "loss_scale")}
+    limit, scale = guard["max_grad_norm"], guard["loss_scale"]
+    item.need(limit is None or (type(limit) is float and limit >= 0), "max_grad_norm", "a limit")
+    item.need(item.raw("nonfinite") in ("skip", "error"), "nonfinite", "'skip' or 'error'")
+    item.need(type(scale) is float and 0 < scale < math.inf, "loss_scale", "a positive number")
+    return guard
+
+
+def _window(top: _Object, loss_scale: float) -> OpenWindow:
+    item = _Object(top.raw("window"), "the window")
+    item.need(item.value("loss_scale") == loss_scale, "loss_scale", f"the guard's, {loss_scale}")
+    return OpenWindow(item.maybe_count("count"), item.count("micro_batches", 1))
+
+
+def _group(item: _Object, tensors: list[Record]) -> tuple[str, Any, bool]:
+    algorithm = item.get("algorithm", str)
+    item.need(algorithm in _MOMENTS, "algorithm", "'adamw' or 'muon'")
+    options = values.decode(item.raw("options"), range(len(tensors)).__getitem__)
+    fits = type(options) is dict and not options.keys() & {"params", "param_names", "algorithm"}
+    item.need(fits, "options", "a dict of options alone")
+    return algorithm, item.raw("options"), bool(options.get("amsgrad"))
+
+
+def _record(item: _Object, name: str, file_count: int) -> Record:
+    shape, arrays = item.counts("shape"), item.get("arrays", dict)
+    small = len(shape) <= 64 and math.prod(max(size, 1) for size in shape) < 2**53
+    item.need(small, "shape", "at most 64 axes and fewer than 2^53 elements")
+    known = all(type(dtype) is str and dtypes.width(dtype) for dtype in arrays.values())
+    item.need(known, "arrays", "dtypes with elements of 1, 2, 4, 8 or 16 bytes")
+    record = Record(name, tuple(shape), arrays)
+    record.files, record.bounds = item.counts("files", file_count), item.counts("bounds")
+    item.need(len(set(record.files)) == len(record.files), "files", "no file twice")
+    tiled = (
+        len(record.bounds) == len(record.files) + 1
+        and (record.bounds[0], record.bounds[-1]) == (0, record.size)
+        and all(start < stop for start, stop in pairwise(record.bounds))
+    )
+    item.need(tiled, "bounds", f"a rising list from 0 to {record.size}, one longer than its files")
+    return record
+
+
+def _tensor(item: _Object, position: int, file_count: int) -> Record:
+    record = _record(item, str(position), file_count)
+    record.home = item.get("home", str)
+    item.need(record.home in ("cpu", "cuda", "numpy"), "home", "'cpu', 'cuda' or 'numpy'")
+    alone = list(record.arrays) == ["tensor"] and dtypes.is_named(record.arrays["tensor"])
+    item.need(alone, "arrays", "one tensor of a named dtype")
+    return record
+
+
+def _parameter(
+    item: _Object, groups: list[tuple[str, Any, bool]], file_count: int, window: OpenWindow | None
+) -> Record:
+    name = item.get("name", str)
+    item.title = f"parameter {quoted(name)}"
+    record = _record(item, name, file_count)
+    record.group, record.step = item.maybe_count("group", len(groups)), item.maybe_count("step")
+    state = dict(record.arrays)
+    dtype = state.pop("weight", "")
+    item.need(dtype, "arrays", "a weight")
+    if record.group is None:
+        item.need(state.items() <= kept_arrays(dtype).items(), "arrays", "a frozen weight's")
+        return record
+    if state.get("pending") == "float32":
+        item.need(window, "arrays", "no pending sums, since no window is open")
+        del state["pending"]
+    algorithm, _, amsgrad = groups[record.group]
+    needed = state_arrays(algorithm, dtype, amsgrad)
+    item.need(state == needed, "arrays", f"a weight with {', '.join(needed)}")
+    item.need((record.step is None) == (algorithm == "muon"), "step", "one under AdamW alone")
+    return record

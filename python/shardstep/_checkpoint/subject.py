@@ -1,0 +1,91 @@
+"""What `save` and `load` need of an optimizer. The core's and the torch adapter's each have one."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+from .. import _core
+from .._guarded import Guarded
+from .._types import StreamLike, TensorLike
+from .errors import quoted
+from .manifest import Record
+
+Interval: TypeAlias = tuple[int, int]
+Groups: TypeAlias = Sequence[tuple[str, dict[str, Any]]]  # Algorithms and options.
+
+
+@dataclass
+class Member:
+    """A parameter, as this rank holds it."""
+
+    name: str
+    weight: _core.Elements
+    shape: tuple[int, ...]
+    shard: Interval | None  # What `weight` begins with, unless it is whole.
+    group: int | None = None  # Among the groups that have a rule. None if it is frozen.
+    core_name: str = ""
+    interval: Interval | None = None  # What the state covers, unless that is all.
+    state: dict[str, TensorLike] = field(default_factory=dict)
+
+    def train(self, group: int, core: _core.Optimizer, core_name: str, zero: bool) -> None:
+        self.group, self.core_name, self.state = group, core_name, dict(core.state(core_name))
+        self.interval = core.interval(core_name) if zero or self.shard else None
+
+
+class Subject(ABC):
+    def __init__(self, call: str, owner: Guarded, stream: StreamLike) -> None:
+        self.call, self.owner, self.stream = call, owner, stream
+
+    @property
+    def core(self) -> _core.Optimizer:
+        return self.owner._handle()
+
+    def elements(self, name: str, tensor: TensorLike) -> _core.Elements:
+        return _core.Elements(
+            self.call, quoted(name)[1:-1], tensor, self.call == "load", self.stream
+        )
+
+    @abstractmethod
+    def groups(self) -> Groups:
+        """Return those that have a rule."""
+
+    @abstractmethod
+    def outline(self) -> dict[str, str]:
+        """Describe each parameter, by name, as far as that decides whether `refresh` has work."""
+
+    @abstractmethod
+    def refresh(self, saved: Sequence[Record]) -> None:
+        """Bring the core up to date, before it is saved or takes these. Collective."""
+
+    @abstractmethod
+    def members(self) -> list[Member]:
+        """Return each parameter once."""
+
+    @abstractmethod
+    def empty(self, shape: tuple[int, ...], dtype: str, device: str) -> TensorLike:
+        """Return a new tensor of the kind that the caller uses."""
+
+    @abstractmethod
+    def rules(self, groups: Groups) -> list[tuple[str | None, dict[str, Any]]]:
+        """Return the core's rules as they would be with these options."""
+
+    @abstractmethod
+    def adopt(self, groups: Groups, frozen: Sequence[Member]) -> None:
+        """Show the options that the core has taken, and keep the frozen parameters' new state."""
+
+    def make_room(self, member: Member, record: Record) -> None:
+        """Give a frozen member new state for the record's, if this optimizer can keep any."""
+        member.state = {}
+
+
+def outline_fields(subject: Subject) -> list[tuple[str, str]]:
+    fields = [(f"weight {quoted(name)}", text) for name, text in subject.outline().items()]
+    for index, (algorithm, options) in enumerate(subject.groups()):
+        amsgrad = " with amsgrad" if options.get("amsgrad") else ""
+        fields.append((f"group {index}'s rule", algorithm + amsgrad))
+    return fields
+
+
+def device_of(members: Sequence[Member]) -> str:
+    return next((each.weight.device for each in members if each.weight.device != "cpu"), "cpu")

@@ -1,0 +1,76 @@
+"""The ranks of one save or load, which succeed or fail together."""
+
+import contextlib
+import json
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from .. import _core
+from .._communicator import Communicator
+from .errors import CheckpointError
+
+_PASSED_ON = {kind.__name__: kind for kind in (_core.BadTypeError, _core.BadValueError)}
+
+
+class Team:
+    """Every call is collective. `axes` are the shards' communicator, then the replicas'."""
+
+    def __init__(self, call: str, axes: Sequence[Communicator | None]) -> None:
+        self._call = call
+        self._axes = [each for each in axes if each is not None]
+        self.size = math.prod(each.world_size for each in self._axes)
+        self.shards = self._axes[0].world_size if self._axes else 1
+        self.rank = 0
+        for each in reversed(self._axes):
+            self.rank = self.rank * each.world_size + each.rank
+
+    def gather(self, value: Any, wanted: bool = True) -> list[Any]:
+        """Return every rank's value, by way of JSON, or nothing if they are not `wanted` here."""
+        text = json.dumps(value, separators=(",", ":"))
+        for each in self._axes:
+            text = ",".join(_core.share(each._core, self._call, text))
+        return list(json.loads(f"[{text}]")) if wanted else []
+
+    def agree(self, fields: Sequence[tuple[str, str]]) -> None:
+        """Raise unless all ranks give the same labels and values."""
+        for each in self._axes:
+            problem = None
+            try:
+                _core.agree(each._core, self._call, fields)
+            except _core.BadValueError as error:
+                if len(self._axes) == 1:
+                    raise CheckpointError(str(error)) from None
+                problem = str(error)
+            if len(self._axes) > 1 and (problem := next(filter(None, self.gather(problem)), None)):
+                raise CheckpointError(problem)
+
+    @contextlib.contextmanager
+    def together(self, undo: Callable[[], object] = lambda: None) -> Iterator[None]:
+        """Around local work. If it fails on one rank, all call `undo`, and then all raise."""
+        try:
+            yield
+        except _core.CommunicationError:
+            raise
+        except BaseException as error:
+            with contextlib.suppress(_core.Error):  # This rank's own error says more.
+                self._first_failure([type(error).__name__, str(error)], undo)
+            if isinstance(error, CheckpointError):
+                error.args = (f"{self._call}: {error}",)
+            raise
+        if failure := self._first_failure(None, undo):
+            rank, kind, text = failure
+            known = kind in _PASSED_ON or kind == CheckpointError.__name__
+            cause = text.removeprefix(f"{self._call}: ") if known else f"{kind} {text}".strip()
+            raise _PASSED_ON.get(kind, CheckpointError)(
+                f"{self._call}: rank {rank} failed: {cause}"
+            )
+
+    def _first_failure(self, own: list[str] | None, undo: Callable[[], object]) -> Any:
+        for rank, failure in enumerate(self.gather(own)):
+            if failure is not None:
+                undo()
+                # A launcher kills the others when one rank exits, perhaps in the middle of `undo`.
+                self.gather(None)
+                return rank, *failure
+        return None

@@ -1,0 +1,92 @@
+"""The core optimizer, as checkpoints see it."""
+
+import copy
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from . import _core
+from ._checkpoint.errors import quoted
+from ._checkpoint.manifest import Record
+from ._checkpoint.subject import Groups, Member, Subject
+from ._shard import Shard, part_of
+from ._types import StreamLike, TensorLike
+
+if TYPE_CHECKING:
+    from ._optimizer import Optimizer
+
+
+class CoreSubject(Subject):
+    def __init__(self, call: str, optimizer: "Optimizer", stream: StreamLike) -> None:
+        super().__init__(call, optimizer, stream)
+        self._optimizer = optimizer
+
+    def groups(self) -> Groups:
+        return [(name, options) for name, options in self._optimizer._rules(self.call) if name]
+
+    def outline(self) -> dict[str, str]:
+        return {
+            name: "trained" if group.rule else "frozen"
+            for group in self._optimizer.groups
+            for name in group.params
+        }
+
+    def refresh(self, saved: Sequence[Record]) -> None:
+        rules = self._optimizer._rules(self.call)
+        self.core.refresh(self.call, rules, self.owner._guard(), None, self.stream)
+
+    def members(self) -> list[Member]:
+        members: dict[str, Member] = {}
+        trained, ruled = set(self.core.trained()), 0
+        for group in self._optimizer.groups:
+            for name, weight in group.params.items():
+                if name in members or (name not in trained and self.core.state(name)):
+                    continue  # It repeats another.
+                members[name] = self._member(name, weight)
+                if name in trained:
+                    members[name].train(ruled, self.core, name, self._optimizer._zero)
+            ruled += group.rule is not None
+        return list(members.values())
+
+    def empty(self, shape: tuple[int, ...], dtype: str, device: str) -> TensorLike:
+        return _core.zeros(shape, dtype, device)
+
+    def rules(self, groups: Groups) -> list[tuple[str | None, dict[str, Any]]]:
+        rules, saved = self._optimizer._rules(self.call), iter(groups)
+        for _, options in (rule for rule in rules if rule[0]):
+            known = (item for item in next(saved)[1].items() if item[0] in options)
+            options.update((key, _without_tensors(value)) for key, value in known)
+        return rules
+
+    def adopt(self, groups: Groups, frozen: Sequence[Member]) -> None:
+        given: dict[int, dict[str, Any]] = {}
+        for group, (_, options) in zip(self._optimizer.groups, self.rules(groups), strict=True):
+            # A rule is changed in place, unless groups that share it were saved with other values.
+            if repr(given.setdefault(id(group.rule), options)) != repr(options):
+                group.rule = copy.copy(group.rule)
+            for key, value in options.items():
+                setattr(group.rule, key, value)
+
+    def _member(self, name: str, weight: TensorLike | Shard) -> Member:
+        if not isinstance(weight, Shard):
+            elements = self.elements(name, weight)
+            return Member(name, elements, elements.shape, None)
+        elements = self.elements(name, weight.local)
+        shape, start, stop = part_of(self.call, weight)
+        # The core does not look at a frozen shard.
+        if not 0 <= start <= stop <= min(math.prod(shape), start + math.prod(elements.shape)):
+            raise _core.BadValueError(
+                f"{self.call}: weight {quoted(name)} is a shard from {start} to {stop}, expected "
+                f"an interval within its shape {shape} and its local shape {elements.shape}"
+            )
+        return Member(name, elements, shape, (start, stop), interval=(start, stop))
+
+
+def _without_tensors(value: Any) -> Any:
+    """Our own tensors do not read as numbers, as torch's do."""
+    if isinstance(value, _core.Tensor):
+        array = np.asarray(value)
+        return array.item() if array.size == 1 else array.tolist()
+    return type(value)(map(_without_tensors, value)) if type(value) in (list, tuple) else value

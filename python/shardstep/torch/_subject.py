@@ -1,0 +1,139 @@
+"""A torch optimizer, as checkpoints see it."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from .._checkpoint.errors import quoted
+from .._checkpoint.manifest import Record
+from .._checkpoint.schema import kept_arrays
+from .._checkpoint.subject import Groups, Member, Subject
+from .._checkpoint.team import Team
+from .._core import BadValueError
+from .._shard import FlatLayout
+from .._types import StreamLike
+from ._communicator import communicator, is_distributed
+from ._dtensor import local, part_of
+from ._members import MASTER_DTYPES, STATE_KEYS, is_trained
+from ._names import names_of
+
+if TYPE_CHECKING:
+    from ._optimizer import GuardedOptimizer
+
+_NOT_OPTIONS = ("params", "param_names", "algorithm")
+
+
+class TorchSubject(Subject):
+    def __init__(self, call: str, optimizer: "GuardedOptimizer", stream: StreamLike) -> None:
+        super().__init__(call, optimizer, stream)
+        self._optimizer, self._binding = optimizer, optimizer._binding
+        self._listed: dict[str, tuple[torch.Tensor, int]] = {}
+        groups, seen = optimizer.param_groups, set()
+        for index, names in enumerate(names_of(groups)):
+            for name, param in zip(names, groups[index]["params"], strict=True):
+                if param not in seen:
+                    seen.add(param)
+                    self._listed[name] = param, index
+
+    def team(self) -> Team:
+        ranks = self._binding.ranks
+        if ranks.comm is None and is_distributed():
+            return Team(self.call, [communicator(native=False)])
+        return Team(self.call, [ranks.comm, ranks.replicas])
+
+    def groups(self) -> Groups:
+        return [
+            (algorithm, {key: value for key, value in group.items() if key not in _NOT_OPTIONS})
+            for algorithm, group in self._optimizer._rules()
+        ]
+
+    def outline(self) -> dict[str, str]:
+        state, ranks = self._optimizer.state, self._binding.ranks
+        return {
+            name: f"{'trained' if is_trained(param, state, ranks) else 'frozen'} {param.dtype}"
+            for name, (param, _) in self._listed.items()
+        }
+
+    def refresh(self, saved: Sequence[Record]) -> None:
+        state, ranks = self._optimizer.state, self._binding.ranks
+        for record in saved:
+            # A plain tensor counts as trained from its first gradient on, or once it has state.
+            if record.group is not None and record.name in self._listed:
+                param = self._listed[record.name][0]
+                plain = param.is_floating_point() and not isinstance(param, torch.nn.Parameter)
+                if plain and not is_trained(param, state, ranks):
+                    state[param]["step"] = torch.tensor(0)
+        rules, guard = self._optimizer._rules(), self.owner._guard()
+        self._binding.refresh(self.call, rules, state, guard, self.stream)
+
+    def members(self) -> list[Member]:
+        members = []
+        core_names = {param: name for name, param in self._binding.trained.items()}
+        for name, (param, group) in self._listed.items():
+            if torch.nn.parameter.is_lazy(param):
+                raise BadValueError(
+                    f"{self.call}: weight {quoted(name)} is lazy and has no shape yet, "
+                    "expected a forward pass first"
+                )
+            part = part_of(name, param)
+            shard = part and part[1:]
+            member = Member(name, self.elements(name, local(param)), tuple(param.shape), shard)
+            if param in core_names:
+                member.train(group, self.core, core_names[param], self._binding.ranks.zero)
+            else:
+                self._add_kept_state(member, param)
+            members.append(member)
+        return members
+
+    def empty(self, shape: tuple[int, ...], dtype: str, device: str) -> torch.Tensor:
+        with torch.inference_mode(False):
+            return torch.empty(shape, dtype=getattr(torch, dtype), device=device)
+
+    def rules(self, groups: Groups) -> list[tuple[str | None, dict[str, Any]]]:
+        return [
+            (algorithm, {**own, **saved})
+            for (algorithm, own), (_, saved) in zip(self.groups(), groups, strict=True)
+        ]
+
+    def make_room(self, member: Member, record: Record) -> None:
+        ranks, device = self._binding.ranks, member.weight.device
+        member.interval = member.shard
+        if ranks.zero and ranks.comm:  # The core moves it to its place when the weight thaws.
+            member.interval = FlatLayout(member.shape, ranks.comm.world_size).range(ranks.comm.rank)
+        shape = (member.interval[1] - member.interval[0],) if member.interval else member.shape
+        member.state = {
+            key: self.empty(shape, dtype, device)
+            for key, dtype in record.arrays.items()
+            if key != "weight"
+        }
+        if record.step is not None:
+            member.state["step"] = self.empty((), "int64", device)
+
+    def adopt(self, groups: Groups, frozen: Sequence[Member]) -> None:
+        optimizer, intervals = self._optimizer, self._binding.memory.intervals
+        for group, (_, saved) in zip(optimizer.param_groups, groups, strict=True):
+            group.update(saved)
+        for member in frozen:
+            param = self._listed[member.name][0]
+            entry = optimizer.state.pop(param, {})
+            entry = {key: each for key, each in entry.items() if key not in STATE_KEYS}
+            if entry or member.state:
+                optimizer.state[param] = entry | member.state
+            intervals.pop(param, None)
+            if member.state and member.interval:
+                intervals[param] = member.interval
+        self._binding.publish(optimizer._rules(), optimizer.state)
+        params = [param for param, _ in self._listed.values()]
+        torch.autograd.graph.increment_version([p for p in params if not p.is_inference()])
+
+    def _add_kept_state(self, member: Member, param: torch.Tensor) -> None:
+        """A parameter that was frozen during training keeps its state, for when it thaws."""
+        entry = self._optimizer.state.get(param, {})
+        for key, dtype in kept_arrays(member.weight.dtype).items():
+            if key in entry and entry[key].dtype == MASTER_DTYPES.get(key, entry[key].dtype):
+                member.state[key] = local(entry[key]).to(getattr(torch, dtype))
+        if "step" in entry:
+            member.state["step"] = torch.as_tensor(entry["step"]).to(torch.int64)
+        kept = self._binding.memory.intervals.get(param) if member.state else None
+        member.interval = kept or member.shard

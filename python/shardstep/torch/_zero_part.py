@@ -1,0 +1,100 @@
+"""One rank's flat part of a state tensor, in a form that `torch.distributed.checkpoint` reshards.
+
+It takes any plain tensor to be the same on every rank, and would save one rank's part alone.
+"""
+
+import math
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+Box = tuple[tuple[int, ...], tuple[int, ...]]  # Offsets and sizes.
+
+
+class ZeroPart(torch.Tensor):
+    """Results of arithmetic on it are plain tensors, and so is what `torch.save` writes."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    whole: torch.Size
+    interval: tuple[int, int]
+
+    def size(self, *args: Any, **kwargs: Any) -> Any:
+        # The planner compares this with the saved size, and has no hook for it.
+        if sys._getframe(1).f_globals.get("__name__", "").endswith("checkpoint.default_planner"):
+            return self.whole
+        return super().size(*args, **kwargs)
+
+    def to(self, *args: Any, **kwargs: Any) -> "ZeroPart":
+        return zero_part(self._plain().to(*args, **kwargs), self.whole, self.interval)
+
+    def new_empty(self, *args: Any, **kwargs: Any) -> "ZeroPart":
+        # async_save begins its copy with this, and then adds the storage and our attributes.
+        return zero_part(self._plain().new_empty(*args, **kwargs), self.whole, self.interval)
+
+    def __deepcopy__(self, memo: object) -> "ZeroPart":
+        return zero_part(self.clone(), self.whole, self.interval)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._plain().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return repr(self._plain())
+
+    def __create_write_items__(self, fqn: str, _: object) -> list[Any]:
+        from torch.distributed.checkpoint import metadata, planner
+
+        properties = metadata.TensorProperties(self.dtype)
+        return [
+            planner.WriteItem(
+                metadata.MetadataIndex(fqn, chunk.offsets),
+                planner.WriteItemType.SHARD,
+                tensor_data=planner.TensorWriteData(chunk, properties, self.whole),
+            )
+            for chunk in self.__create_chunk_list__()
+        ]
+
+    def __create_chunk_list__(self) -> list[Any]:
+        from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
+
+        return [ChunkStorageMetadata(*map(torch.Size, box)) for box in self._boxes()]
+
+    def __get_tensor_shard__(self, index: Any) -> torch.Tensor:
+        at = 0
+        for offsets, sizes in self._boxes():
+            if offsets == tuple(index.offset):
+                return self._plain()[at : at + math.prod(sizes)].view(sizes)
+            at += math.prod(sizes)
+        raise ValueError(f"this rank has no part of {index.fqn} at {index.offset}")
+
+    def _plain(self) -> torch.Tensor:
+        return self.as_subclass(torch.Tensor)
+
+    def _boxes(self) -> list[Box]:
+        if self.whole.numel() == 0:  # It must still be listed.
+            return [((0,) * len(self.whole), tuple(self.whole))]
+        return list(_boxes(tuple(self.whole), *self.interval))
+
+
+def zero_part(flat: torch.Tensor, whole: torch.Size, interval: tuple[int, int]) -> ZeroPart:
+    part = flat.as_subclass(ZeroPart)
+    part.whole, part.interval = whole, interval
+    return part
+
+
+def _boxes(shape: tuple[int, ...], start: int, stop: int) -> Iterator[Box]:
+    """Yield, in order, the boxes that make up the row-major elements [start, stop)."""
+    if not shape and start < stop:
+        yield (), ()
+    row = math.prod(shape[1:])
+    while shape and start < stop:
+        index, within = divmod(start, row)
+        if within == 0 and (rows := (stop - start) // row):
+            yield (index, *(0 for _ in shape[1:])), (rows, *shape[1:])
+            start += rows * row
+            continue
+        end = min(stop - index * row, row)
+        for offsets, sizes in _boxes(shape[1:], within, end):
+            yield (index, *offsets), (1, *sizes)
+        start = index * row + end

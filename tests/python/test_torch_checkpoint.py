@@ -1,0 +1,267 @@
+"""`save` and `load` through the torch adapter, and `torch.distributed.checkpoint`."""
+
+import copy
+import io
+import warnings
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import nn
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
+
+import shardstep as ss
+import shardstep.torch as sst
+from networks import make, network, train, whole, wrapped
+from runs import joined
+from shardstep.torch._dtensor import local, part_of
+from support import assert_close, bits, plain_adamw
+
+
+def batch(turn, dtype=torch.float32):
+    generator = torch.Generator().manual_seed(turn)
+    return torch.randn(8, 64, generator=generator, device="cpu").to(torch.ones(1).device, dtype)
+
+
+def build(comm, how, fresh, dtype=torch.bfloat16):
+    model = network().to(dtype)
+    model[4].weight.requires_grad_(False)
+    for param in model.parameters() if fresh else ():
+        nn.init.zeros_(param)
+    model = model if how == "alone" else wrapped(model, how, comm.world_size)
+    matrices = [(name, p) for name, p in model.named_parameters() if p.ndim == 2]
+    vectors = [(name, p) for name, p in model.named_parameters() if p.ndim == 1]
+    groups = [{"params": matrices}, {"params": vectors, "algorithm": "adamw"}]
+    return model, sst.Muon(groups, lr=0.5 if fresh else 0.01, zero=how == "zero")
+
+
+def play(comm, model, opt, moves, first=0):
+    for turn, move in enumerate(moves, first):
+        if move == "a" or not opt.window:
+            model(batch(10 * turn + comm.rank, next(model.parameters()).dtype)).sum().backward()
+        opt.accumulate(count=3) if move == "a" else opt.step()
+        opt.zero_grad()
+
+
+def holdings(model, opt):
+    """As `Run.holdings`."""
+    found, pending = {}, opt._binding.core.progress()[2]
+    names = {param: name for name, param in opt._binding.trained.items()}
+    for index, param in enumerate(model.parameters()):
+        arrays = dict(opt.state.get(param, {}))
+        if names.get(param) in pending:
+            arrays["pending"] = torch.from_dlpack(opt._binding.core.pending(names[param]))
+        starts = dict.fromkeys(arrays, opt._binding.memory.intervals.get(param, (0,))[0])
+        starts.update(step=0, weight=(part_of("", param) or (0, 0))[1])
+        for key, array in {**arrays, "weight": local(param)}.items():
+            found[names.get(param, index), key] = starts[key] * array.itemsize, bits(array)
+    return found, pending, ([group["lr"] for group in opt.param_groups], opt.window)
+
+
+def begins(comm, how, path):
+    model, opt = build(comm, how, False)
+    play(comm, model, opt, "ssa")
+    opt.save(path)
+    return holdings(model, opt)
+
+
+def passes_on(comm, how, path):
+    model, opt = build(comm, how, True)
+    opt.load(path)
+    opt.save(path)
+    return holdings(model, opt)
+
+
+def test_every_bit_survives_every_placement(on_ranks, tmp_path):
+    saved = joined(on_ranks(3, begins, "fsdp", tmp_path))
+    for how, world in ("zero", 2), ("hsdp", 4), ("ddp", 3), ("alone", 1), ("zero", 4), ("fsdp", 2):
+        assert joined(on_ranks(world, passes_on, how, tmp_path)) == saved
+
+
+def resumes(comm, how, path):
+    for before in "", "ss", "saa":
+        runs = [build(comm, how, fresh) for fresh in (False, True)]
+        play(comm, *runs[0], before)
+        runs[0][1].save(path)
+        runs[1][1].load(path)
+        for run in runs:
+            play(comm, *run, "ass", 5)
+        assert holdings(*runs[0]) == holdings(*runs[1])
+
+
+@pytest.mark.parametrize(("how", "world"), [("ddp", 2), ("zero", 3), ("fsdp", 3), ("hsdp", 4)])
+def test_a_resumed_run_equals_the_uninterrupted_one(on_ranks, tmp_path, how, world):
+    on_ranks(world, resumes, how, tmp_path)
+
+
+def drifts(comm, how, path):
+    model, opt = build(comm, "alone" if how == "ddp" else how, False)
+    with torch.no_grad():
+        if how == "hsdp":
+            opt.param_groups[0]["lr"] += comm.rank == 3
+        else:
+            model[0].bias[5] += comm.rank
+    with pytest.raises(ss.CheckpointError, match='"lr"' if how == "hsdp" else '"0.bias"'):
+        opt.save(path)
+
+
+@pytest.mark.parametrize(("how", "world"), [("ddp", 2), ("zero", 2), ("hsdp", 4)])
+def test_ranks_that_have_drifted_apart_are_refused(on_ranks, tmp_path, how, world):
+    on_ranks(world, drifts, how, tmp_path)
+
+
+def freezes(comm, how, path):
+    model, opt = build(comm, how, False)
+    play(comm, model, opt, "s")
+    model[0].requires_grad_(False)
+    before = holdings(model, opt)[0]
+    opt.save(path)
+    return {key: part for key, part in before.items() if key[0] in ("0.weight", "0.bias")}, [], 0
+
+
+def thaws(comm, how, path):
+    model, opt = build(comm, how, True)
+    model[0].requires_grad_(False)
+    opt.load(path)
+    opt.save(path)
+    model[0].requires_grad_()
+    opt.step(skip=True)
+    after = holdings(model, opt)[0]
+    return {key: part for key, part in after.items() if key[0] in ("0.weight", "0.bias")}, [], 0
+
+
+def test_a_frozen_parameter_keeps_its_state_for_when_it_thaws(on_ranks, tmp_path):
+    saved = joined(on_ranks(2, freezes, "zero", tmp_path))
+    assert any(saved[0]["0.bias", "exp_avg"])
+    for how, world in ("zero", 3), ("fsdp", 2), ("alone", 1):
+        assert joined(on_ranks(world, thaws, how, tmp_path)) == saved
+
+
+def test_a_scheduler_in_extra_still_decays(device, tmp_path):
+    def start():
+        opt = sst.AdamW([nn.Parameter(torch.ones(1))], lr=1.0)
+        return opt, torch.optim.lr_scheduler.MultiStepLR(opt, [1, 3], gamma=0.5)
+
+    def advance(opt, scheduler):
+        for _ in range(2):
+            opt.step()
+            scheduler.step()
+        return opt.param_groups[0]["lr"]
+
+    opt, scheduler = start()
+    assert advance(opt, scheduler) == 0.5
+    opt.param_groups[0]["label"] = ("mine", 1)
+    opt.save(tmp_path, {"scheduler": scheduler.state_dict()})
+    opt, scheduler = start()
+    scheduler.load_state_dict(opt.load(tmp_path)["scheduler"])
+    assert (advance(opt, scheduler), opt.param_groups[0]["label"]) == (0.25, ("mine", 1))
+
+
+def test_tensors_in_extra_come_back_as_torchs_and_where_they_were(device, tmp_path):
+    norm = nn.BatchNorm1d(3)
+    opt = sst.AdamW(norm.parameters())
+    extra = {"random": torch.get_rng_state(), **norm.state_dict()}
+    opt.save(tmp_path, extra)
+    torch.testing.assert_close(opt.load(tmp_path), extra, rtol=0, atol=0)
+
+
+def test_autograd_notices_a_load(device, tmp_path):
+    weight = nn.Parameter(torch.ones(2))
+    opt = sst.AdamW([weight])
+    opt.save(tmp_path)
+    loss = weight.square().sum()
+    opt.load(tmp_path)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_a_model_that_changed_since_the_last_step_is_followed(device, tmp_path):
+    models = [network() for _ in range(2)]
+    opts = [make(model, "adamw") for model in models]
+    train(models[0], opts[0], batch(0))
+    for model in models:
+        model.half()
+    opts[0].save(tmp_path)
+    opts[1].load(tmp_path)
+    for model, opt in zip(models, opts, strict=True):
+        train(model, opt, batch(1, torch.float16))
+    assert holdings(models[0], opts[0]) == holdings(models[1], opts[1])
+
+
+def test_the_core_and_plain_torch_tensors_share_a_checkpoint(device, tmp_path):
+    core = plain_adamw({"w": torch.ones(2)})
+    core.accumulate({"w": torch.ones(2)})
+    core.save(tmp_path)
+    weight = torch.zeros(2)
+    opt = sst.AdamW([("w", weight)])
+    opt.load(tmp_path)
+    opt.step()
+    opt.save(tmp_path)
+    core.load(tmp_path)
+    assert_close(torch.cat([weight, core.groups[0].params["w"]]), 0.9)
+
+
+def test_a_state_dict_in_mid_window_points_to_save(device):
+    opt = sst.AdamW([nn.Parameter(torch.ones(1))])
+    opt.accumulate()
+    with pytest.raises(ValueError, match="use save"):
+        opt.state_dict()
+
+
+def conv_network(fresh):
+    model = network()
+    model.register_parameter("kernel", nn.Parameter(torch.randn(3, 5, 7, 2)))
+    for param in model.parameters() if fresh else ():
+        nn.init.zeros_(param)
+    return model.bfloat16()
+
+
+def through_dcp(comm, how, path, way):
+    model = wrapped(conv_network(way == "load"), how, comm.world_size)
+    opt = sst.Muon.for_model(model, loss_scale=1 if way == "load" else 8, zero=how == "zero")
+    if way != "load":
+        for param in model.parameters():
+            param.grad = param.detach() * 3
+        opt.step()
+    options = StateDictOptions(cpu_offload=way == "offload")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*one rank's part")
+        state = dict(
+            zip(("model", "opt"), get_state_dict(model, opt, options=options), strict=True)
+        )
+        if way == "load":
+            dcp.load(state, checkpoint_id=path)
+            set_state_dict(
+                model, opt, model_state_dict=state["model"], optim_state_dict=state["opt"]
+            )
+        elif way == "async":
+            dcp.async_save(state, checkpoint_id=path).result()
+        else:
+            dcp.save(state, checkpoint_id=path)
+    assert opt.loss_scale == 8
+    return holdings(model, opt)
+
+
+@pytest.mark.parametrize("way", ["save", "offload", "async"])
+@pytest.mark.parametrize("how", ["zero", "fsdp"])
+def test_torchs_checkpoints_resume_at_another_world_size(on_ranks, tmp_path, how, way):
+    saved = joined(on_ranks(3, through_dcp, how, tmp_path, way))
+    for loader, world in (how, 2), (how, 4), (how, 1), ("fsdp", 2), ("ddp", 1):
+        assert joined(on_ranks(world, through_dcp, loader, tmp_path, "load")) == saved
+
+
+def pickles_its_part(comm):
+    (model, opt), (_, other) = (build(comm, "zero", fresh) for fresh in (False, True))
+    play(comm, model, opt, "s")
+    with pytest.warns(RuntimeWarning, match="one rank's part"):
+        packed = copy.deepcopy(opt.state_dict())
+    start, stop = packed["state"][0]["interval"]
+    assert packed["state"][0]["momentum_buffer"].size() == (stop - start,)
+    torch.save(packed, file := io.BytesIO())
+    other.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+    for ours, theirs in zip(opt.state.values(), other.state.values(), strict=True):
+        assert [bits(whole(ours[key])) for key in ours] == [bits(theirs[key]) for key in ours]
+
+
+def test_zeros_state_dict_is_plain_tensors_in_a_file(on_ranks):
+    on_ranks(2, pickles_its_part)
