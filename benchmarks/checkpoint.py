@@ -100,7 +100,10 @@ def run(name: str, device: str, folder: Path) -> None:
     for turn in range(TURNS[name]):
         for who, (saver, loader) in contenders.items():
             for phase, call in zip(PHASES, (saver, loader, loader), strict=True):
-                if phase != "save":
+                if phase == "save":
+                    # A virtual machine's idle memory is slow at first, for whoever comes first.
+                    torch.ones(1 << 30, device="cpu")
+                else:
                     torch._foreach_zero_(list(tensors.values()))
                 if phase == "load from disk":
                     evict(folder)

@@ -13,11 +13,9 @@ import torch
 from safetensors import safe_open
 
 import shardstep as ss
-from runs import Run, data_files, everything, listing, noise
+from runs import FORMAT_1, Run, data_files, everything, listing, noise
 from shardstep._checkpoint import blocks, writer
 from support import all_bits, bits, plain_adamw, run_python
-
-FORMAT_1 = Path(__file__).parent / "data" / "checkpoint_1"
 
 
 @pytest.mark.parametrize("before", ["", "sxs", "saa"], ids=["start", "between", "mid-window"])

@@ -216,7 +216,7 @@ def conv_network(fresh):
     return model.bfloat16()
 
 
-def through_dcp(comm, how, path, way):
+def through_dcp(comm, how, path, way, partial=False):
     model = wrapped(conv_network(way == "load"), how, comm.world_size)
     opt = sst.Muon.for_model(model, loss_scale=1 if way == "load" else 8, zero=how == "zero")
     if way != "load":
@@ -230,7 +230,11 @@ def through_dcp(comm, how, path, way):
             zip(("model", "opt"), get_state_dict(model, opt, options=options), strict=True)
         )
         if way == "load":
-            dcp.load(state, checkpoint_id=path)
+            dcp.load(
+                state,
+                checkpoint_id=path,
+                planner=dcp.DefaultLoadPlanner(allow_partial_load=partial),
+            )
             set_state_dict(
                 model, opt, model_state_dict=state["model"], optim_state_dict=state["opt"]
             )
@@ -248,6 +252,7 @@ def test_torchs_checkpoints_resume_at_another_world_size(on_ranks, tmp_path, how
     saved = joined(on_ranks(3, through_dcp, how, tmp_path, way))
     for loader, world in (how, 2), (how, 4), (how, 1), ("fsdp", 2), ("ddp", 1):
         assert joined(on_ranks(world, through_dcp, loader, tmp_path, "load")) == saved
+    assert joined(on_ranks(2, through_dcp, "zero", tmp_path, "load", how != "zero")) == saved
 
 
 def pickles_its_part(comm):

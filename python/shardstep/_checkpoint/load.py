@@ -126,7 +126,7 @@ def _read_values(reader: Reader, subject: Subject, device: str, crew: Crew) -> t
         # This shows that files of that size exist, before memory is taken for them.
         list(reader.locate(record, "tensor", 0, record.size))
         dtype = record.arrays["tensor"]
-        if record.home == "numpy" and hasattr(np, dtype):
+        if record.home == "numpy" and not dtype.startswith(("bfloat", "float8")):
             tensors.append(np.empty(record.shape, dtype))
         else:
             home = device if record.home == "cuda" else "cpu"

@@ -140,9 +140,8 @@ def _write_open(opened: list[tuple[Draft[S], int]], block: int, fill: Fill[S], c
             done = 0
             while done < run.size:
                 done += os.pwrite(descriptor, view[done:], run.start + done)
-            if os.environ.get("SS_ADVISE", "1") == "1":
-                # This starts the disk on these pages now, and not at the sync.
-                os.posix_fadvise(descriptor, run.start, run.size, os.POSIX_FADV_DONTNEED)
+            # This starts the disk on these pages now, and not at the sync.
+            os.posix_fadvise(descriptor, run.start, run.size, os.POSIX_FADV_DONTNEED)
 
     def sync(file: tuple[Draft[S], int], _: int) -> None:
         with touching(file[0].path, "write"):
