@@ -1,7 +1,8 @@
 """The example's loss under shardstep and under torch's Muon and AdamW, over several seeds."""
 
-import runpy
+import importlib
 import statistics
+import sys
 from pathlib import Path
 
 import torch
@@ -12,7 +13,8 @@ STEPS, LAST, SEEDS = 300, 50, 4
 
 
 def table(device: str) -> None:
-    example = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "train.py"))
+    sys.path.append(str(Path(__file__).parents[1] / "examples"))
+    example = vars(importlib.import_module("train"))
     letters, data = example["encode"](example["read_text"](None))
     data = data.to(device)
     header(

@@ -10,6 +10,7 @@ import loss
 import muon
 import sharding
 import shardstep as ss
+import vocab
 from timing import Call, bytes_per_ms, operations_per_ms
 
 
@@ -25,6 +26,7 @@ def main() -> None:
         tables = {
             "adamw": adamw.gpu_table,
             "muon": muon.table,
+            "vocab": vocab.table,
             "ranks": sharding.real_table,
             **tables,
         }

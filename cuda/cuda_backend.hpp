@@ -58,6 +58,13 @@ class CudaBackend final : public Backend {
   void add_diagonal(const DiagonalArgs& args, Stream stream) override;
   std::unique_ptr<PlannedProduct> plan_product(const Product& product, void* workspace) override;
 
+  void lookup(const LookupArgs& args, Stream stream) override;
+  std::int64_t vocab_scratch_bytes(std::int64_t tokens, std::int64_t width) override;
+  void vocab_gradient(const VocabGradientArgs& args, Stream stream) override;
+  void summarise_logits(const CrossEntropyArgs& args, Stream stream) override;
+  void cross_entropy(const CrossEntropyArgs& args, Stream stream) override;
+  void logit_gradient(const LogitGradientArgs& args, Stream stream) override;
+
  private:
   // Runs `blocks` blocks of kThreads threads, if there are any.
   template <class Args>

@@ -1,6 +1,7 @@
 """Train a small character-level GPT with guarded Muon, on the GPU if there is one.
 
-Under `torchrun` the ranks share each batch, and shard the optimizer with ZeRO or --fsdp.
+Under `torchrun` the ranks share each batch, and shard the optimizer with ZeRO or --fsdp. With
+--vocab-parallel they all take the whole batch, and share the embedding, the head and the loss.
 """
 
 import argparse
@@ -10,53 +11,23 @@ import os
 import statistics
 import sys
 import time
-import unicodedata
 from collections.abc import Callable
 from pathlib import Path
-from pydoc_data.topics import topics
 
-import charset_normalizer
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.nn import functional as F
 
 import shardstep as ss
 import shardstep.torch as sst
+from corpus import encode, read_text
+from gpt import CONTEXT, GPT
 
-WIDTH, HEADS, LAYERS, CONTEXT, BATCH = 128, 4, 4, 64, 32
-MOST_BYTES = 64 << 20
+BATCH = 32
 RANK, RANKS = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-
-
-class Block(nn.Module):
-    def __init__(self) -> None:
-        super().__init__()
-        self.norm1, self.norm2 = nn.LayerNorm(WIDTH), nn.LayerNorm(WIDTH)
-        self.qkv, self.mix = nn.Linear(WIDTH, 3 * WIDTH), nn.Linear(WIDTH, WIDTH)
-        self.up, self.down = nn.Linear(WIDTH, 4 * WIDTH), nn.Linear(4 * WIDTH, WIDTH)
-
-    def forward(self, x: Tensor) -> Tensor:
-        q, k, v = self.qkv(self.norm1(x)).unflatten(2, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
-        attended = F.scaled_dot_product_attention(q, k, v, is_causal=True)
-        x = x + self.mix(attended.transpose(1, 2).flatten(2))
-        return torch.add(x, self.down(F.gelu(self.up(self.norm2(x)))))
-
-
-class GPT(nn.Module):
-    def __init__(self, vocabulary: int) -> None:
-        super().__init__()
-        self.tokens, self.positions = nn.Embedding(vocabulary, WIDTH), nn.Embedding(CONTEXT, WIDTH)
-        self.blocks = nn.Sequential(*(Block() for _ in range(LAYERS)))
-        self.norm, self.head = nn.LayerNorm(WIDTH), nn.Linear(WIDTH, vocabulary)
-
-    def forward(self, ids: Tensor) -> Tensor:
-        x = self.blocks(self.tokens(ids) + self.positions.weight[: ids.shape[1]])
-        logits: Tensor = self.head(self.norm(x))
-        return logits
 
 
 def make_optimizer(model: GPT, zero: bool = False) -> sst.Muon:
@@ -81,54 +52,13 @@ class TorchOptimizers:
             opt.step()
 
 
-def guess_encoding(raw: bytes) -> str | None:
-    if raw.count(0) <= len(raw) / 100:  # So not UTF-16 or UTF-32.
-        decoded = raw.decode("utf-8", "replace")
-        foreign = len(decoded) - len(decoded.encode("ascii", "ignore"))
-        if decoded.count("\ufffd") <= foreign / 10:
-            return "utf-8"
-        if foreign < len(raw) / 20:  # Too few to tell one Latin alphabet from another.
-            return "cp1252"
-    guess = charset_normalizer.from_bytes(raw, preemptive_behaviour=False).best()
-    return guess.encoding if guess is not None else None
-
-
-def read_text(path: Path | None, encoding: str | None = None) -> str:
-    if path is None:
-        return " ".join("\n".join(topics.values()).split())
-    try:
-        with path.open("rb") as file:
-            raw = file.read(MOST_BYTES + 1)
-    except OSError as error:
-        raise SystemExit(f"cannot read {str(path)!r}: {error.strerror}") from None
-    if len(raw) > MOST_BYTES:
-        raise SystemExit(f"{str(path)!r} is larger than {MOST_BYTES >> 20} MiB")
-    if (encoding := encoding or guess_encoding(raw)) is None:
-        raise SystemExit(f"{str(path)!r} is not text in any known encoding; try --encoding")
-    try:
-        text = unicodedata.normalize("NFC", raw.decode(encoding, "replace"))
-    except LookupError:
-        raise SystemExit(f"there is no text encoding {encoding!r}") from None
-    print(f"read {str(path)!r} as {encoding}, with {text.count(chr(0xFFFD))} unreadable characters")
-    text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
-    if len(text) <= CONTEXT:
-        raise SystemExit(f"{str(path)!r} has {len(text)} characters, expected more than {CONTEXT}")
-    return text
-
-
-def encode(text: str) -> tuple[list[str], Tensor]:
-    letters = sorted(set(text))
-    index = {letter: i for i, letter in enumerate(letters)}
-    return letters, torch.tensor([index[letter] for letter in text])
-
-
 def backward(model: GPT, data: Tensor, rank: int = 0, ranks: int = 1) -> Tensor:
     """Set the gradients from this rank's share of a batch. The ranks' mean is the batch's loss."""
     model.zero_grad()
     batch = data.unfold(0, CONTEXT + 1, 1)[
         torch.randint(len(data) - CONTEXT, (BATCH,))[rank::ranks]
     ]
-    loss = F.cross_entropy(model(batch[:, :-1]).flatten(0, 1), batch[:, 1:].flatten())
+    loss = model.loss(model(batch[:, :-1]), batch[:, 1:])
     loss = loss * (len(batch) * ranks / BATCH)
     torch.autograd.backward(loss)
     return loss.detach()
@@ -161,7 +91,7 @@ def train(
     last = min(args.stop_after or steps, steps)
     for step in range(resume(opt, args.checkpoint, letters) + 1, last + 1):
         decay(opt, step, steps)
-        loss = backward(model, data, RANK, RANKS)
+        loss = backward(model, data) if args.vocab_parallel else backward(model, data, RANK, RANKS)
         gradient = model.get_parameter("blocks.1.up.weight").grad
         if step == inject_nan and RANK == RANKS - 1 and gradient is not None:
             gradient.mul_(torch.nan)
@@ -237,6 +167,11 @@ def arguments() -> argparse.Namespace:
         "--fsdp", action="store_true", help="under torchrun: FSDP2 in place of ZeRO"
     )
     parser.add_argument(
+        "--vocab-parallel",
+        action="store_true",
+        help="a tied table, with its rows spread over the ranks",
+    )
+    parser.add_argument(
         "--checkpoint", type=Path, metavar="DIR", help="save there, and resume on any ranks"
     )
     parser.add_argument("--save-every", type=int, default=50, metavar="STEPS")
@@ -256,26 +191,27 @@ def main() -> None:
     device = start()
     torch.manual_seed(0)
     letters, data = encode(read_text(args.text, args.encoding))
-    model, data = GPT(len(letters)).to(device), data.to(device)
-    size = sum(param.numel() for param in model.parameters())
+    trained, data = GPT(len(letters), args.vocab_parallel).to(device), data.to(device)
+    size = sum(param.numel() for param in trained.parameters())
     print(f"{len(data):,} characters, {len(letters)} distinct; {size:,} parameters on {device}")
-    trained = copy.deepcopy(model)
-    if args.fsdp:
+    sharded = args.fsdp or (args.vocab_parallel and RANKS > 1)
+    if sharded:
         mesh = init_device_mesh(device, (RANKS,))
+        spread = set(trained.tokens.parameters() if args.vocab_parallel and RANKS > 1 else ())
         for module in [*trained.blocks, trained]:
-            fully_shard(module, mesh=mesh)
+            fully_shard(module, mesh=mesh, ignored_params=spread)
     try:
-        train(trained, make_optimizer(trained, zero=not args.fsdp), letters, data, args)
+        train(trained, make_optimizer(trained, zero=not sharded), letters, data, args)
     except ss.CheckpointError as error:
         raise SystemExit(str(error)) from None
-    model.load_state_dict(
-        get_model_state_dict(trained, options=StateDictOptions(full_state_dict=True))
-    )
+    weights = get_model_state_dict(trained, options=StateDictOptions(full_state_dict=True))
     if dist.is_initialized():
         dist.destroy_process_group()
     if RANK > 0:
         return
 
+    model = GPT(len(letters), args.vocab_parallel).to(device)
+    model.load_state_dict(weights)
     print(f"\n{sample(model, data[:8], letters)}\n")
     ours, theirs = (milliseconds(model, data, make) for make in (make_optimizer, TorchOptimizers))
     print(f"optimizer step, in one process: shardstep {ours:.2f} ms, torch {theirs:.2f} ms")

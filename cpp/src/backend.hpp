@@ -7,6 +7,7 @@
 
 #include "kernels/adamw.hpp"
 #include "kernels/copy.hpp"
+#include "kernels/cross_entropy.hpp"
 #include "kernels/guard.hpp"
 #include "kernels/move.hpp"
 #include "kernels/muon.hpp"
@@ -104,6 +105,13 @@ class Backend : Pinned {
   virtual void muon_apply(const MuonArgs& args, Stream stream) = 0;
   virtual void add_diagonal(const DiagonalArgs& args, Stream stream) = 0;
   virtual std::unique_ptr<PlannedProduct> plan_product(const Product& product, void* workspace) = 0;
+
+  virtual void lookup(const LookupArgs& args, Stream stream) = 0;
+  virtual std::int64_t vocab_scratch_bytes(std::int64_t tokens, std::int64_t width) = 0;
+  virtual void vocab_gradient(const VocabGradientArgs& args, Stream stream) = 0;
+  virtual void summarise_logits(const CrossEntropyArgs& args, Stream stream) = 0;
+  virtual void cross_entropy(const CrossEntropyArgs& args, Stream stream) = 0;
+  virtual void logit_gradient(const LogitGradientArgs& args, Stream stream) = 0;
 };
 
 // Back ends live as long as the process, and any thread may use them.

@@ -222,6 +222,7 @@ void Optimizer::resume(std::vector<Rule> rules, const GuardOptions& guard, const
   engine_->set_counts(progress.skips, stream);
   rules_ = std::move(rules);
   guard_ = guard;
+  last_report_.reset();
 }
 
 void Optimizer::on_warning(std::function<void(const std::string&)> handler) {

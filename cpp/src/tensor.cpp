@@ -73,6 +73,10 @@ Tensor::Tensor(const TensorView& view, std::shared_ptr<void> owner)
   if (strides_.empty()) strides_ = row_major_strides(shape_);
 }
 
+Tensor Tensor::empty(const Shape& shape, DType dtype, Device device) {
+  return uninitialised("empty", shape, dtype, device);
+}
+
 Tensor Tensor::zeros(const Shape& shape, DType dtype, Device device, Stream stream) {
   Tensor tensor = uninitialised("zeros", shape, dtype, device);
   Backend& backend = backend_for(device);
@@ -127,6 +131,13 @@ Tensor Tensor::reinterpret(DType dtype) const {
 
 void Tensor::order_before(Stream stream) const {
   if (storage_->last_write) storage_->last_write->order_before(stream);
+}
+
+void Tensor::record_write(Stream stream) const {
+  // An optimizer shares one event among its tensors.
+  if (storage_->last_write.use_count() != 1)
+    storage_->last_write = backend_for(device_).make_event();
+  storage_->last_write->record(stream);
 }
 
 }  // namespace shardstep

@@ -21,6 +21,7 @@ void bind_guard(py::module_& module);
 void bind_muon(py::module_& module);
 void bind_optimizer(py::module_& module);
 void bind_checkpoint(py::module_& module);
+void bind_vocab(py::module_& module);
 void bind_snapshot(py::module_& module);
 
 // Raises our TypeError, caused by `cause` and ending in its first line.

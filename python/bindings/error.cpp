@@ -8,6 +8,7 @@ namespace {
 struct Classes {
   py::handle value;
   py::handle type;
+  py::handle index;
   py::handle nonfinite;
   py::handle communication;
   py::handle memory;
@@ -29,6 +30,8 @@ void translate(std::exception_ptr thrown) {  // NOLINT(performance-unnecessary-v
     py::set_error(classes.value, error.what());
   } catch (const TypeError& error) {
     py::set_error(classes.type, error.what());
+  } catch (const IndexError& error) {
+    py::set_error(classes.index, error.what());
   } catch (const NonFiniteError& error) {
     py::set_error(classes.nonfinite, error.what());
   } catch (const CommunicationError& error) {
@@ -54,6 +57,8 @@ void bind_errors(py::module_& module) {
                       PyExc_ValueError),
       .type = derive("shardstep._core.BadTypeError", "An argument has the wrong type.",
                      PyExc_TypeError),
+      .index = derive("shardstep._core.BadIndexError", "An id is outside the vocabulary.",
+                      PyExc_IndexError),
       .nonfinite = derive("shardstep.NonFiniteError",
                           "A step was skipped for its gradients under nonfinite='error'.",
                           PyExc_FloatingPointError, PyExc_RuntimeError),

@@ -10,5 +10,6 @@ PYBIND11_MODULE(_core, module) {
   shardstep::python::bind_muon(module);
   shardstep::python::bind_optimizer(module);
   shardstep::python::bind_checkpoint(module);
+  shardstep::python::bind_vocab(module);
   shardstep::python::bind_snapshot(module);
 }

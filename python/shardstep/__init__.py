@@ -22,6 +22,7 @@ from ._guard import gradient_stats
 from ._muon import Muon, orthogonalize
 from ._optimizer import Group, Optimizer
 from ._shard import FlatLayout, Shard
+from ._vocab import VocabEmbedding
 from ._window import Window
 
 __all__ = [
@@ -40,6 +41,7 @@ __all__ = [
     "Report",
     "Shard",
     "Tensor",
+    "VocabEmbedding",
     "Window",
     "build_info",
     "from_dlpack",

@@ -5,7 +5,6 @@ import contextlib
 import os
 import sys
 from collections.abc import Callable, Iterator
-from pathlib import Path
 
 from ._checkpoint import describe, offline
 from ._checkpoint.errors import quoted
@@ -108,7 +107,7 @@ def _parser() -> argparse.ArgumentParser:
         help="any number of ranks can still load it",
     )
     export = add("export", _export, "write the whole weights as one safetensors file")
-    export.add_argument("target", type=Path, metavar="FILE", help="replaced if it exists")
+    export.add_argument("target", metavar="FILE", help="replaced if it exists")
     return parser
 
 

@@ -39,11 +39,15 @@ class CoreSubject(Subject):
 
     def members(self) -> list[Member]:
         members: dict[str, Member] = {}
+        seen: set[int] = set()
         trained, ruled = set(self.core.trained()), 0
         for group in self._optimizer.groups:
             for name, weight in group.params.items():
-                if name in members or (name not in trained and self.core.state(name)):
+                if name in members or (
+                    name not in trained and (id(weight) in seen or self.core.state(name))
+                ):
                     continue  # It repeats another.
+                seen.add(id(weight))
                 members[name] = self._member(name, weight)
                 if name in trained:
                     members[name].train(ruled, self.core, name, self._optimizer._zero)
@@ -62,7 +66,13 @@ class CoreSubject(Subject):
 
     def adopt(self, groups: Groups, frozen: Sequence[Member]) -> None:
         given: dict[int, dict[str, Any]] = {}
-        for group, (_, options) in zip(self._optimizer.groups, self.rules(groups), strict=True):
+        ruled = [group for group in self._optimizer.groups if group.rule]
+        for group, (_, own), (_, saved) in zip(ruled, self.groups(), groups, strict=True):
+            options = {
+                key: value if value is own[key] else _without_tensors(value)
+                for key, value in self.kept_in_place(own, saved).items()
+                if key in own
+            }
             # A rule is changed in place, unless groups that share it were saved with other values.
             if repr(given.setdefault(id(group.rule), options)) != repr(options):
                 group.rule = copy.copy(group.rule)

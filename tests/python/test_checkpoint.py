@@ -110,13 +110,17 @@ def test_groups_that_share_a_rule_get_their_own_options(tmp_path):
     assert [group.rule.lr for group in opt.groups] == [1, 2, 1]
 
 
-def test_a_tensor_listed_twice_is_saved_once(device, tmp_path):
+@pytest.mark.parametrize("rule", [ss.AdamW(), None])
+def test_a_tensor_listed_twice_is_saved_once(device, tmp_path, rule):
+    def make(a, b):
+        return ss.Optimizer([ss.Group({"a": a, "b": b}, rule)])
+
     tied, other = torch.ones(3), torch.zeros(3)
-    plain_adamw({"a": tied, "b": tied}).save(tmp_path)
-    plain_adamw({"a": other, "b": other}).load(tmp_path)
+    make(tied, tied).save(tmp_path)
+    make(other, other).load(tmp_path)
     assert other.tolist() == [1, 1, 1]
     with pytest.raises(ss.CheckpointError, match='no parameter named "b"'):
-        plain_adamw({"a": other, "b": tied}).load(tmp_path)
+        make(other, tied).load(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -183,6 +187,7 @@ def cycle():
         (lambda: np.ma.array([1.0]), "MaskedArray"),
         (lambda: np.array(["text"]), "DLPack"),
         (lambda: torch.eye(2).to_sparse(), "sparse"),
+        (lambda: chr(0xD83D) + chr(0xDE00), "surrogates"),
         (cycle, "contains itself"),
         (lambda: bytes(30 << 20), "more than 32 MiB"),
     ],

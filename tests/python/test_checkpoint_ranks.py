@@ -135,6 +135,9 @@ def differs(comm, path):
     run.weights["codes"][2, 1] += odd
     refused('whole weight "codes" is .* on rank 1', run.opt.save, path / "good")
     run.opt.load(path / "good")
+    run.opt.accumulate({"one": torch.full((1,), 1.0 + odd)})
+    refused('pending sums of "one" is .* on rank 1', run.opt.save, path / "good")
+    run.opt.load(path / "good")
     with mock.patch.object(os, "fsync", side_effect=OSError(5, "it broke") if odd else None):
         refused("cannot write .*safetensors.: it broke", run.opt.save, path / "good")
     with mock.patch.object(os, "replace", side_effect=OSError(5, "it broke")):

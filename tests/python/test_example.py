@@ -1,10 +1,11 @@
+import importlib
 import os
 import re
-import runpy
 import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -17,7 +18,8 @@ TEXT = "Съешь же ещё этих мягких французских бу
 
 @pytest.fixture(scope="module")
 def read_text():
-    return runpy.run_path(EXAMPLE)["read_text"]
+    with mock.patch.object(sys, "path", [os.path.dirname(EXAMPLE), *sys.path]):
+        return importlib.import_module("corpus").read_text
 
 
 def test_training_goes_on_past_a_nan():
@@ -115,4 +117,15 @@ def test_the_loss_is_the_same_on_any_number_of_ranks_and_after_a_resume(device, 
     printed = launched(device, 2, "--fsdp", "--checkpoint", tmp_path)
     assert "resumed after step 10" in printed
     assert "skipped steps: 1" in printed
+    assert float(re.search(r"loss (\S+)", printed)[1]) == pytest.approx(alone[-1], abs=0.005)
+
+
+def test_a_sharded_vocabulary_resumes_on_other_ranks(device, tmp_path):
+    flags = "--vocab-parallel", "--checkpoint", tmp_path
+    runs = [(1, "--vocab-parallel"), (3, *flags, "--stop-after", "10")]
+    with ThreadPoolExecutor(len(runs) if os.cpu_count() > 8 else 1) as pool:
+        alone, stopped = pool.map(lambda run: losses_of(device, *run), runs)
+    assert alone[-1] < 0.8 * alone[0]
+    assert stopped[:2] == pytest.approx(alone[:2], abs=0.005)
+    printed = launched(device, 2, *flags)
     assert float(re.search(r"loss (\S+)", printed)[1]) == pytest.approx(alone[-1], abs=0.005)

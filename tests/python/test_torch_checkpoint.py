@@ -8,11 +8,17 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import nn
-from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_optimizer_state_dict,
+    get_state_dict,
+    set_optimizer_state_dict,
+    set_state_dict,
+)
 
 import shardstep as ss
 import shardstep.torch as sst
-from networks import make, network, train, whole, wrapped
+from networks import make, network, train, wrapped
 from runs import joined
 from shardstep.torch._dtensor import local, part_of
 from support import assert_close, bits, plain_adamw
@@ -255,18 +261,88 @@ def test_torchs_checkpoints_resume_at_another_world_size(on_ranks, tmp_path, how
     assert joined(on_ranks(2, through_dcp, "zero", tmp_path, "load", how != "zero")) == saved
 
 
-def pickles_its_part(comm):
-    (model, opt), (_, other) = (build(comm, "zero", fresh) for fresh in (False, True))
+def pickles_its_part(comm, how):
+    (model, opt), (_, other) = (build(comm, how, fresh) for fresh in (False, True))
     play(comm, model, opt, "s")
-    with pytest.warns(RuntimeWarning, match="one rank's part"):
-        packed = copy.deepcopy(opt.state_dict())
-    start, stop = packed["state"][0]["interval"]
-    assert packed["state"][0]["momentum_buffer"].size() == (stop - start,)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*one rank's part")
+        packed = opt.state_dict()
+    if how == "zero":
+        start, stop = packed["state"][0]["interval"]
+        assert copy.deepcopy(packed)["state"][0]["momentum_buffer"].size() == (stop - start,)
     torch.save(packed, file := io.BytesIO())
     other.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
     for ours, theirs in zip(opt.state.values(), other.state.values(), strict=True):
-        assert [bits(whole(ours[key])) for key in ours] == [bits(theirs[key]) for key in ours]
+        assert [bits(ours[key]) for key in ours] == [bits(theirs[key]) for key in ours]
 
 
-def test_zeros_state_dict_is_plain_tensors_in_a_file(on_ranks):
-    on_ranks(2, pickles_its_part)
+@pytest.mark.parametrize("how", ["zero", "fsdp"])
+def test_a_ranks_state_dict_goes_through_a_file_with_its_empty_parts(on_ranks, how):
+    on_ranks(3, pickles_its_part, how)
+
+
+def takes_a_whole_dict(comm, how):
+    alone, model = network(), wrapped(network(), how, comm.world_size)
+    theirs, opt = (
+        torch.optim.AdamW(alone.parameters()),
+        sst.AdamW(model.parameters(), zero=how == "zero"),
+    )
+    alone(batch(0)).sum().backward()
+    theirs.step()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*one rank's part")
+        packed = get_optimizer_state_dict(alone, theirs)
+        del packed["param_groups"][0]["decoupled_weight_decay"]
+        set_optimizer_state_dict(model, opt, packed, options=StateDictOptions(full_state_dict=True))
+    for ours, expected in zip(model.parameters(), alone.parameters(), strict=True):
+        interval = slice(*opt._binding.memory.intervals[ours])
+        assert torch.equal(
+            opt.state[ours]["exp_avg"], theirs.state[expected]["exp_avg"].flatten()[interval]
+        )
+
+
+@pytest.mark.parametrize("how", ["zero", "fsdp"])
+def test_a_whole_dict_of_torchs_loads_through_set_state_dict(on_ranks, how):
+    on_ranks(2, takes_a_whole_dict, how)
+
+
+def evaluates_then_loads(comm, path):
+    model, opt = build(comm, "fsdp", False, torch.float32)
+    opt.save(path)
+    with torch.no_grad():
+        expected = model(batch(0))
+    play(comm, model, opt, "ss")
+    with torch.no_grad():
+        assert not torch.equal(model(batch(0)), expected)
+        opt.load(path)
+        assert torch.equal(model(batch(0)), expected)
+
+
+def test_fsdp_forgets_the_weights_that_it_has_gathered(on_ranks, tmp_path):
+    on_ranks(2, evaluates_then_loads, tmp_path)
+
+
+def test_a_rate_that_is_a_tensor_is_restored_in_place(device, tmp_path):
+    rate, weight = torch.tensor(0.5), nn.Parameter(torch.ones(1))
+    core = ss.Optimizer([ss.Group({"w": weight.detach()}, ss.AdamW(lr=rate))])
+    for opt in core, sst.AdamW([weight], lr=rate):
+        opt.save(tmp_path)
+        rate.zero_()
+        opt.load(tmp_path)
+        assert rate == 0.5
+    assert core.groups[0].rule.lr is opt.param_groups[0]["lr"] is rate
+
+
+def test_a_failed_load_does_not_enlist_a_plain_tensor(tmp_path):
+    plain_adamw({"w": torch.ones(2)}).save(tmp_path)
+    opt = sst.AdamW([("w", torch.ones(3))])
+    with pytest.raises(ss.CheckpointError, match="shape"):
+        opt.load(tmp_path)
+    assert not opt.state_dict()["state"]
+
+
+def test_state_that_is_not_ours_is_not_dropped_in_silence(tmp_path):
+    opt = sst.AdamW([weight := nn.Parameter(torch.ones(1))])
+    opt.state[weight]["average"] = weight.detach().clone()
+    with pytest.warns(RuntimeWarning, match='"average".* is not saved'):
+        opt.save(tmp_path)

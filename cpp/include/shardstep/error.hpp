@@ -24,6 +24,12 @@ class TypeError : public Error {
   using Error::Error;
 };
 
+// An id or a target is outside the vocabulary.
+class IndexError : public Error {
+ public:
+  using Error::Error;
+};
+
 // A step was skipped for its gradients' values under NonFinite::kError.
 class NonFiniteError : public Error {
  public:

@@ -12,3 +12,4 @@
 #include "shardstep/optimizer.hpp"
 #include "shardstep/shard.hpp"
 #include "shardstep/tensor.hpp"
+#include "shardstep/vocab.hpp"

@@ -34,6 +34,8 @@ class Tensor {
   // Copies the description. The memory must outlive the handles, which `owner` can see to.
   explicit Tensor(const TensorView& view, std::shared_ptr<void> owner = {});
 
+  // Its values are not set.
+  static Tensor empty(const Shape& shape, DType dtype, Device device = {});
   static Tensor zeros(const Shape& shape, DType dtype, Device device = {}, Stream stream = {});
 
   // This tensor if it already matches, else a row-major copy. Only floating types convert.
@@ -45,6 +47,8 @@ class Tensor {
 
   // Makes later work on `stream` wait for any step that writes this tensor.
   void order_before(Stream stream) const;
+  // Has `order_before` wait for what is now queued on `stream` instead.
+  void record_write(Stream stream) const;
 
   void* data() const { return data_; }
   DType dtype() const { return dtype_; }

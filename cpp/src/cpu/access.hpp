@@ -9,6 +9,7 @@
 #include "cpu/threads.hpp"
 #include "kernels/master.hpp"
 #include "kernels/norms.hpp"
+#include "kernels/rows.hpp"
 #include "kernels/tables.hpp"
 
 // Compiles a function, with all that it calls, once for each vector width. Every width rounds
@@ -29,6 +30,28 @@ using Block = std::array<float, kBlockSize>;
 struct Span {
   std::int64_t begin;
   int count;
+};
+
+inline Span block_at(std::int64_t begin, std::int64_t size) {
+  return {begin, static_cast<int>(std::min<std::int64_t>(kBlockSize, size - begin))};
+}
+
+inline std::int64_t rows_per_task(std::int64_t width) { return 8 * kChunkSize / (width + 16) + 1; }
+
+// One row as a View, with the axis that it points to.
+class RowView {
+ public:
+  RowView(const Rows& rows, std::int64_t index, std::int64_t width)
+      : data_(dispatch(rows.scalar, [&]<class T>(T) -> void* { return rows.row<T>(index); })),
+        axis_{width, rows.step},
+        scalar_(rows.scalar) {}
+
+  View get() const { return {data_, axis_.stride == 1 ? nullptr : &axis_, 0, 1, scalar_}; }
+
+ private:
+  void* data_;
+  Axis axis_;
+  Scalar scalar_;
 };
 
 template <class Args>

@@ -62,6 +62,10 @@ class Folder:
         self._replaced = False  # Whether `commit` got as far as the new manifest.
 
     def read(self) -> Manifest:
+        if os.path.isfile(self.path):
+            raise CheckpointError(
+                f"{quoted(self.path)} is a file, expected a checkpoint's directory"
+            )
         try:
             return schema.parse(self._text())
         except CheckpointError:

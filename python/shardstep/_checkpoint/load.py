@@ -27,7 +27,7 @@ def load(subject: Subject, team: Team, path: object) -> Any:
             manifest, fields = reader.manifest, outline_fields(subject)
         team.agree([("the id of the checkpoint", manifest.id), *fields])
 
-        with team.together():
+        with team.together(subject.undo_refresh):
             subject.refresh(manifest.parameters)
             members = subject.members()
             with _unfit(reader):
@@ -37,7 +37,7 @@ def load(subject: Subject, team: Team, path: object) -> Any:
             groups, extra = _read_values(reader, subject, device_of(members), crew)
             frozen = _read_frozen_state(reader, subject, pairs, crew)
 
-        with team.together(), _unfit(reader):
+        with team.together(subject.undo_refresh), _unfit(reader):
             _resume(subject, manifest, groups, pairs)
             subject.adopt(groups, frozen)
 

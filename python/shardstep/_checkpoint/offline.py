@@ -51,11 +51,13 @@ def reshard(reader: Reader, target: Folder, world_size: int, meters: Meters) -> 
         target.commit(new)
 
 
-def export(reader: Reader, path: Path, meters: Meters) -> None:
+def export(reader: Reader, target: str, meters: Meters) -> None:
     """Write the whole weights as one safetensors file, which appears whole or not at all."""
-    with touching(path, "write"):
-        if path.name == MANIFEST or is_own(path.name) or (path.exists() and not path.is_file()):
-            raise CheckpointError(f"{quoted(path)} is a checkpoint's file, or not a regular one")
+    path = Path(target)
+    if target.endswith("/") or (os.path.exists(path) and not os.path.isfile(path)):
+        raise CheckpointError(f"{quoted(target)} is not a regular file, expected a file's name")
+    if path.name == MANIFEST or is_own(path.name):
+        raise CheckpointError(f"{quoted(target)} is a checkpoint's file, expected another name")
     arrays: list[container.Array[Source]] = []
     for record in reader.manifest.parameters:
         if record.name == container.METADATA:

@@ -70,7 +70,7 @@ def save(subject: Subject, team: Team, path: object, extra: object) -> None:
         if team.size > 1:
             shared = [elements for elements, _ in tensors[:in_options]]
             fields = _run_fields(manifest, members, set(own_pending))
-            fields += _content_fields(members, shared, crew)
+            fields += _content_fields(members, sources, shared, crew)
     team.agree(fields)
     manifest.id = team.gather(uuid.uuid4().hex)[0]
     _write(folder, manifest, _pieces(manifest, members, team), sources, team, crew)
@@ -202,13 +202,18 @@ def _run_fields(
 
 
 def _content_fields(
-    members: Sequence[Member], options: Sequence[_core.Elements], crew: Crew
+    members: Sequence[Member], sources: Sources, options: Sequence[_core.Elements], crew: Crew
 ) -> list[tuple[str, str]]:
     """Return checksums of what should be the same on every rank."""
     labelled = [
         (f"the checksum of the whole weight {quoted(each.name)}", each.weight)
         for each in members
         if each.shard is None
+    ]
+    labelled += [
+        (f"the checksum of the pending sums of {quoted(each.name)}", arrays["pending"][0])
+        for each, arrays in zip(members, sources, strict=False)
+        if each.interval is None and "pending" in arrays
     ]
     labelled += [("the checksum of a tensor among the options", each) for each in options]
     stretches: list[Stretch[int]] = []

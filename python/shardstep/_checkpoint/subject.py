@@ -1,5 +1,6 @@
 """What `save` and `load` need of an optimizer. The core's and the torch adapter's each have one."""
 
+import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -36,6 +37,7 @@ class Member:
 class Subject(ABC):
     def __init__(self, call: str, owner: Guarded, stream: StreamLike) -> None:
         self.call, self.owner, self.stream = call, owner, stream
+        self._rewritten: dict[int, TensorLike] = {}
 
     @property
     def core(self) -> _core.Optimizer:
@@ -73,6 +75,23 @@ class Subject(ABC):
     @abstractmethod
     def adopt(self, groups: Groups, frozen: Sequence[Member]) -> None:
         """Show the options that the core has taken, and keep the frozen parameters' new state."""
+
+    def undo_refresh(self) -> None:  # noqa: B027
+        """Take back what a user could see of `refresh`, after a load has failed."""
+
+    def kept_in_place(self, own: dict[str, Any], saved: dict[str, Any]) -> dict[str, Any]:
+        """Return `saved`, having copied its tensors into those of `own`, which a user may hold."""
+        result = dict(saved)
+        for key, value in saved.items():
+            if hasattr(value, "__dlpack__") and hasattr(own.get(key), "__dlpack__"):
+                with contextlib.suppress(_core.BadValueError, _core.BadTypeError):
+                    target, source = _core.from_dlpack(own[key]), _core.from_dlpack(value)
+                    # Groups may share a tensor now that did not when they were saved.
+                    first = self._rewritten.setdefault(id(own[key]), value)
+                    if first is value and target.dtype == source.dtype:
+                        target.copy_from(source)
+                        result[key] = own[key]
+        return result
 
     def make_room(self, member: Member, record: Record) -> None:
         """Give a frozen member new state for the record's, if this optimizer can keep any."""

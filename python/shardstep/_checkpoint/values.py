@@ -1,6 +1,7 @@
 """Python values as JSON that no editor changes: without floats, large integers or ordered keys."""
 
 import base64
+import re
 import reprlib
 from collections import Counter, OrderedDict
 from collections.abc import Callable
@@ -13,6 +14,7 @@ from .._core import BadTypeError, BadValueError
 DEEPEST = 64
 MOST_ITEMS = 1 << 22
 
+_SURROGATE_PAIR = re.compile("[\ud800-\udbff][\udc00-\udfff]")
 _SEQUENCES: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset}
 _MAPPINGS: dict[str, Any] = {"dict": dict, "OrderedDict": OrderedDict, "Counter": Counter}
 _SCALARS = {
@@ -37,6 +39,8 @@ class Encoder:
                 f"more than {MOST_ITEMS} items; keep long lists in tensors"
             )
         kind, tag = type(value), type(value).__name__
+        if kind is str and _SURROGATE_PAIR.search(value):
+            raise BadValueError(f"save: {where} has a pair of surrogates, which JSON would join")
         if value is None or kind in (bool, str, int, float):
             return plain(value)
         if kind is bytes:

@@ -1,7 +1,8 @@
-"""The guarded AdamW and Muon as `torch.optim.Optimizer` subclasses, on one rank or many."""
+"""The guarded AdamW and Muon as `torch.optim.Optimizer` subclasses, and a sharded embedding."""
 
 from ._adamw import AdamW
 from ._communicator import broadcast_module, communicator
 from ._muon import Muon
+from ._vocab import VocabParallelEmbedding
 
-__all__ = ["AdamW", "Muon", "broadcast_module", "communicator"]
+__all__ = ["AdamW", "Muon", "VocabParallelEmbedding", "broadcast_module", "communicator"]

@@ -19,6 +19,9 @@ _CPU = torch.device("cpu")
 _native: "weakref.WeakKeyDictionary[Any, dict[torch.device, Communicator]]" = (
     weakref.WeakKeyDictionary()
 )
+_groups: "weakref.WeakKeyDictionary[Communicator, weakref.ref[dist.ProcessGroup]]" = (
+    weakref.WeakKeyDictionary()
+)
 
 
 class _Callbacks:
@@ -107,13 +110,12 @@ def _group_of(given: object) -> "dist.ProcessGroup":
 
 
 def _over_nccl(group: "dist.ProcessGroup", device: torch.device) -> Communicator:
-    callbacks = _Callbacks(group)
     bootstrap = communicator(group, native=False)
     with refusing(bootstrap):
         # Every rank makes one, which shows that each can open NCCL before any waits for it.
         unique_id = torch.frombuffer(bytearray(_core.nccl_unique_id()), dtype=torch.uint8)
     bootstrap.broadcast(unique_id)
-    options = getattr(group._get_backend(callbacks.device), "options", None)
+    options = getattr(group._get_backend(torch.device(bootstrap.device)), "options", None)
     timeout = options._timeout.total_seconds() if options is not None else 600.0
     return NcclCommunicator(bytes(unique_id.tolist()), group.rank(), group.size(), device, timeout)
 
@@ -128,11 +130,21 @@ def communicator(
     """
     group = _group_of(process_group)
     if native or (native is None and "cuda:nccl" in dist.get_backend_config(group)):
-        return _over_nccl(group, torch.device("cuda", torch.cuda.current_device()))
-    callbacks = _Callbacks(group)
-    return Communicator(
-        _core.callback_communicator(callbacks, group.rank(), group.size(), str(callbacks.device))
-    )
+        made = _over_nccl(group, torch.device("cuda", torch.cuda.current_device()))
+    else:
+        calls = _Callbacks(group)
+        made = Communicator(
+            _core.callback_communicator(calls, group.rank(), group.size(), str(calls.device))
+        )
+    _groups[made] = weakref.ref(group)
+    return made
+
+
+def group_under(comm: Communicator) -> "dist.ProcessGroup | None":
+    """Return the process group that `communicator` made it from, if it did."""
+    while comm.inner is not None:
+        comm = comm.inner
+    return _groups[comm]() if comm in _groups else None
 
 
 def resolve(comm: Comm, device: torch.device, native: bool = True) -> Communicator:

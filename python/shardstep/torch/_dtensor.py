@@ -3,6 +3,7 @@
 import json
 import math
 import sys
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, TypeGuard
 
 import torch
@@ -70,3 +71,16 @@ def like(param: "DTensor", flat: torch.Tensor) -> torch.Tensor:
     return DTensor.from_local(
         own, param.device_mesh, param.placements, shape=param.shape, stride=param.stride()
     )
+
+
+def drop_gathered_copies(params: Iterable[torch.Tensor]) -> None:
+    """FSDP2 may hold whole weights after a forward pass, and would not see its shards change."""
+    registry: Any = sys.modules.get("torch.distributed._composable_state")
+    changed = {id(param) for param in params if is_dtensor(param)}
+    for module in list(registry._module_state_mapping) if changed and registry else ():
+        if hasattr(module, "_get_fsdp_state"):
+            state = module._get_fsdp_state()
+            groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+            owned = (each for group in groups if group for each in group.fsdp_params)
+            if any(id(each.sharded_param) in changed for each in owned):
+                module.reshard()

@@ -33,12 +33,17 @@ def mesh_of(params: Mapping[str, torch.Tensor], zero: bool) -> tuple[Any, int] |
     axes = set()
     for name, param in found.items():
         axes.add(shard_axis(name, param))
-        if param.device_mesh != mesh or len(axes - {None}) > 1:
+        if not _same_ranks(param.device_mesh, mesh) or len(axes - {None}) > 1:
             raise BadValueError(
                 f"Optimizer: weights {json.dumps(first)} and {json.dumps(name)} are on different "
                 "meshes or mesh axes, expected one; give each its own optimizer"
             )
     return mesh, next((axis for axis in axes if axis is not None), mesh.ndim - 1)
+
+
+def _same_ranks(a: Any, b: Any) -> bool:
+    """An embedding makes a mesh of its own, whose axis has no name."""
+    return bool(a == b or a.mesh.tolist() == b.mesh.tolist())
 
 
 def choose_ranks(params: Mapping[str, torch.Tensor], zero: bool, comm: Comm) -> Ranks:

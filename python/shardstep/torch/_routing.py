@@ -15,6 +15,7 @@ from .._core import BadTypeError, BadValueError
 from .._muon import Muon
 from .._optimizer import options_of
 from ._names import unwrapped
+from ._vocab import VocabParallelEmbedding
 
 _HEAD_NAMES = {"lm_head", "head", "classifier", "score", "output", "unembed"}
 _TABLE_NAME = re.compile(
@@ -140,7 +141,7 @@ def _roles(model: nn.Module) -> dict[torch.Tensor, _Role]:
 def _role_of(param: torch.Tensor, leaf: str, owner: nn.Module, in_head: bool) -> _Role:
     if param.ndim < 2 or _VECTOR_NAME.search(leaf) or re.search(r"Norm(\dd)?$", _kind(owner)):
         return _Role.VECTOR
-    if in_head or _is_a(owner, nn.Embedding, nn.EmbeddingBag):
+    if in_head or _is_a(owner, nn.Embedding, nn.EmbeddingBag, VocabParallelEmbedding):
         return _Role.EMBEDDING
     if sum(size > 1 for size in param.shape) < 2:
         return _Role.VECTOR
@@ -174,7 +175,7 @@ def _heads(modules: Mapping[str, nn.Module]) -> set[nn.Module]:
     tables = {
         param
         for module in modules.values()
-        if _is_a(module, nn.Embedding)
+        if _is_a(module, nn.Embedding, VocabParallelEmbedding)
         for param in module.parameters()
     }
     linears = {path: module for path, module in modules.items() if _is_a(module, nn.Linear)}

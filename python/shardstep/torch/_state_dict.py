@@ -36,6 +36,8 @@ def portable(
     result = {**entry, **own}
     for key in filter(result.__contains__, STATE_KEYS):
         value = result[key]
+        if key != "step" and value.numel() == 0:
+            value = value.clone()  # torch.save refuses its address, which is the next tensor's.
         if key == "step":
             result[key] = torch.tensor(float(value), dtype=torch.float64, device="cpu")
         elif is_dtensor(param):
@@ -129,6 +131,8 @@ def _checked(
     if isinstance(moment := entry[required[-1]], ZeroPart):
         # torch.distributed.checkpoint fills each rank's own part, but keeps one rank's key.
         saved = moment.interval
+    elif getattr(moment, "shape", None) == param.shape:
+        saved = None  # It leaves the key beside a whole tensor too.
     shape = tuple(param.shape) if saved is None else (saved[1] - saved[0],)
     if wanted is None and (part := part_of(name, param)):
         wanted = result["interval"] = part[1:]

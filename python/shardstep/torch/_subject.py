@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from .. import _aftercare
 from .._checkpoint.errors import quoted
 from .._checkpoint.manifest import Record
 from .._checkpoint.schema import kept_arrays
@@ -14,7 +15,7 @@ from .._core import BadValueError
 from .._shard import FlatLayout
 from .._types import StreamLike
 from ._communicator import communicator, is_distributed
-from ._dtensor import local, part_of
+from ._dtensor import drop_gathered_copies, local, part_of
 from ._members import MASTER_DTYPES, STATE_KEYS, is_trained
 from ._names import names_of
 
@@ -29,6 +30,7 @@ class TorchSubject(Subject):
         super().__init__(call, optimizer, stream)
         self._optimizer, self._binding = optimizer, optimizer._binding
         self._listed: dict[str, tuple[torch.Tensor, int]] = {}
+        self._enlisted: list[torch.Tensor] = []
         groups, seen = optimizer.param_groups, set()
         for index, names in enumerate(names_of(groups)):
             for name, param in zip(names, groups[index]["params"], strict=True):
@@ -64,8 +66,13 @@ class TorchSubject(Subject):
                 plain = param.is_floating_point() and not isinstance(param, torch.nn.Parameter)
                 if plain and not is_trained(param, state, ranks):
                     state[param]["step"] = torch.tensor(0)
+                    self._enlisted.append(param)
         rules, guard = self._optimizer._rules(), self.owner._guard()
         self._binding.refresh(self.call, rules, state, guard, self.stream)
+
+    def undo_refresh(self) -> None:
+        for param in self._enlisted:
+            self._optimizer.state.pop(param, None)
 
     def members(self) -> list[Member]:
         members = []
@@ -84,6 +91,12 @@ class TorchSubject(Subject):
             else:
                 self._add_kept_state(member, param)
             members.append(member)
+        entries = self._optimizer.state.values() if self.call == "save" else ()
+        if foreign := {key for entry in entries for key in entry}.difference(STATE_KEYS):
+            _aftercare.warn(
+                f"save: {min(map(quoted, foreign))} in the optimizer's state is not shardstep's, "
+                "and is not saved; put it in extra"
+            )
         return members
 
     def empty(self, shape: tuple[int, ...], dtype: str, device: str) -> torch.Tensor:
@@ -113,7 +126,7 @@ class TorchSubject(Subject):
     def adopt(self, groups: Groups, frozen: Sequence[Member]) -> None:
         optimizer, intervals = self._optimizer, self._binding.memory.intervals
         for group, (_, saved) in zip(optimizer.param_groups, groups, strict=True):
-            group.update(saved)
+            group.update(self.kept_in_place(group, saved))
         for member in frozen:
             param = self._listed[member.name][0]
             entry = optimizer.state.pop(param, {})
@@ -125,6 +138,7 @@ class TorchSubject(Subject):
                 intervals[param] = member.interval
         self._binding.publish(optimizer._rules(), optimizer.state)
         params = [param for param, _ in self._listed.values()]
+        drop_gathered_copies(params)
         torch.autograd.graph.increment_version([p for p in params if not p.is_inference()])
 
     def _add_kept_state(self, member: Member, param: torch.Tensor) -> None:

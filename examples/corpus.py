@@ -1,0 +1,54 @@
+"""Reads a text in any encoding, and numbers its characters."""
+
+import unicodedata
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import charset_normalizer
+import torch
+from torch import Tensor
+
+from gpt import CONTEXT
+
+MOST_BYTES = 64 << 20
+
+
+def guess_encoding(raw: bytes) -> str | None:
+    if raw.count(0) <= len(raw) / 100:  # So not UTF-16 or UTF-32.
+        decoded = raw.decode("utf-8", "replace")
+        foreign = len(decoded) - len(decoded.encode("ascii", "ignore"))
+        if decoded.count("\ufffd") <= foreign / 10:
+            return "utf-8"
+        if foreign < len(raw) / 20:  # Too few to tell one Latin alphabet from another.
+            return "cp1252"
+    guess = charset_normalizer.from_bytes(raw, preemptive_behaviour=False).best()
+    return guess.encoding if guess is not None else None
+
+
+def read_text(path: Path | None, encoding: str | None = None) -> str:
+    if path is None:
+        return " ".join("\n".join(topics.values()).split())
+    try:
+        with path.open("rb") as file:
+            raw = file.read(MOST_BYTES + 1)
+    except OSError as error:
+        raise SystemExit(f"cannot read {str(path)!r}: {error.strerror}") from None
+    if len(raw) > MOST_BYTES:
+        raise SystemExit(f"{str(path)!r} is larger than {MOST_BYTES >> 20} MiB")
+    if (encoding := encoding or guess_encoding(raw)) is None:
+        raise SystemExit(f"{str(path)!r} is not text in any known encoding; try --encoding")
+    try:
+        text = unicodedata.normalize("NFC", raw.decode(encoding, "replace"))
+    except LookupError:
+        raise SystemExit(f"there is no text encoding {encoding!r}") from None
+    print(f"read {str(path)!r} as {encoding}, with {text.count(chr(0xFFFD))} unreadable characters")
+    text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    if len(text) <= CONTEXT:
+        raise SystemExit(f"{str(path)!r} has {len(text)} characters, expected more than {CONTEXT}")
+    return text
+
+
+def encode(text: str) -> tuple[list[str], Tensor]:
+    letters = sorted(set(text))
+    index = {letter: i for i, letter in enumerate(letters)}
+    return letters, torch.tensor([index[letter] for letter in text])

@@ -1,0 +1,180 @@
+// The handle under both shardstep.VocabEmbedding and the torch module.
+#include "dlpack.hpp"
+#include "shardstep/vocab_rows.hpp"
+
+namespace shardstep::python {
+namespace {
+
+using detail::VocabRows;
+using py::literals::operator""_a;
+using Use = Importer::Use;
+
+// The local shape, the dtype, the device, the vocabulary's size and the first row.
+using TableSpec = std::tuple<Shape, std::string, std::string, std::int64_t, std::int64_t>;
+// The logits, the target, ignore_index, the reduction, the smoothing, and memory for what is saved.
+using LossSpec = std::tuple<py::object, py::object, std::int64_t, int, double, py::object>;
+
+detail::VocabTable table_of(const TableSpec& spec) {
+  const auto& [shape, dtype, device, size, start] = spec;
+  return {shape, parse_dtype(dtype), parse_device(device), size, start};
+}
+
+void agree(const TableSpec& spec, const std::optional<Communicator>& comm,
+           std::optional<std::int64_t> padding_idx) {
+  const detail::VocabTable table = refusing(comm, [&] { return table_of(spec); });
+  without_gil([&] { detail::agree_on_vocab(table, {comm, padding_idx}, {}); });
+}
+
+TensorHandle vocab_shard(const py::object& weight, const py::object& stream) {
+  Importer importer("VocabEmbedding", stream);
+  TensorHandle handle = importer.own(weight, {"the weight"}, Use::kWrite);
+  detail::check_vocab_shard(handle.tensor.view());
+  importer.stream();
+  return handle;
+}
+
+std::tuple<TensorHandle, std::int64_t, std::int64_t> own_rows(
+    const py::object& weight, const std::optional<Communicator>& comm, const py::object& stream) {
+  Importer importer("VocabEmbedding", stream);
+  const TensorHandle full = importer.own(weight, {"the weight"}, Use::kRead);
+  const Stream on = importer.stream();
+  const auto [rows, start] = without_gil([&] { return detail::own_rows(full.tensor, comm, on); });
+  return {{rows, full.producer}, full.tensor.shape()[0], start};
+}
+
+// What the caller gave to be written, or else a new tensor.
+class Output {
+ public:
+  Output(Importer& importer, py::object given, const char* role, const TensorView& like,
+         Shape shape)
+      : object_(std::move(given)) {
+    if (object_.is_none()) {
+      const Producer producer = importer.last_producer();
+      object_ = py::cast(TensorHandle{Tensor::empty(shape, like.dtype, like.device), producer});
+    }
+    view_ = importer.borrow(object_, {role}, Use::kWrite);
+  }
+
+  const TensorView& view() const { return view_; }
+
+  // Once the work is queued: the tensor, and Importer::in_use.
+  py::tuple finish(const Importer& importer, Stream stream) const {
+    if (py::isinstance<TensorHandle>(object_))
+      object_.cast<const TensorHandle&>().tensor.record_write(stream);
+    return py::make_tuple(object_, importer.in_use(view_.device, stream));
+  }
+
+ private:
+  py::object object_;
+  TensorView view_;
+};
+
+py::tuple forward(VocabRows& rows, const py::object& weight, const py::object& ids,
+                  const py::object& out, const py::object& stream) {
+  Importer importer("forward", stream);
+  const TensorView table = importer.borrow(weight, {"the weight"}, Use::kRead);
+  const TensorView given = importer.borrow(ids, {"ids"}, Use::kRead);
+  Shape shape(given.shape.begin(), given.shape.end());
+  shape.push_back(table.shape.empty() ? 0 : table.shape.back());
+  const Output output(importer, out, "out", table, std::move(shape));
+  const Stream on = importer.stream();
+  without_gil([&] { rows.forward(table, given, output.view(), on); });
+  return output.finish(importer, on);
+}
+
+py::tuple backward(VocabRows& rows, const py::object& weight, const py::object& ids,
+                   const py::object& grad_out, const py::object& into, const py::object& stream) {
+  Importer importer("backward", stream);
+  const TensorView table = importer.borrow(weight, {"the weight"}, Use::kRead);
+  const TensorView given = importer.borrow(ids, {"ids"}, Use::kRead);
+  const TensorView incoming = importer.borrow(grad_out, {"grad_out"}, Use::kRead);
+  const Output output(importer, into, "into", table, {table.shape.begin(), table.shape.end()});
+  const Stream on = importer.stream();
+  const detail::GradientOptions options{.fresh = into.is_none()};
+  without_gil([&] { rows.backward(given, incoming, output.view(), options, on); });
+  return output.finish(importer, on);
+}
+
+// The next calls serve autograd, which owns all their memory and keeps it valid on its stream.
+
+void lookup(VocabRows& rows, const py::object& weight, const py::object& ids,
+            const py::object& out) {
+  Importer importer("forward", py::none());
+  const TensorView table = importer.borrow(weight, {"the weight"}, Use::kRead);
+  const TensorView given = importer.borrow(ids, {"ids"}, Use::kRead);
+  const TensorView result = importer.borrow(out, {"out"}, Use::kPeek);
+  const Stream on = importer.stream();
+  without_gil([&] { rows.forward(table, given, result, on); });
+}
+
+void gradient(VocabRows& rows, const py::object& ids, const py::object& grad_out,
+              const py::object& out, const py::object& scratch) {
+  Importer importer("backward", py::none());
+  const TensorView given = importer.borrow(ids, {"ids"}, Use::kRead);
+  const TensorView incoming = importer.borrow(grad_out, {"grad_out"}, Use::kRead);
+  const TensorView result = importer.borrow(out, {"out"}, Use::kPeek);
+  const Flat memory =
+      flat_of("backward: scratch", importer.borrow(scratch, {"scratch"}, Use::kPeek), true);
+  const Stream on = importer.stream();
+  without_gil([&] {
+    rows.backward(given, incoming, result, {.fresh = true, .checked = false, .scratch = memory},
+                  on);
+  });
+}
+
+detail::LossInputs inputs_of(const LossSpec& spec, Importer& importer) {
+  const auto& [logits, target, ignore_index, reduction, smoothing, saved] = spec;
+  return {importer.borrow(logits, {"logits"}, Use::kRead),
+          importer.borrow(target, {"target"}, Use::kRead),
+          ignore_index,
+          static_cast<detail::LossReduction>(reduction),
+          smoothing,
+          flat_of("cross_entropy: saved", importer.borrow(saved, {"saved"}, Use::kPeek), true)};
+}
+
+void cross_entropy(VocabRows& rows, const LossSpec& spec, const py::object& loss) {
+  Importer importer("cross_entropy", py::none());
+  const detail::LossInputs inputs = inputs_of(spec, importer);
+  const TensorView result = importer.borrow(loss, {"the loss"}, Use::kPeek);
+  const Stream on = importer.stream();
+  without_gil([&] { rows.cross_entropy(inputs, result, on); });
+}
+
+void logit_gradient(const VocabRows& rows, const LossSpec& spec, const py::object& grad_loss,
+                    const py::object& out) {
+  Importer importer("cross_entropy", py::none());
+  const detail::LossInputs inputs = inputs_of(spec, importer);
+  const TensorView incoming = importer.borrow(grad_loss, {"the loss's gradient"}, Use::kRead);
+  const TensorView result = importer.borrow(out, {"the gradient"}, Use::kPeek);
+  const Stream on = importer.stream();
+  without_gil([&] { rows.cross_entropy_backward(inputs, incoming, result, on); });
+}
+
+}  // namespace
+
+void bind_vocab(py::module_& module) {
+  py::class_<VocabRows>(module, "VocabRows", py::release_gil_before_calling_cpp_dtor())
+      .def(py::init([](const TableSpec& spec, const std::optional<Communicator>& comm,
+                       std::optional<std::int64_t> padding_idx) {
+             return without_gil([&] {
+               return std::make_unique<VocabRows>(table_of(spec), VocabOptions{comm, padding_idx});
+             });
+           }),
+           "table"_a, "comm"_a, "padding_idx"_a)
+      .def("start", &VocabRows::start)
+      .def("stop", &VocabRows::stop)
+      .def("check", &VocabRows::check, py::call_guard<py::gil_scoped_release>())
+      .def("scratch_bytes", &VocabRows::scratch_bytes, "tokens"_a)
+      .def("saved_floats", &VocabRows::saved_floats, "tokens"_a)
+      .def("forward", forward, "weight"_a, "ids"_a, "out"_a, "stream"_a)
+      .def("backward", backward, "weight"_a, "ids"_a, "grad_out"_a, "into"_a, "stream"_a)
+      .def("lookup", lookup, "weight"_a, "ids"_a, "out"_a)
+      .def("gradient", gradient, "ids"_a, "grad_out"_a, "out"_a, "scratch"_a)
+      .def("cross_entropy", cross_entropy, "inputs"_a, "loss"_a)
+      .def("logit_gradient", logit_gradient, "inputs"_a, "grad_loss"_a, "out"_a);
+  module.def("agree_on_vocab", agree, "table"_a, "comm"_a, "padding_idx"_a);
+  module.def("vocab_shard", vocab_shard, "weight"_a, "stream"_a);
+  module.def("own_rows", own_rows, "weight"_a, "comm"_a, "stream"_a);
+}
+
+}  // namespace shardstep::python

@@ -1,0 +1,258 @@
+"""The vocabulary-parallel embedding, with its tied head and loss."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from .._arguments import integer
+from .._communicator import refusing
+from .._core import BadTypeError, BadValueError
+from .._vocab import padding_of
+from ._communicator import Comm
+from ._dtensor import is_dtensor, local
+from ._vocab_autograd import CrossEntropy, Lookup, SumGradient
+from ._vocab_ranks import VocabRanks
+
+Self = TypeVar("Self", bound="VocabParallelEmbedding")
+Method = TypeVar("Method", bound=Callable[..., Tensor])
+
+_NAME = "VocabParallelEmbedding"
+_REDUCTIONS = ("none", "mean", "sum")
+_DRAWN_AT_ONCE = 1 << 20
+
+
+def _outside_graphs(method: Method) -> Method:
+    """A compiler may reorder collectives, and differently on ranks whose shards differ in size."""
+
+    @functools.wraps(method)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(method)(*args, **kwargs)  # type: ignore[no-untyped-call]
+        return method(*args, **kwargs)
+
+    return cast(Method, call)
+
+
+class VocabParallelEmbedding(nn.Module):
+    """`nn.Embedding` whose rows are spread over the ranks of `comm`, by default the whole job.
+
+    Every rank gives the same ids, hidden states and targets, and all calls are collective. On
+    several ranks `weight` is a DTensor. With the same seed it is the same at every world size.
+    """
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        padding_idx: int | None = None,
+        comm: Comm = None,
+        device: torch.device | str | int | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        def empty(ranks: VocabRanks) -> Tensor:
+            ranks.cut(num_embeddings)
+            if (width := integer(f"{_NAME}: embedding_dim", embedding_dim)) < 0:
+                raise BadValueError(f"{_NAME}: embedding_dim is {width}, expected a size")
+            return torch.empty(ranks.stop - ranks.start, width, device=device, dtype=dtype)
+
+        self._set_up(empty, padding_idx, comm)
+        self.reset_parameters()
+
+    @classmethod
+    def from_full(
+        cls: type[Self],
+        weight: Tensor,
+        padding_idx: int | None = None,
+        comm: Comm = None,
+        device: torch.device | str | int | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> Self:
+        """Copy this rank's rows of a whole table, to `device` and `dtype` if they are given."""
+
+        def own_rows(ranks: VocabRanks) -> Tensor:
+            ranks.cut(len(_matrix(weight)))
+            rows = weight.detach()[ranks.start : ranks.stop]
+            return rows.to(device, dtype, copy=True, memory_format=torch.contiguous_format)
+
+        module = cls.__new__(cls)
+        module._set_up(own_rows, padding_idx, comm)
+        return module
+
+    @classmethod
+    def from_shard(
+        cls: type[Self],
+        weight: Tensor,
+        num_embeddings: int,
+        padding_idx: int | None = None,
+        comm: Comm = None,
+        device: torch.device | str | int | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> Self:
+        """Take this rank's `ceil(num_embeddings / world_size)` rows, without a copy if it can."""
+
+        def checked(ranks: VocabRanks) -> Tensor:
+            ranks.cut(num_embeddings)
+            if len(_matrix(weight)) != ranks.stop - ranks.start:
+                raise BadValueError(
+                    f"{_NAME}: the shard has {len(weight)} rows, expected this rank's "
+                    f"{ranks.stop - ranks.start}, from {ranks.start}, so that the shards tile the "
+                    "vocabulary with no gap or overlap"
+                )
+            return weight.detach().to(device, dtype).contiguous()
+
+        module = cls.__new__(cls)
+        module._set_up(checked, padding_idx, comm)
+        return module
+
+    @property
+    def vocab_start(self) -> int:
+        """This rank's first id."""
+        return self._ranks.start
+
+    @property
+    def vocab_end(self) -> int:
+        """One past this rank's last id."""
+        return self._ranks.stop
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        """Draw the table from N(0, 1), with one number from torch's generator as the seed."""
+        rows, start, stop = local(self.weight), self.vocab_start, self.vocab_end
+        if rows.is_meta:
+            return
+        seed, generator = int(torch.randint(2**62, (), device="cpu")), torch.Generator(rows.device)
+        # A block of rows has its own seed, so that a rank need draw only those it has a part of.
+        height = min(max(_DRAWN_AT_ONCE // max(self.embedding_dim, 1), 1), self.num_embeddings)
+        block = rows.new_empty(height, self.embedding_dim, dtype=torch.float32)
+        for first in range(start - start % height, stop, height):
+            block.normal_(generator=generator.manual_seed(seed + first))
+            low, high = max(first, start), min(first + height, stop)
+            rows[low - start : high - start] = block[low - first : high - first]
+        if self.padding_idx is not None and start <= self.padding_idx < stop:
+            rows[self.padding_idx - start] = 0
+
+    @_outside_graphs
+    def forward(self, ids: Tensor) -> Tensor:
+        """Return the rows of int32 or int64 ids of any shape, whole on every rank."""
+        weight = self.weight
+        rows = local(weight)
+        handle = self._ranks.handle(rows, self.padding_idx)
+        out = rows.new_empty((*_tensor("forward: ids", ids).shape, rows.shape[1]))
+        handle.lookup(rows, ids, out)
+        if weight.requires_grad and torch.is_grad_enabled():
+            out = Lookup.apply(self._tracked_rows(), ids, (handle, out))  # type: ignore[no-untyped-call]
+        return out
+
+    @_outside_graphs
+    def logits(self, hidden: Tensor) -> Tensor:
+        """Return this rank's columns of the tied output head, `vocab_start` to `vocab_end`."""
+        if _tensor("logits: hidden", hidden).shape[-1:] != (self.embedding_dim,):
+            raise BadValueError(
+                f"logits: hidden has shape {tuple(hidden.shape)}, "
+                f"expected a last axis of {self.embedding_dim}"
+            )
+        if self._ranks.several:
+            hidden = SumGradient.apply(hidden, self._ranks.comm)  # type: ignore[no-untyped-call]
+        return F.linear(hidden, self._tracked_rows())
+
+    @_outside_graphs
+    def cross_entropy(
+        self,
+        logits: Tensor,
+        target: Tensor,
+        ignore_index: int = -100,
+        reduction: str = "mean",
+        label_smoothing: float = 0.0,
+    ) -> Tensor:
+        """Return `F.cross_entropy` over the whole vocabulary, in float32 and alike on every rank.
+
+        `logits` has this rank's columns in its last axis, and `target` has its other axes.
+        """
+        if reduction not in _REDUCTIONS:
+            raise BadValueError(
+                f"cross_entropy: reduction is {reduction!r}, expected 'none', 'mean' or 'sum'"
+            )
+        if not hasattr(label_smoothing, "__float__"):
+            raise BadTypeError(
+                f"cross_entropy: label_smoothing is {label_smoothing!r}, expected a number"
+            )
+        options = (
+            integer("cross_entropy: ignore_index", ignore_index, 63),
+            _REDUCTIONS.index(reduction),
+            float(label_smoothing),
+        )
+        loss: Tensor = CrossEntropy.apply(  # type: ignore[no-untyped-call]
+            _tensor("cross_entropy: logits", logits),
+            _tensor("cross_entropy: target", target),
+            self._ranks.handle(local(self.weight), self.padding_idx),
+            options,
+        )
+        return loss
+
+    def check(self) -> None:
+        """Wait for the calls so far, and raise an `IndexError` if a GPU met an id out of range."""
+        self._ranks.check()
+
+    def extra_repr(self) -> str:
+        padding = "" if self.padding_idx is None else f", padding_idx={self.padding_idx}"
+        rows = f", rows {self.vocab_start} to {self.vocab_end}" if self._ranks.several else ""
+        return f"{self.num_embeddings}, {self.embedding_dim}{padding}{rows}"
+
+    def _set_up(
+        self, make_rows: Callable[[VocabRanks], Tensor], padding_idx: int | None, comm: Comm
+    ) -> None:
+        super().__init__()
+        self._ranks = VocabRanks(comm)
+        with refusing(self._ranks.comm):
+            rows, padding = make_rows(self._ranks), padding_of(padding_idx)
+        self._ranks.agree(rows, padding)
+        self.num_embeddings, self.embedding_dim = self._ranks.size, rows.shape[1]
+        self.padding_idx = None if padding is None else padding % self.num_embeddings
+        self.weight = nn.Parameter(self._ranks.placed(rows))
+
+    def _tracked_rows(self) -> Tensor:
+        weight: Tensor = self.weight
+        return weight.to_local() if is_dtensor(weight) else weight
+
+    def _apply(self: Self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        # torch moves a DTensor to another kind of device, but leaves its mesh behind.
+        weight: Tensor = self.weight
+        if is_dtensor(weight) and weight.device.type not in (
+            "meta",
+            weight.device_mesh.device_type,
+        ):
+            moved = nn.Parameter(self._ranks.placed(local(weight).detach()), weight.requires_grad)
+            if weight.grad is not None:
+                moved.grad = self._ranks.placed(local(weight.grad))
+            torch.utils.swap_tensors(weight, moved)  # type: ignore[no-untyped-call]
+        return self
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        """Also take a whole table, such as `nn.Embedding`'s."""
+        given: Any = state_dict.get(prefix + "weight")
+        whole = isinstance(given, Tensor) and not is_dtensor(given)
+        if self._ranks.several and whole and given.shape == self.weight.shape:
+            device = None if self.weight.is_meta else self.weight.device
+            rows = given.detach()[self.vocab_start : self.vocab_end].to(device, copy=True)
+            state_dict[prefix + "weight"] = self._ranks.placed(rows)
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+
+def _tensor(subject: str, given: Tensor) -> Tensor:
+    if not isinstance(given, Tensor):
+        raise BadTypeError(f"{subject} is a {type(given).__name__}, expected a torch tensor")
+    return given
+
+
+def _matrix(weight: Tensor) -> Tensor:
+    if _tensor(f"{_NAME}: the weight", weight).ndim != 2 or is_dtensor(weight):
+        raise BadValueError(
+            f"{_NAME}: the weight is a {type(weight).__name__} of shape {tuple(weight.shape)}, "
+            "expected a plain tensor of two axes: rows and width"
+        )
+    return weight

@@ -1,0 +1,45 @@
+#include "support.hpp"
+#include "thread_ranks.hpp"
+
+namespace shardstep {
+namespace {
+
+SHARDSTEP_ON_EACH_DEVICE(VocabTest);
+
+Tensor ids_on(Device device, std::vector<std::int64_t> values) {
+  const Shape shape{std::ssize(values)};
+  const Tensor ids = Tensor::empty(shape, kInt64, device);
+  ids.copy_from(Tensor({values.data(), kInt64, Device::cpu(), shape}));
+  return ids;
+}
+
+TEST_P(VocabTest, RanksLookUpAndTrainOneTable) {
+  on_ranks(4, GetParam(), [](const Communicator& comm) {
+    auto embedding = VocabEmbedding::from_full(make({1, 2, 3, 4, 5}, {5, 1}), {comm, -2});
+    const auto& [rows, part] = embedding.weight();
+    EXPECT_EQ(embedding.vocab_end(), std::min(2 * comm.rank() + 2, 5));
+    Optimizer optimizer({{{{"table", rows, {}, part}}, AdamW{.lr = 0.5, .weight_decay = 0}}}, {},
+                        {}, {comm});
+    const Tensor ids = ids_on(GetParam(), {4, 0, 3, 0});
+    const Tensor out = Tensor::empty({4, 1}, kFloat32, GetParam());
+    const Tensor gradient = Tensor::zeros(rows.shape(), kFloat32, GetParam());
+    embedding.forward(ids.view(), out.view());
+    EXPECT_EQ(read(out), (std::vector<float>{5, 1, 4, 1}));
+    embedding.backward(ids.view(), make({4, 1, 7, 2}, {4, 1}).view(), gradient.view());
+    EXPECT_EQ(optimizer.step({{"table", gradient.view()}}).grad_norm(), 5);
+    embedding.forward(ids.view(), out.view());
+    const std::vector<float> expected{4.5, 0.5, 4, 0.5};
+    for (std::size_t i = 0; i < expected.size(); ++i) EXPECT_NEAR(read(out)[i], expected[i], 1e-6);
+  });
+}
+
+TEST_P(VocabTest, ABadIdIsAnIndexError) {
+  VocabEmbedding embedding(make({1, 2}, {2, 1}), 2, 0);
+  const Tensor ids = ids_on(GetParam(), {2});
+  const Tensor out = Tensor::empty({1, 1}, kFloat32, GetParam());
+  EXPECT_THROW((embedding.forward(ids.view(), out.view()), embedding.check()), IndexError);
+  EXPECT_NO_THROW(embedding.check());
+}
+
+}  // namespace
+}  // namespace shardstep
