@@ -19,16 +19,19 @@ VOCABULARY, WIDTH, TOKENS, LOSS_TOKENS = 128256, 4096, 32768, 8192
 Loss = Callable[[Tensor, Tensor], Tensor]
 
 
-def median(call: Call) -> float:
+def median(call: Call, prepare: Call) -> float:
     for seconds in 0.1, 0.3:
         samples, end = list[float](), time.perf_counter() + seconds
         while len(samples) < 9 or time.perf_counter() < end:
+            prepare()
             samples.append(once(call)[1])
     return statistics.median(samples)
 
 
-def report(title: str, ours: Call, peer: str, theirs: Call, floor_bytes: int) -> None:
-    times = median(ours), median(theirs), floor_bytes / bytes_per_ms()
+def report(
+    title: str, ours: Call, peer: str, theirs: Call, floor_bytes: int, prepare: Call = lambda: None
+) -> None:
+    times = median(ours, prepare), median(theirs, prepare), floor_bytes / bytes_per_ms()
     mine, other, floor = (f"{each:.3f}" for each in times)
     row(title, mine, f"{peer}: {other}", f"{times[1] / times[0]:.2f}x", floor)
 
@@ -79,7 +82,10 @@ def gradients(table: Tensor, kind: str, ids: Tensor) -> None:
     exact = torch.zeros(table.shape, device="cuda").index_add_(0, ids, incoming.float())
     check("the gradient", [ours()], [exact], 2**-8)
     check("the sum", [core.backward(ids, incoming, total)], [exact], 1e-4)
-    report(f"backward, {kind}", ours, "torch", theirs, table.nbytes + incoming.nbytes)
+    moved = table.nbytes + incoming.nbytes
+    report(f"backward, {kind}", ours, "torch", theirs, moved)
+    with torch.autograd.set_multithreading_enabled(False):
+        report(f"backward on the caller's thread, {kind}", ours, "torch", theirs, moved)
     report(
         f"backward into float32, {kind}",
         lambda: core.backward(ids, incoming, total),
@@ -117,14 +123,20 @@ def losses(vocabulary: int) -> None:
     extra = (torch.cuda.max_memory_allocated() - before) / logits.nbytes
 
     peers: dict[str, Loss] = {"eager": eager, "compiled": torch.compile(eager, dynamic=False)}
-    if importlib.util.find_spec("liger_kernel"):  # It writes over the logits, so it comes last.
+    if importlib.util.find_spec("liger_kernel"):  # It writes over the logits.
         peers["Liger"] = importlib.import_module(
             "liger_kernel.transformers"
         ).LigerCrossEntropyLoss()
     for peer, loss_of in peers.items():
-        logits.data.copy_(values)
         title = f"cross entropy over {vocabulary}, {extra:.4f} of the logits in extra memory"
-        report(title, ours, peer, functools.partial(both_ways, loss_of), 3 * logits.nbytes)
+        report(
+            title,
+            ours,
+            peer,
+            functools.partial(both_ways, loss_of),
+            3 * logits.nbytes,
+            lambda: logits.data.copy_(values),
+        )
 
 
 def table() -> None:

@@ -7,6 +7,10 @@ namespace shardstep::cuda {
 namespace {
 
 constexpr int kPacksPerTurn = 4;
+// Of the gradient. A block waits for its target and slope before its first turn.
+constexpr int kTurnsPerBlock = 4;
+template <class T>
+constexpr int kBlocksPerSm = sizeof(T) == 2 ? 5 : 4;
 
 // exp(x) for x <= 0, in two instructions.
 __device__ float decay(float x) {
@@ -58,15 +62,31 @@ class Logits {
   int head_;
 };
 
+// Two at a time, so that the packs need not be widened twice or held wide.
+template <class T, int kPacks>
+__device__ float peak_of(const Pack<T, kPackSize> (&packs)[kPacks]) {
+  if constexpr (std::is_same_v<T, float>) {
+    float peak = packs[0].values[0];
+#pragma unroll
+    for (int i = 1; i < kPacks * kPackSize; ++i)
+      peak = fmaxf(peak, packs[i / kPackSize].values[i % kPackSize]);
+    return peak;
+  } else {
+    using Pair = std::conditional_t<std::is_same_v<T, BFloat16>, __nv_bfloat162, __half2>;
+    const auto* pairs = reinterpret_cast<const Pair*>(packs);
+    Pair peak = pairs[0];
+#pragma unroll
+    for (int i = 1; i < kPacks * kPackSize / 2; ++i) peak = __hmax2(peak, pairs[i]);
+    return fmaxf(__low2float(peak), __high2float(peak));
+  }
+}
+
 template <bool kAligned, int kPacks, class T>
 __device__ void take_packs(Summary& summary, const Logits<T>& logits, int first) {
   Pack<T, kPackSize> packs[kPacks];
 #pragma unroll
   for (int i = 0; i < kPacks; ++i) packs[i] = logits.template load<kAligned>(first + i * kThreads);
-  float peak = summary.peak;
-#pragma unroll
-  for (int i = 0; i < kPacks * kPackSize; ++i)
-    peak = fmaxf(peak, widen(packs[i / kPackSize].values[i % kPackSize]));
+  const float peak = fmaxf(summary.peak, peak_of(packs));
   float exponentials = 0;
   float total = 0;
 #pragma unroll
@@ -89,7 +109,8 @@ __device__ void take_share(Summary& summary, const Logits<T>& logits) {
 }
 
 template <class T>
-__global__ __launch_bounds__(kThreads, 4) void summarise_kernel(CrossEntropyArgs args) {
+__global__ __launch_bounds__(kThreads,
+                             kBlocksPerSm<T>) void summarise_kernel(CrossEntropyArgs args) {
   using Reduce = cub::BlockReduce<Summary, kThreads>;
   __shared__ typename Reduce::TempStorage storage;
   const std::int64_t token = blockIdx.x;
@@ -114,7 +135,7 @@ __global__ __launch_bounds__(kThreads, 4) void summarise_kernel(CrossEntropyArgs
 }
 
 __global__ __launch_bounds__(kThreads) void token_kernel(CrossEntropyArgs args) {
-  const std::int64_t token = std::int64_t{blockIdx.x} * kThreads + threadIdx.x;
+  const std::int64_t token = thread_index();
   if (token < args.target.count) conclude_token(args, token);
 }
 
@@ -159,26 +180,31 @@ __device__ void differentiate_packs(const Logits<T>& logits, const Slope& slope,
     if (first + i * kThreads >= logits.packs()) break;
     const int column = logits.column_of(first + i * kThreads);
     const int target = static_cast<int>(slope.column) - column;
+    Pack<float, kPackSize> wide;
 #pragma unroll
     for (int j = 0; j < kPackSize; ++j)
-      packs[i].values[j] = narrow<T>(gradient_at(slope, widen(packs[i].values[j]), j == target));
-    Pack<T, kPackSize>::at(out + column) = packs[i];
+      wide.values[j] = gradient_at(slope, widen(packs[i].values[j]), j == target);
+    Pack<T, kPackSize>::at(out + column) = narrowed<T>(wide);
   }
 }
 
 template <class T>
-__global__ __launch_bounds__(kThreads, 4) void gradient_kernel(Gradient job) {
+__global__ __launch_bounds__(kThreads, kBlocksPerSm<T>) void gradient_kernel(Gradient job) {
   const CrossEntropyArgs& loss = job.args.loss;
   const std::int64_t token = blockIdx.x / job.tiles;
-  const auto first =
-      static_cast<int>(blockIdx.x % job.tiles * kPacksPerTurn * kThreads + threadIdx.x);
+  const auto first = static_cast<int>(
+      blockIdx.x % job.tiles * kTurnsPerBlock * kPacksPerTurn * kThreads + threadIdx.x);
   const Logits<T> logits(loss, token);
   // A token that is ignored is not read, and a slope of zero on logits of zero writes its zeros.
   const bool counts = loss.counts(token);
   const Slope slope = counts ? Slope::of(job.args, token) : Slope{};
   T* out = static_cast<T*>(job.args.gradient) + token * loss.width();
-  logits.aligned() ? differentiate_packs<true>(logits, slope, counts, first, out)
-                   : differentiate_packs<false>(logits, slope, counts, first, out);
+#pragma unroll 1
+  for (int turn = 0; turn < kTurnsPerBlock; ++turn) {
+    const int at = first + turn * kPacksPerTurn * kThreads;
+    logits.aligned() ? differentiate_packs<true>(logits, slope, counts, at, out)
+                     : differentiate_packs<false>(logits, slope, counts, at, out);
+  }
   if (const int column = logits.loose(first); column >= 0)
     out[column] =
         narrow<T>(gradient_at(slope, counts ? logits[column] : 0, column == slope.column));
@@ -192,12 +218,12 @@ void CudaBackend::summarise_logits(const CrossEntropyArgs& args, Stream stream) 
 }
 
 void CudaBackend::cross_entropy(const CrossEntropyArgs& args, Stream stream) {
-  launch(token_kernel, Tiling{}.blocks(args.target.count), args, stream);
+  launch(token_kernel, blocks_for(args.target.count), args, stream);
   launch(loss_kernel, 1, args, stream);
 }
 
 void CudaBackend::logit_gradient(const LogitGradientArgs& args, Stream stream) {
-  constexpr int kTile = kThreads * kPacksPerTurn * kPackSize;
+  constexpr int kTile = kTurnsPerBlock * kThreads * kPacksPerTurn * kPackSize;
   const std::int64_t tiles = (args.loss.width() + kTile - 1) / kTile;
   dispatch(args.loss.logits.scalar, [&]<class T>(T) {
     launch(gradient_kernel<T>, tiles * args.loss.target.count,

@@ -68,9 +68,7 @@ void VocabRows::backward(const TensorView& ids, const TensorView& grad_out, cons
 
   const auto launch = [&](Alarm alarm) {
     args.alarm = alarm;
-    Backend& backend = backend_for(device_);
-    if (options.fresh) backend.clear(into.data, into.size() * into.dtype.bytes(), stream);
-    backend.vocab_gradient(args, stream);
+    backend_for(device_).vocab_gradient(args, stream);
   };
   if (options.checked) {
     watch_->watch({IdWatch::Kind::kBackward, &args.ids, std::nullopt, stream}, launch);

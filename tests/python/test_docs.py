@@ -15,7 +15,7 @@ def example_of(page):
     return names
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/core.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/core.md", "docs/vocab.md"])
 def test_the_first_example_runs(page):
     assert example_of(page)["opt"].skipped_steps == 0
 

@@ -76,7 +76,7 @@ def test_the_lookup_and_its_gradient_are_torchs(
 @pytest.mark.parametrize("dtypes", [(a, b) for a in DTYPES for b in {a, torch.float32}], ids=str)
 def test_into_adds_and_touches_only_the_rows_used(device, dtypes, width):
     # Runs on both sides of each length at which they are cut.
-    ids = torch.arange(0, 16, 2).repeat_interleave(torch.tensor([1, 2, 63, 64, 65, 128, 129, 1000]))
+    ids = torch.arange(0, 16, 2).repeat_interleave(torch.tensor([1, 2, 31, 32, 33, 64, 65, 1000]))
     ids = ids[torch.randperm(len(ids))]
     incoming = torch.randint(-2, 3, (len(ids), width)).to(dtypes[0])
     into = (

@@ -16,7 +16,7 @@ Embedding = sst.VocabParallelEmbedding
 
 def step(module, ids):
     loss = module.cross_entropy(module.logits(module(ids)), ids)
-    return loss, *torch.autograd.grad(loss, module.weight)
+    return loss.detach(), *torch.autograd.grad(loss, module.weight)
 
 
 def test_ids_on_another_device_are_refused():
@@ -58,7 +58,7 @@ def test_logits_of_more_than_2_31_elements_take_only_their_gradient():
 
 
 def test_no_call_waits_for_the_device_and_all_follow_the_stream():
-    module, ids, side = Embedding(100, 64), torch.randint(100, (300,)), torch.cuda.Stream()
+    module, ids, side = Embedding(1 << 18, 64), torch.randint(100, (300,)), torch.cuda.Stream()
     expected, late = step(module, ids), torch.zeros_like(ids)
     with torch.cuda.stream(side):
         step(module, late)
@@ -86,8 +86,9 @@ def test_a_result_on_a_given_stream_is_ready_for_its_consumer():
     assert embedding.backward(ids, out, into)[3].tolist() == [12, 14]
 
 
-def test_a_cuda_graph_replays_it():
-    module, ids = Embedding(100, 64), torch.zeros(300, dtype=torch.int64)
+@pytest.mark.parametrize("rows", [100, 1 << 18], ids=["small", "with the sort on its own stream"])
+def test_a_cuda_graph_replays_it(rows):
+    module, ids = Embedding(rows, 64), torch.zeros(300, dtype=torch.int64)
     graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream()
     torch.cuda.synchronize()
     with torch.cuda.stream(side):
@@ -97,8 +98,8 @@ def test_a_cuda_graph_replays_it():
         ids.random_(100)
         graph.replay()
         torch.testing.assert_close(found, step(module, ids), rtol=0, atol=0)
-        ids[5] = 100
+        ids[5] = -7
         graph.replay()
     side.synchronize()
-    with pytest.raises(IndexError, match="is 100"):
+    with pytest.raises(IndexError, match="is -7"):
         module.check()

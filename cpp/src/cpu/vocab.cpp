@@ -54,7 +54,8 @@ std::int64_t CpuBackend::vocab_scratch_bytes(std::int64_t tokens, std::int64_t /
   return tokens * static_cast<std::int64_t>(sizeof(Use));
 }
 
-void CpuBackend::vocab_gradient(const VocabGradientArgs& args, Stream /*stream*/) {
+void CpuBackend::vocab_gradient(const VocabGradientArgs& args, Stream stream) {
+  if (!args.adds) clear(args.into.data, args.into_bytes(), stream);
   auto* first = static_cast<Use*>(args.scratch);
   Use* last = first;
   for (std::int64_t token = 0; token < args.ids.count; ++token) {

@@ -33,7 +33,7 @@ struct LookupArgs {
 };
 
 // An id's rows are summed in their order, in pieces of this many, and then the pieces' sums.
-inline constexpr int kRowsPerPiece = 64;
+inline constexpr int kRowsPerPiece = 32;
 
 struct VocabGradientArgs {
   Ids ids;
@@ -42,10 +42,13 @@ struct VocabGradientArgs {
   std::int64_t width;
   VocabRange range;
   std::int64_t padding;
-  bool adds;  // Otherwise the rows that are used need not be read.
+  bool adds;  // Otherwise `into` starts from zero, and is row-major.
   void* scratch;
   Alarm alarm;
 
+  SHARDSTEP_INLINE std::int64_t into_bytes() const {
+    return (range.stop - range.start) * width * (into.scalar == Scalar::kFloat32 ? 4 : 2);
+  }
   SHARDSTEP_INLINE bool takes(std::int64_t id) const { return range.owns(id) && id != padding; }
 };
 

@@ -19,6 +19,7 @@ class Lookup(Function):
     ) -> Tensor:
         ctx.save_for_backward(ids)
         ctx.rows, ctx.shape, ctx.dtype = queued[0], table.shape, table.dtype
+        ctx.scratch_bytes = ctx.rows.scratch_bytes(ids.numel())
         return queued[1]
 
     @staticmethod
@@ -26,7 +27,7 @@ class Lookup(Function):
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor, None, None]:
         (ids,) = ctx.saved_tensors
         gradient = ids.new_empty(ctx.shape, dtype=ctx.dtype)
-        scratch = ids.new_empty(ctx.rows.scratch_bytes(ids.numel()), dtype=torch.uint8)
+        scratch = ids.new_empty(ctx.scratch_bytes, dtype=torch.uint8)
         ctx.rows.gradient(ids, grad_out, gradient, scratch)
         return gradient, None, None
 
