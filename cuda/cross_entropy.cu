@@ -73,10 +73,14 @@ __device__ float peak_of(const Pack<T, kPackSize> (&packs)[kPacks]) {
     return peak;
   } else {
     using Pair = std::conditional_t<std::is_same_v<T, BFloat16>, __nv_bfloat162, __half2>;
-    const auto* pairs = reinterpret_cast<const Pair*>(packs);
-    Pair peak = pairs[0];
+    const auto pair = [&](int i) {
+      Pair both;
+      memcpy(static_cast<void*>(&both), &packs[i / kPackSize].values[i % kPackSize], sizeof both);
+      return both;
+    };
+    Pair peak = pair(0);
 #pragma unroll
-    for (int i = 1; i < kPacks * kPackSize / 2; ++i) peak = __hmax2(peak, pairs[i]);
+    for (int i = 2; i < kPacks * kPackSize; i += 2) peak = __hmax2(peak, pair(i));
     return fmaxf(__low2float(peak), __high2float(peak));
   }
 }

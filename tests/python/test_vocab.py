@@ -10,6 +10,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional as F
 
 import shardstep as ss
@@ -73,7 +75,9 @@ def test_the_lookup_and_its_gradient_are_torchs(
 
 
 @pytest.mark.parametrize("width", [5, 264])
-@pytest.mark.parametrize("dtypes", [(a, b) for a in DTYPES for b in {a, torch.float32}], ids=str)
+@pytest.mark.parametrize(
+    "dtypes", [(a, b) for a in DTYPES for b in DTYPES if b in (a, torch.float32)], ids=str
+)
 def test_into_adds_and_touches_only_the_rows_used(device, dtypes, width):
     # Runs on both sides of each length at which they are cut.
     ids = torch.arange(0, 16, 2).repeat_interleave(torch.tensor([1, 2, 31, 32, 33, 64, 65, 1000]))
@@ -297,3 +301,21 @@ def test_a_bad_id_in_backward_is_told_too(device):
     with pytest.raises(IndexError, match="backward: an id is 4, expected 0 to 3"):  # noqa: PT012
         embedding.backward(torch.tensor([1, 4]), torch.ones(2, 2))
         embedding.check()
+
+
+def test_what_would_be_silently_wrong_is_refused():
+    module, logits = Embedding(4, 2), torch.ones(3, 4, requires_grad=True)
+    with pytest.raises(ValueError, match="no second derivative"):
+        torch.autograd.grad(module.cross_entropy(logits, ids()), logits, create_graph=True)
+    with pytest.raises(ValueError, match="a trace cannot"):
+        make_fx(module)(ids())
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
+        torch.func.functional_call(
+            module, {"weight": forward_ad.make_dual(*torch.ones(2, 4, 2))}, ids()
+        )
+
+
+def test_logits_follow_narrower_hidden_states(device):
+    module = Embedding.from_full(torch.ones(4, 2))
+    module.logits(torch.ones(2, dtype=torch.bfloat16)).sum().backward()
+    assert torch.equal(module.weight.grad, torch.ones(4, 2))

@@ -1,8 +1,10 @@
 """The embedding and its loss on several ranks."""
 
+import contextlib
 import copy
 import hashlib
 import math
+import pickle
 import warnings
 
 import pytest
@@ -57,6 +59,11 @@ def hard_cases(comm):
         logits = columns(module, torch.arange(4.0))
         loss = module.cross_entropy(logits, torch.tensor(3), label_smoothing=smoothing)
         assert_close(loss, expected, atol=1e-6)
+
+    hidden = torch.ones(8, dtype=torch.bfloat16, requires_grad=True)
+    rows = torch.tensor([256, 1, 1, -256][: comm.world_size]).bfloat16()
+    Embedding.from_full(rows[:, None].expand(-1, 8)).logits(hidden).sum().backward()
+    assert hidden.grad.eq(rows.float().sum().bfloat16()).all()
 
     table = numbered(4)
     table[0] = math.nan
@@ -169,6 +176,12 @@ def stays_a_shard(comm):
     for each in module, *twins:
         assert each.weight.to_local().shape == (module.vocab_end - module.vocab_start, 3)
         assert each(ids).tolist() == table[ids].tolist()
+    saved = [pickle.dumps(module.state_dict())]
+    torch.distributed.broadcast_object_list(saved)
+    with (
+        pytest.raises(ValueError, match="another rank's") if comm.rank else contextlib.nullcontext()
+    ):
+        twins[1].load_state_dict(pickle.loads(saved[0]))
     nn.init.zeros_(twins[0].weight)
     assert module(ids).any()
 

@@ -22,6 +22,7 @@ Method = TypeVar("Method", bound=Callable[..., Tensor])
 
 _NAME = "VocabParallelEmbedding"
 _REDUCTIONS = ("none", "mean", "sum")
+_PROXY = torch._C._TorchDispatchModeKey.PROXY  # The mode of make_fx.
 _DRAWN_AT_ONCE = 1 << 20
 
 
@@ -32,6 +33,8 @@ def _outside_graphs(method: Method) -> Method:
     def call(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             return torch.compiler.disable(method)(*args, **kwargs)  # type: ignore[no-untyped-call]
+        if torch._C._is_tracing() or torch._C._get_dispatch_mode(_PROXY) is not None:
+            raise BadValueError(f"{_NAME}: a trace cannot record its kernels; use torch.compile")
         return method(*args, **kwargs)
 
     return cast(Method, call)
@@ -143,7 +146,7 @@ class VocabParallelEmbedding(nn.Module):
         handle = self._ranks.handle(rows, self.padding_idx)
         out = rows.new_empty((*_tensor("forward: ids", ids).shape, rows.shape[1]))
         handle.lookup(rows, ids, out)
-        if weight.requires_grad and torch.is_grad_enabled():
+        if torch.is_grad_enabled():
             out = Lookup.apply(self._tracked_rows(), ids, (handle, out))  # type: ignore[no-untyped-call]
         return out
 
@@ -157,7 +160,11 @@ class VocabParallelEmbedding(nn.Module):
             )
         if self._ranks.several:
             hidden = SumGradient.apply(hidden, self._ranks.comm)  # type: ignore[no-untyped-call]
-        return F.linear(hidden, self._tracked_rows())
+        rows = self._tracked_rows()
+        # FSDP2's mixed precision narrows the hidden states, but not a table that it ignores.
+        return F.linear(
+            hidden, rows if torch.is_autocast_enabled(rows.device.type) else rows.to(hidden.dtype)
+        )
 
     @_outside_graphs
     def cross_entropy(
@@ -232,27 +239,44 @@ class VocabParallelEmbedding(nn.Module):
             torch.utils.swap_tensors(weight, moved)  # type: ignore[no-untyped-call]
         return self
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, metadata: dict[str, Any], *args: Any
+    ) -> None:
         """Also take a whole table, such as `nn.Embedding`'s."""
         given: Any = state_dict.get(prefix + "weight")
         whole = isinstance(given, Tensor) and not is_dtensor(given)
         if self._ranks.several and whole and given.shape == self.weight.shape:
             device = None if self.weight.is_meta else self.weight.device
-            rows = given.detach()[self.vocab_start : self.vocab_end].to(device, copy=True)
+            rows = (
+                given.detach()[self.vocab_start : self.vocab_end].to(device, copy=True).contiguous()
+            )
             state_dict[prefix + "weight"] = self._ranks.placed(rows)
-        super()._load_from_state_dict(state_dict, prefix, *args)
+        elif is_dtensor(given) and (start := metadata.get("vocab_start")) not in (
+            None,
+            self.vocab_start,
+        ):
+            raise BadValueError(
+                f"{_NAME}: the state dict has another rank's rows, from {start}, expected those "
+                f"from {self.vocab_start}; gather it whole, or use a checkpoint"
+            )
+        super()._load_from_state_dict(state_dict, prefix, metadata, *args)
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        # A pickled DTensor does not say whose rows it has.
+        if self._ranks.several and hasattr(destination, "_metadata"):
+            destination._metadata[prefix[:-1]]["vocab_start"] = self.vocab_start
 
 
 def _tensor(subject: str, given: Tensor) -> Tensor:
-    if not isinstance(given, Tensor):
-        raise BadTypeError(f"{subject} is a {type(given).__name__}, expected a torch tensor")
+    if not isinstance(given, Tensor) or is_dtensor(given):
+        raise BadTypeError(f"{subject} is a {type(given).__name__}, expected a plain torch tensor")
     return given
 
 
 def _matrix(weight: Tensor) -> Tensor:
-    if _tensor(f"{_NAME}: the weight", weight).ndim != 2 or is_dtensor(weight):
+    if _tensor(f"{_NAME}: the weight", weight).ndim != 2:
         raise BadValueError(
-            f"{_NAME}: the weight is a {type(weight).__name__} of shape {tuple(weight.shape)}, "
-            "expected a plain tensor of two axes: rows and width"
+            f"{_NAME}: the weight has shape {tuple(weight.shape)}, expected two axes"
         )
     return weight

@@ -43,9 +43,10 @@ class SumGradient(Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, partial: Tensor) -> tuple[Tensor, None]:
-        total = partial.contiguous()  # The one product that follows made it, so it may be written.
+        total = partial.float().contiguous()
+        # If that is no copy, the one product that follows made it, and it may be written.
         ctx.comm._core.all_reduce(total, "sum", None)
-        return total, None
+        return total.to(partial.dtype), None
 
 
 class CrossEntropy(Function):
@@ -67,8 +68,12 @@ class CrossEntropy(Function):
         return loss
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad_loss: Tensor) -> tuple[Tensor, None, None, None]:
+        # once_differentiable would not notice that the gradient depends on the logits.
+        if torch.is_grad_enabled():
+            raise _core.BadValueError(
+                "cross_entropy: create_graph is set, and there is no second derivative"
+            )
         logits, target, saved = ctx.saved_tensors
         gradient = logits.new_empty(logits.shape)
         ctx.rows.logit_gradient((logits, target, *ctx.options, saved), grad_loss, gradient)
