@@ -1,12 +1,17 @@
-"""Muon with clipping in float32, against `clip_grad_norm_` and `torch.optim.Muon`."""
+"""Muon with clipping in float32, against `torch.optim.Muon` and gram-newton-schulz."""
 
 import gc
+import importlib
+import importlib.util
+import math
 
 import torch
 
 import shardstep.torch as sst
-from timing import Model, bytes_per_ms, check, header, once, operations_per_ms, row
-from workloads import WORKLOADS
+from timing import Call, Model, bytes_per_ms, check, header, once, operations_per_ms, row
+from workloads import WORKLOADS, Shape
+
+NAMES = ["gpt2", "llama1b", "llama8b-4", "experts"]
 
 
 def free_bytes() -> int:
@@ -15,37 +20,71 @@ def free_bytes() -> int:
     return torch.cuda.mem_get_info()[0]
 
 
+def torch_muon(model: Model) -> torch.optim.Optimizer:
+    return torch.optim.Muon(model.params, lr=0.02, weight_decay=0)
+
+
+def gram_muon(model: Model) -> torch.optim.Optimizer:
+    """With torch's coefficients and scale, which cost the same as its own."""
+
+    def scaled(lr: float, shape: Shape) -> float:
+        return lr * math.sqrt(max(1, shape[-2] / shape[-1]))
+
+    torch._dynamo.config.recompile_limit = 256  # It compiles for each shape.
+    made: torch.optim.Optimizer = importlib.import_module("gram_newton_schulz").Muon(
+        model.params,
+        lr=0.02,
+        weight_decay=0,
+        adjust_lr=scaled,
+        ns_coefficients=[(3.4445, -4.775, 2.0315)] * 5,
+        gram_newton_schulz_restart_iterations=[2],
+    )
+    return made
+
+
+def clipped(model: Model, optimizer: torch.optim.Optimizer) -> Call:
+    def step() -> None:
+        torch.nn.utils.clip_grad_norm_(model.params, 1.0)
+        optimizer.step()
+
+    return step
+
+
 def run(name: str) -> None:
     shapes = WORKLOADS[name].matrices
-    model, twin = (Model(shapes, torch.float32, "cuda") for _ in range(2))
+    model = Model(shapes, torch.float32, "cuda")
     before = [param.detach().clone() for param in model.params]
     free = free_bytes()
     ours = sst.Muon(model.params, lr=0.02, weight_decay=0, max_grad_norm=1.0)
     first = once(ours.step)[1]
     scratch = (free - free_bytes() - 4 * model.elements) / 2**30
-    theirs: torch.optim.Optimizer = torch.optim.Muon(twin.params, lr=0.02, weight_decay=0)
 
-    def torch_step() -> None:
-        torch.nn.utils.clip_grad_norm_(twin.params, 1.0)
-        theirs.step()
+    def update_of(stepped: Model) -> list[torch.Tensor]:
+        return [new.detach() - old for new, old in zip(stepped.params, before, strict=True)]
 
-    torch_step()
-    moved = [
-        [new - old for new, old in zip(each.params, before, strict=True)] for each in (model, twin)
-    ]
-    check("an update", moved[0], moved[1], 0.05)  # torch iterates in bfloat16.
-    del moved, before
+    update = update_of(model)
+    peers = [torch_muon, *([gram_muon] if importlib.util.find_spec("gram_newton_schulz") else [])]
+    cells: list[object] = []
+    host, wall = model.time(ours.step)
+    device = model.time_on_device(ours.step)
+    for peer in peers:
+        twin = Model(shapes, torch.float32, "cuda")
+        step = clipped(twin, peer(twin))
+        step()
+        check("an update", update, update_of(twin), 0.05)  # torch iterates in bfloat16.
+        theirs = twin.time(step)[1]
+        cells += [theirs, f"{theirs / wall:.2f}x"]
+        del twin, step
+    cells += [""] * (4 - len(cells))
 
     operations = sum(6 * max(shape) * min(shape) ** 2 + 14 * min(shape) ** 3 for shape in shapes)
     floor = 32 * model.elements / bytes_per_ms() + operations / operations_per_ms()
-    host, wall = model.time(ours.step)
-    device = model.time_on_device(ours.step)
-    peer = twin.time(torch_step)[1]
-    row(name, wall, peer, f"{peer / wall:.2f}x", floor, host, device, round(first), scratch)
+    row(name, wall, *cells, floor, host, device, round(first), scratch)
 
 
 def table() -> None:
+    peers = "torch", "speed-up", "gram-newton-schulz", "speed-up"
     costs = "floor", "host", "device", "first step", "scratch, GiB"
-    header("Muon, ms", "shardstep", "torch", "speed-up", *costs)
-    for name in ["gpt2", "llama1b", "llama8b-4", "experts"]:
+    header("Muon, ms", "shardstep", *peers, *costs)
+    for name in NAMES:
         run(name)

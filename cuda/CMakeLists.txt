@@ -1,11 +1,11 @@
 include(cublas)
 include(nccl)
 
-file(GLOB sources CONFIGURE_DEPENDS *.cpp *.cu)
+file(GLOB sources CONFIGURE_DEPENDS *.cpp *.cu hopper/*.cpp hopper/*.cu)
 add_library(shardstep_cuda OBJECT ${sources})
 set_target_properties(shardstep_cuda PROPERTIES
   CUDA_STANDARD 20 CUDA_STANDARD_REQUIRED ON CUDA_VISIBILITY_PRESET hidden)
-target_include_directories(shardstep_cuda PRIVATE ../cpp/include ../cpp/src)
+target_include_directories(shardstep_cuda PRIVATE . ../cpp/include ../cpp/src)
 target_include_directories(shardstep_cuda SYSTEM PRIVATE ${CUBLAS_INCLUDE_DIR} ${NCCL_INCLUDE_DIR})
 target_link_libraries(shardstep_cuda PRIVATE CUDA::cudart_static)
 string(REPLACE ";" ", " architectures "${CMAKE_CUDA_ARCHITECTURES}")

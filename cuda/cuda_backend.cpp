@@ -77,6 +77,8 @@ int device_count() {
 
 }  // namespace
 
+const Library& driver() { return Driver::get().library; }
+
 void check(cudaError_t status, std::string_view doing) {
   if (status == cudaSuccess) return;
   cudaGetLastError();
@@ -104,7 +106,8 @@ DeviceScope::~DeviceScope() {
   if (switched_) Driver::get().set_context(previous_);
 }
 
-Backend::Traits CudaBackend::traits() const { return {kFloat16, 1 << 30, 32 << 20}; }
+// With the workspace and the tables, that stays under 2 GiB.
+Backend::Traits CudaBackend::traits() const { return {kFloat16, 1920 << 20, 32 << 20}; }
 
 Buffer CudaBackend::allocate(std::int64_t bytes) {
   if (bytes == 0) return {};

@@ -8,6 +8,7 @@
 #include <string_view>
 
 #include "backend.hpp"
+#include "library.hpp"
 
 namespace shardstep::cuda {
 
@@ -77,6 +78,11 @@ class CudaBackend final : public Backend {
 };
 
 inline constexpr int kThreads = 256;
+
+const Library& driver();
+
+std::unique_ptr<PlannedProduct> plan_with_blas(int index, const Product& product, void* workspace,
+                                               std::int64_t workspace_bytes);
 
 // These open the library if there is one.
 std::optional<std::string> blas_path();

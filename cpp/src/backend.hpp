@@ -58,7 +58,8 @@ struct Product {
   std::int64_t batch;
   float alpha;
   float beta;
-  bool symmetric;  // d is symmetric but for rounding, so one triangle may stand for both.
+  bool symmetric;          // d is symmetric but for rounding, so one triangle may stand for both.
+  bool backwards = false;  // A hint: the last matrices are the likeliest to be cached.
 };
 
 // A product whose algorithm has been chosen.

@@ -72,8 +72,7 @@ void MuonUpdate::run_wave(const Wave& wave, std::size_t index, MuonArgs args, St
   const DType dtype = backend_->traits().scratch_dtype;
   if (wave.padded) backend_->clear(scratch_.get(), wave.batch.elements() * dtype.bytes(), stream);
   args.chunks = ordered_.of_items(wave.begin, wave.end);
-  args.scratch = {.data = scratch_.get(),
-                  .scalar = dtype == kFloat16 ? Scalar::kFloat16 : Scalar::kFloat32};
+  args.scratch = {.data = scratch_.get(), .scalar = scalar_of(dtype).value_or(Scalar::kFloat32)};
   const auto move = [&](Move way) {
     arrivals_.run(
         index, {.only = args.scratch, .flat = inbox_.data(), .wire = Wire::kFloat16, .move = way},

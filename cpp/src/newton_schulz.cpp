@@ -98,8 +98,11 @@ class Recorder {
   void* after(void* squares) const { return at(squares, batch_->count() * side_ * side_); }
 
   // Both factors carry the scratch's scale, and the result is to carry it once.
-  void record(Product product) {
+  void record(Product product, bool same_pass = false) {
     product.alpha /= kScratchScale;
+    // Each pass starts where the one before ended.
+    if (!same_pass) backwards_ = !backwards_;
+    product.backwards = backwards_;
     operations.emplace_back(backend_->plan_product(product, workspace_));
   }
 
@@ -145,7 +148,8 @@ class Recorder {
               stack.count,
               1,
               0,
-              true});
+              true},
+             x > 0);
     });
   }
 
@@ -157,7 +161,8 @@ class Recorder {
       const Product::Operand other{at(factor, squares), tall};
       record({tall ? matrix : other, tall ? other : matrix, beta != 0 ? matrix.data : nullptr,
               at(next_x_, x), stack.rows, stack.cols, side_, stack.count, 1,
-              static_cast<float>(beta), false});
+              static_cast<float>(beta), false},
+             x > 0);
     });
     std::swap(x_, next_x_);
   }
@@ -172,6 +177,7 @@ class Recorder {
   void* z_;
   void* p_;
   void* q_;
+  bool backwards_ = false;
 };
 
 }  // namespace

@@ -65,11 +65,52 @@ def test_the_iteration_is_as_accurate_as_torchs(device, shape, spectrum):
     check_accuracy(shape, spectrum)
 
 
+@pytest.fixture(params=["cublas", "hopper"])
+def products(request, cuda, monkeypatch):
+    monkeypatch.setenv("SHARDSTEP_PRODUCTS", request.param)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("spectrum", SPECTRA)
-@pytest.mark.parametrize("shape", [(2048, 8192), (4096, 4096), (14336, 4096)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(2048, 8192), (4096, 4096), (4096, 14336), (14336, 4096)], ids=str
+)
 def test_large_matrices_are_as_accurate(cuda, shape, spectrum):
     check_accuracy(shape, spectrum)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("spectrum", SPECTRA)
+@pytest.mark.parametrize("shape", [(16, 200), (700, 130), (301, 301), (1031, 4099)], ids=str)
+def test_either_kind_of_product_is_as_accurate(products, shape, spectrum):
+    check_accuracy(shape, spectrum)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(40, 768, 768), (24, 2048, 768), (2, 2048, 8192)], ids=str)
+def test_either_kind_of_product_repeats_its_bits(products, shape):
+    x = torch.randn(shape)
+    first = orthogonalize(x)
+    assert all(torch.equal(orthogonalize(x), first) for _ in range(20))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("setting", "ours"), [("", True), ("hopper", True), ("cublas", False)])
+def test_the_setting_chooses_who_multiplies(cuda, monkeypatch, setting, ours):
+    monkeypatch.setenv("SHARDSTEP_PRODUCTS", setting)
+    x = torch.randn(8, 1024, 1024)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        orthogonalize(x)
+        torch.cuda.synchronize()
+    used = any("hopper" in event.name and "product" in event.name for event in profile.events())
+    assert used == (ours and torch.cuda.get_device_capability() == (9, 0))
+
+
+@pytest.mark.gpu
+def test_an_unknown_kind_of_product_is_refused(cuda, monkeypatch):
+    monkeypatch.setenv("SHARDSTEP_PRODUCTS", "fast")
+    with pytest.raises(ValueError, match='SHARDSTEP_PRODUCTS is "fast", expected auto'):
+        orthogonalize(torch.ones(8, 8))
 
 
 @pytest.mark.parametrize("spectrum", SPECTRA)

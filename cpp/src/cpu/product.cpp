@@ -71,7 +71,7 @@ class TiledProduct final : public PlannedProduct {
   };
 
   void compute(std::int64_t matrix, const Tile& tile) const {
-    const auto& [a, b, c, d, m, n, k, batch, alpha, beta, symmetric] = product_;
+    const auto& [a, b, c, d, m, n, k, batch, alpha, beta, symmetric, backwards] = product_;
     const float* left = static_cast<const float*>(a.data) + matrix * m * k;
     const float* right = static_cast<const float*>(b.data) + matrix * k * n;
     float* whole = static_cast<float*>(d) + matrix * m * n;
