@@ -9,9 +9,9 @@ given := PYTHONPATH="$(SITE)$${PYTHONPATH:+:$$PYTHONPATH}"
 build := -m pip install --quiet --no-build-isolation .
 checked := -Ccmake.define.SHARDSTEP_TESTS=ON -Ccmake.define.SHARDSTEP_WERROR=ON \
            -Ccmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON
-cpp_files = $(shell find cpp cuda python tests -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh')
+cpp_files = $(shell find cpp cuda python tests examples -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test test-gpu bench lint format clean checked-build googletest
+.PHONY: demo test test-gpu test-install bench lint format clean checked-build googletest
 
 demo: $(VENV)/group-demo
 	@echo "Building shardstep. The first time takes a few minutes."
@@ -26,6 +26,9 @@ test-gpu:
 	$(PYTHON) $(build) --no-index --no-deps --upgrade --target "$(SITE)" -Cbuild-dir=build/given/cmake $(checked)
 	SHARDSTEP_REQUIRE_GPU=1 ctest --test-dir build/given/cmake --output-on-failure --no-tests=error -j8
 	SHARDSTEP_REQUIRE_GPU=1 $(given) $(PYTHON) -m pytest $(ARGS)
+
+test-install: $(VENV)/group-test
+	$(own) python -m pytest tests/install $(ARGS)
 
 bench:
 	$(PYTHON) $(build) --no-index --no-deps --upgrade --target "$(SITE)" -Cbuild-dir=build/given/cmake

@@ -13,11 +13,6 @@
 namespace shardstep::cuda {
 namespace {
 
-// NOLINTBEGIN(bugprone-macro-parentheses): the argument is a name to declare.
-#define SHARDSTEP_IMPORT(name) \
-  decltype(&cublasLt##name) name = library.get<decltype(cublasLt##name)>("cublasLt" #name)
-// NOLINTEND(bugprone-macro-parentheses)
-
 struct Blas {
   static const Blas& get() {
     static const Blas* const blas = new Blas;
@@ -29,19 +24,19 @@ struct Blas {
                   {cat("libcublasLt.so.", kMajor)},
                   cat("Muon on a GPU needs cuBLAS for CUDA ", kMajor,
                       "; install shardstep's extra [cu", kMajor, "]")};
-  SHARDSTEP_IMPORT(Create);
-  SHARDSTEP_IMPORT(GetStatusString);
-  SHARDSTEP_IMPORT(Matmul);
-  SHARDSTEP_IMPORT(MatmulAlgoGetHeuristic);
-  SHARDSTEP_IMPORT(MatmulDescCreate);
-  SHARDSTEP_IMPORT(MatmulDescDestroy);
-  SHARDSTEP_IMPORT(MatmulDescSetAttribute);
-  SHARDSTEP_IMPORT(MatmulPreferenceCreate);
-  SHARDSTEP_IMPORT(MatmulPreferenceDestroy);
-  SHARDSTEP_IMPORT(MatmulPreferenceSetAttribute);
-  SHARDSTEP_IMPORT(MatrixLayoutCreate);
-  SHARDSTEP_IMPORT(MatrixLayoutDestroy);
-  SHARDSTEP_IMPORT(MatrixLayoutSetAttribute);
+  SHARDSTEP_IMPORT(cublasLt, Create);
+  SHARDSTEP_IMPORT(cublasLt, GetStatusString);
+  SHARDSTEP_IMPORT(cublasLt, Matmul);
+  SHARDSTEP_IMPORT(cublasLt, MatmulAlgoGetHeuristic);
+  SHARDSTEP_IMPORT(cublasLt, MatmulDescCreate);
+  SHARDSTEP_IMPORT(cublasLt, MatmulDescDestroy);
+  SHARDSTEP_IMPORT(cublasLt, MatmulDescSetAttribute);
+  SHARDSTEP_IMPORT(cublasLt, MatmulPreferenceCreate);
+  SHARDSTEP_IMPORT(cublasLt, MatmulPreferenceDestroy);
+  SHARDSTEP_IMPORT(cublasLt, MatmulPreferenceSetAttribute);
+  SHARDSTEP_IMPORT(cublasLt, MatrixLayoutCreate);
+  SHARDSTEP_IMPORT(cublasLt, MatrixLayoutDestroy);
+  SHARDSTEP_IMPORT(cublasLt, MatrixLayoutSetAttribute);
 };
 
 void check(cublasStatus_t status) {
@@ -157,12 +152,6 @@ std::unique_ptr<PlannedProduct> plan_with_blas(int index, const Product& product
   return std::make_unique<LtProduct>(index, product, workspace, workspace_bytes);
 }
 
-std::optional<std::string> blas_path() {
-  try {
-    return Blas::get().library.path_of("cublasLtMatmul");
-  } catch (const Error&) {
-    return std::nullopt;
-  }
-}
+std::string blas_path() { return Blas::get().library.path_of("cublasLtMatmul"); }
 
 }  // namespace shardstep::cuda

@@ -1,6 +1,7 @@
 #include "cuda_backend.hpp"
 
 #include <algorithm>
+#include <atomic>
 #include <map>
 #include <mutex>
 
@@ -34,6 +35,13 @@ void release(int index, cudaError_t (*free)(Handle), Handle handle) noexcept {
   }
 }
 
+// For the current device.
+bool is_being_captured(Stream stream) {
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  check(cudaStreamIsCapturing(native(stream), &status), "looking at the stream");
+  return status != cudaStreamCaptureStatusNone;
+}
+
 class CudaEvent final : public Event {
  public:
   explicit CudaEvent(int index) : index_(index) {
@@ -45,10 +53,18 @@ class CudaEvent final : public Event {
   void record(Stream stream) override {
     const DeviceScope scope(index_);
     check(cudaEventRecord(event_, native(stream)), "recording an event");
+    captured_ = is_being_captured(stream);
+  }
+
+  void record_in_replays(Stream stream) override {
+    const DeviceScope scope(index_);
+    check(cudaEventRecordWithFlags(event_, native(stream), cudaEventRecordExternal),
+          "capturing an event");
   }
 
   void order_before(Stream stream) override {
     const DeviceScope scope(index_);
+    if (!captured_ && is_being_captured(stream)) return wait();
     check(cudaStreamWaitEvent(native(stream), event_, 0), "ordering two streams");
   }
 
@@ -67,6 +83,7 @@ class CudaEvent final : public Event {
  private:
   int index_;
   cudaEvent_t event_ = nullptr;
+  std::atomic<bool> captured_ = false;  // It stands for a place in a graph, and not for work.
 };
 
 int device_count() {
@@ -94,15 +111,18 @@ DeviceScope::DeviceScope(int index) {
   // The device that this thread last selected, and its context.
   thread_local std::pair<int, void*> selected{-1, nullptr};
   Driver::get().get_context(&previous_);
-  if (selected == std::pair{index, previous_}) return;
-  selected.first = -1;
-  check(cudaSetDevice(index), "selecting a device");
-  Driver::get().get_context(&selected.second);
-  selected.first = index;
-  switched_ = true;
+  if (selected != std::pair{index, previous_}) {
+    selected.first = -1;
+    check(cudaSetDevice(index), "selecting a device");
+    Driver::get().get_context(&selected.second);
+    selected.first = index;
+    switched_ = true;
+  }
+  cudaThreadExchangeStreamCaptureMode(&mode_);
 }
 
 DeviceScope::~DeviceScope() {
+  cudaThreadExchangeStreamCaptureMode(&mode_);
   if (switched_) Driver::get().set_context(previous_);
 }
 
@@ -135,9 +155,7 @@ void CudaBackend::synchronize(Stream stream) {
 
 bool CudaBackend::capturing(Stream stream) {
   const DeviceScope scope(index_);
-  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
-  check(cudaStreamIsCapturing(native(stream), &status), "looking at the stream");
-  return status != cudaStreamCaptureStatusNone;
+  return is_being_captured(stream);
 }
 
 void CudaBackend::clear(void* data, std::int64_t bytes, Stream stream) {
@@ -178,11 +196,13 @@ int current_device() {
   return index;
 }
 
+int major_version() { return CUDART_VERSION / 1000; }
+
 void describe(BuildInfo& info) {
   info.cuda_version = CUDART_VERSION;
   info.cuda_architectures = SHARDSTEP_CUDA_ARCHITECTURES;
-  info.libraries["cublasLt"] = blas_path();
-  info.libraries["nccl"] = nccl_path();
+  describe_library(info, "cublasLt", blas_path);
+  describe_library(info, "nccl", nccl_path);
   try {
     for (int index = 0; index < device_count(); ++index) {
       cudaDeviceProp card{};

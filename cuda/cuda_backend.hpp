@@ -18,6 +18,7 @@ void check(cudaError_t status, std::string_view doing);
 inline cudaStream_t native(Stream stream) { return static_cast<cudaStream_t>(stream.handle); }
 
 // Makes a device current, and afterwards puts back the thread's context, even if it had none.
+// Meanwhile the thread may allocate and wait, which would otherwise break any capture of a graph.
 class DeviceScope : Pinned {
  public:
   explicit DeviceScope(int index);
@@ -26,6 +27,7 @@ class DeviceScope : Pinned {
  private:
   void* previous_ = nullptr;
   bool switched_ = false;
+  cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
 };
 
 class CudaBackend final : public Backend {
@@ -84,8 +86,8 @@ const Library& driver();
 std::unique_ptr<PlannedProduct> plan_with_blas(int index, const Product& product, void* workspace,
                                                std::int64_t workspace_bytes);
 
-// These open the library if there is one.
-std::optional<std::string> blas_path();
-std::optional<std::string> nccl_path();
+// These open the library, or throw.
+std::string blas_path();
+std::string nccl_path();
 
 }  // namespace shardstep::cuda

@@ -95,12 +95,20 @@ std::string nccl_unique_id() {
   return {id.internal, sizeof id.internal};
 }
 
-std::optional<std::string> nccl_path() {
-  try {
-    return Nccl::get().library.path_of("ncclAllReduce");
-  } catch (const Error&) {
-    return std::nullopt;
+Library Nccl::open() {
+  const std::string remedy =
+      cat("several GPUs need NCCL 2.21 or a later 2.x; install shardstep's extra [cu",
+          CUDART_VERSION / 1000, "]");
+  Library opened("nccl", {"libnccl.so.2"}, remedy);
+  int version = 0;
+  opened.get<decltype(ncclGetVersion)>("ncclGetVersion")(&version);
+  if (version < NCCL_VERSION(2, 21, 0) || version >= NCCL_VERSION(3, 0, 0)) {
+    throw Error(cat(quote(opened.path_of("ncclGetVersion")), " has the version code ", version,
+                    ": ", remedy));
   }
+  return opened;
 }
+
+std::string nccl_path() { return Nccl::get().library.path_of("ncclAllReduce"); }
 
 }  // namespace shardstep::cuda

@@ -7,36 +7,31 @@
 
 namespace shardstep::cuda {
 
-// NOLINTBEGIN(bugprone-macro-parentheses): the argument is a name to declare.
-#define SHARDSTEP_NCCL(name) \
-  decltype(&nccl##name) name = library.get<decltype(nccl##name)>("nccl" #name)
-// NOLINTEND(bugprone-macro-parentheses)
-
 struct Nccl {
   static const Nccl& get() {
     static const Nccl* const nccl = new Nccl;
     return *nccl;
   }
 
-  Library library{"nccl",
-                  {"libnccl.so.2"},
-                  "install shardstep's extra [cu12] or [cu13], or a CUDA build of torch"};
-  SHARDSTEP_NCCL(AllGather);
-  SHARDSTEP_NCCL(AllReduce);
-  SHARDSTEP_NCCL(Broadcast);
-  SHARDSTEP_NCCL(CommAbort);
-  SHARDSTEP_NCCL(CommDestroy);
-  SHARDSTEP_NCCL(CommFinalize);
-  SHARDSTEP_NCCL(CommGetAsyncError);
-  SHARDSTEP_NCCL(CommInitRankConfig);
-  SHARDSTEP_NCCL(GetErrorString);
-  SHARDSTEP_NCCL(GetLastError);
-  SHARDSTEP_NCCL(GetUniqueId);
-  SHARDSTEP_NCCL(GroupEnd);
-  SHARDSTEP_NCCL(GroupStart);
-  SHARDSTEP_NCCL(Recv);
-  SHARDSTEP_NCCL(ReduceScatter);
-  SHARDSTEP_NCCL(Send);
+  static Library open();
+
+  Library library = open();
+  SHARDSTEP_IMPORT(nccl, AllGather);
+  SHARDSTEP_IMPORT(nccl, AllReduce);
+  SHARDSTEP_IMPORT(nccl, Broadcast);
+  SHARDSTEP_IMPORT(nccl, CommAbort);
+  SHARDSTEP_IMPORT(nccl, CommDestroy);
+  SHARDSTEP_IMPORT(nccl, CommFinalize);
+  SHARDSTEP_IMPORT(nccl, CommGetAsyncError);
+  SHARDSTEP_IMPORT(nccl, CommInitRankConfig);
+  SHARDSTEP_IMPORT(nccl, GetErrorString);
+  SHARDSTEP_IMPORT(nccl, GetLastError);
+  SHARDSTEP_IMPORT(nccl, GetUniqueId);
+  SHARDSTEP_IMPORT(nccl, GroupEnd);
+  SHARDSTEP_IMPORT(nccl, GroupStart);
+  SHARDSTEP_IMPORT(nccl, Recv);
+  SHARDSTEP_IMPORT(nccl, ReduceScatter);
+  SHARDSTEP_IMPORT(nccl, Send);
 };
 
 }  // namespace shardstep::cuda

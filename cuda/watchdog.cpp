@@ -120,12 +120,10 @@ std::optional<std::string> WatchedComm::inspect() {
 }
 
 void WatchedComm::watch() {
-  // Otherwise this thread's queries would break a graph that another is capturing.
-  cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+  std::optional<DeviceScope> scope;  // It covers the abort too.
   std::optional<std::string> problem;
   try {
-    const DeviceScope scope(options_.device.index);
-    cudaThreadExchangeStreamCaptureMode(&mode);
+    scope.emplace(options_.device.index);
     while (!(problem = inspect())) {
       std::unique_lock lock(mutex_);
       if (!failure_.empty() || (stopping_ && pending_.empty())) return;

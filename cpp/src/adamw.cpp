@@ -12,12 +12,12 @@ RuleRow rule_row(const Scope& scope, const AdamW& rule) {
   check_amount(scope, "lr / (1 - betas[0])", rule.lr / (1 - rule.beta1));
 
   const Update update{
-      .decay = static_cast<float>(1 - rule.lr * rule.weight_decay),
       .first = Average::of(rule.beta1),
       .second = Average::of(rule.beta2),
       .eps = static_cast<float>(rule.eps),
   };
-  return {update, rule.lr, rule.beta1, rule.beta2, rule.maximize};
+  return {update,     rule.lr,    rule.weight_decay, 1 / (1 - rule.beta1),
+          rule.beta1, rule.beta2, rule.maximize};
 }
 
 }  // namespace shardstep

@@ -35,6 +35,9 @@ class Event : Pinned {
  public:
   virtual ~Event() = default;
   virtual void record(Stream stream) = 0;
+  // On a stream that is being captured: every replay of the graph will record it there.
+  virtual void record_in_replays(Stream stream) = 0;
+  // A graph cannot wait for work outside it, so for a capture the host may wait instead.
   virtual void order_before(Stream stream) = 0;
   virtual bool passed() = 0;
   virtual void wait() = 0;
@@ -127,6 +130,7 @@ void describe(BuildInfo& info);
 namespace cuda {
 Backend& backend(int index);
 int current_device();
+int major_version();
 
 struct NcclOptions {
   std::string unique_id;
@@ -137,6 +141,9 @@ struct NcclOptions {
 };
 std::shared_ptr<Transport> nccl_transport(const NcclOptions& options);
 std::string nccl_unique_id();
+
+void push_range(const char* name);
+void pop_range();
 
 void describe(BuildInfo& info);
 }  // namespace cuda

@@ -4,6 +4,8 @@
 
 namespace shardstep {
 
+int cuda_major_version() { return cuda::major_version(); }
+
 BuildInfo build_info() {
   BuildInfo info;
   info.version = SHARDSTEP_VERSION;

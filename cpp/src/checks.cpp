@@ -92,6 +92,12 @@ void check_fraction(const Scope& scope, std::string_view option, double value) {
   throw ValueError(cat(scope, option, " is ", value, ", expected a number in [0, 1)"));
 }
 
+std::optional<double> fixed_scale(const GuardOptions& guard) {
+  return guard.dynamic_scale ? std::nullopt : std::optional(guard.loss_scale);
+}
+
+std::string scale_text(std::optional<double> fixed) { return fixed ? cat(*fixed) : "'dynamic'"; }
+
 float check_loss_scale(std::string_view call, double loss_scale) {
   if (loss_scale > 0 && loss_scale <= kFloatMax && 1 / loss_scale <= kFloatMax) {
     return static_cast<float>(1 / loss_scale);

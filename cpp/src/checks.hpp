@@ -4,6 +4,7 @@
 #include <span>
 #include <string_view>
 
+#include "shardstep/guard.hpp"
 #include "shardstep/tensor.hpp"
 #include "text.hpp"
 
@@ -31,6 +32,9 @@ std::ostream& operator<<(std::ostream& out, const Scope& scope);
 void check_amount(const Scope& scope, std::string_view option, double value);
 // In [0, 1).
 void check_fraction(const Scope& scope, std::string_view option, double value);
+// The loss scale, unless it is dynamic, and either as an error shows it.
+std::optional<double> fixed_scale(const GuardOptions& guard);
+std::string scale_text(std::optional<double> fixed);
 // Returns the float32 reciprocal, which gradients are multiplied by.
 float check_loss_scale(std::string_view call, double loss_scale);
 

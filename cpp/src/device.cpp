@@ -29,6 +29,8 @@ Backend& backend_for(Device device) {
   return device.is_cuda() ? cuda::backend(device.index) : cpu::backend();
 }
 
+bool is_capturing(Device device, Stream stream) { return backend_for(device).capturing(stream); }
+
 std::function<void()> stream_waiter(Device device, Stream stream) {
   const std::shared_ptr<Event> event = backend_for(device).make_event();
   event->record(stream);

@@ -30,7 +30,14 @@ std::vector<Interval> local_intervals(const Roster& roster, Predicate wanted) {
 std::unique_ptr<Engine> Engine::make(Request request, const Engine* previous) {
   const std::string_view call = request.call;
   const Stream stream = request.stream;
-  if (previous != nullptr) previous->last_step_->order_before(stream);
+  if (previous != nullptr) {
+    if (previous->backend_->capturing(stream)) {
+      throw ValueError(cat(call,
+                           ": the parameters, their rules or their state have changed, "
+                           "expected a step outside the CUDA graph before its capture"));
+    }
+    previous->last_step_->order_before(stream);
+  }
   const bool window_open =
       previous != nullptr && previous->micro_batches() > 0 && !request.drops_window;
   Blueprint blueprint =
@@ -38,7 +45,7 @@ std::unique_ptr<Engine> Engine::make(Request request, const Engine* previous) {
   const std::optional<Communicator> comm = blueprint.ranks.comm;
   const bool fresh = blueprint.agreement.fresh;
   const auto build = [&] {
-    auto engine = std::make_unique<Engine>(call, std::move(blueprint), stream);
+    auto engine = std::make_unique<Engine>(call, std::move(blueprint), previous, stream);
     if (fresh) {
       engine->start_zero(stream);
     } else {
@@ -69,7 +76,7 @@ void Engine::start_zero(Stream stream) {
   sums_ = std::make_shared<Sums>(roster_, zero_.get(), stream);
 }
 
-Engine::Engine(std::string_view call, Blueprint&& blueprint, Stream stream)
+Engine::Engine(std::string_view call, Blueprint&& blueprint, const Engine* previous, Stream stream)
     : groups_(std::move(blueprint.groups)),
       roster_(std::move(blueprint.roster)),
       ranks_(std::move(blueprint.ranks)),
@@ -88,16 +95,22 @@ Engine::Engine(std::string_view call, Blueprint&& blueprint, Stream stream)
           stream),
       muon_(roster_.device(), blueprint.matrix_sets, stream, ranks_.comm, agreement_.partition),
       consensus_(ranks_.comm ? std::make_unique<Consensus>(roster_, ranks_, stream) : nullptr),
-      device_counts_(*backend_, {SkipCounts{}}, stream),
+      ledger_(ledger_after(previous, stream)),
+      last_step_(ledger_->last_step()),
       queue_(*backend_, roster_.names(),
              tables_.staging_bytes() + (consensus_ ? consensus_->staging_bytes() : 0)),
-      last_step_(backend_->make_event()),
       rule_rows_(groups_.size()),
       present_(states_.size()) {
   // states_ has what is still needed, and the rest is to be freed.
   for (Group& group : groups_) {
     for (Parameter& parameter : group.parameters) parameter.state.clear();
   }
+}
+
+std::shared_ptr<Ledger> Engine::ledger_after(const Engine* previous, Stream stream) const {
+  if (previous != nullptr && previous->backend_ == backend_) return previous->ledger_;
+  return std::make_shared<Ledger>(
+      *backend_, previous != nullptr ? previous->ledger_->read() : Counters{}, stream);
 }
 
 Engine::~Engine() {
@@ -175,29 +188,34 @@ Tensor Engine::pending(std::size_t entry, Stream stream) {
 }
 
 void Engine::set_window(const std::optional<Window>& window, std::vector<bool> pending,
-                        double loss_scale, Stream stream) {
+                        const GuardOptions& guard, Stream stream) {
   last_step_->wait();
   if (window) {
     need_sums(stream);
     // Under ZeRO the total is the sum of the ranks' own counts, so one of them takes it all.
     sums_->restart(window->count, !zero_ || !ranks_.comm || ranks_.comm->rank() == 0,
                    std::move(pending), stream);
-    sums_->loss_scale = loss_scale;
+    sums_->loss_scale = fixed_scale(guard);
   }
   if (sums_) sums_->micro_batches = window ? window->micro_batches : 0;
 }
 
-SkipCounts Engine::counts() {
+Counters Engine::counters() {
   queue_.drain();
+  const Counters counters = ledger_->read();
   check_health(ranks_);
-  return last_outcome_ ? last_outcome_->decision().counts : initial_counts_;
+  return counters;
 }
 
-void Engine::set_counts(const SkipCounts& counts, Stream stream) {
+void Engine::set_counters(const Counters& counters, Stream stream) {
   queue_.drain();
-  device_counts_.write({counts}, stream);
-  initial_counts_ = counts;
-  last_outcome_.reset();
+  ledger_->write(counters, stream);
+}
+
+Tensor Engine::scale_view() const {
+  Tensor view({&ledger_->on_device()->scale.scale, kFloat32, roster_.device(), {}}, ledger_);
+  view.storage_->last_write = last_step_;
+  return view;
 }
 
 }  // namespace shardstep

@@ -2,12 +2,14 @@
 // Rates and addresses may change under an engine; anything else takes a new one.
 #pragma once
 
+#include <deque>
 #include <memory>
 #include <string_view>
 #include <vector>
 
 #include "blueprint.hpp"
 #include "consensus.hpp"
+#include "ledger.hpp"
 #include "muon_update.hpp"
 #include "step_queue.hpp"
 #include "step_tables.hpp"
@@ -19,7 +21,7 @@ class Engine : Pinned {
  public:
   // Collective, unless `previous` had the same layout.
   static std::unique_ptr<Engine> make(Request request, const Engine* previous);
-  Engine(std::string_view call, Blueprint&& blueprint, Stream stream);
+  Engine(std::string_view call, Blueprint&& blueprint, const Engine* previous, Stream stream);
   ~Engine();
 
   const Roster& roster() const { return roster_; }
@@ -36,7 +38,7 @@ class Engine : Pinned {
   // A step is two calls. `check` queues nothing. `launch` starts to read the gradients, makes the
   // checks that only writing needs, and goes on. The gradients must live until it has returned.
   void check(const std::vector<Rule>& rules, const GuardOptions& guard, Gradients gradients,
-             Stream stream);
+             const StepOptions& options);
   std::shared_ptr<Report::Outcome> launch(const GuardOptions& guard, const StepOptions& options);
 
   void accumulate(Gradients gradients, const Count& count, const GuardOptions& guard,
@@ -47,24 +49,43 @@ class Engine : Pinned {
   bool has_pending(std::size_t entry) const { return sums_->present(entry); }
   Tensor pending(std::size_t entry, Stream stream);
   // Closes the window, or opens one whose sums are zero. Waits.
-  void set_window(const std::optional<Window>& window, std::vector<bool> pending, double loss_scale,
-                  Stream stream);
+  void set_window(const std::optional<Window>& window, std::vector<bool> pending,
+                  const GuardOptions& guard, Stream stream);
 
   StepQueue& queue() { return queue_; }
-  SkipCounts counts();
-  void set_counts(const SkipCounts& counts, Stream stream);
+  Counters counters();
+  void set_counters(const Counters& counters, Stream stream);
+  Tensor scale_view() const;
+  // Whether a graph holds one of its steps.
+  bool captured() const { return !captures_.empty(); }
 
  private:
+  // A graph's own tables and slot, which no other step may change.
+  struct Capture {
+    StepTables tables;
+    StepQueue queue;
+  };
+
+  std::shared_ptr<Ledger> ledger_after(const Engine* previous, Stream stream) const;
   void start_zero(Stream stream);
   void claim_tensors();
   void need_sums(Stream stream);
-  void check_call(std::string_view call, const GuardOptions& guard, Stream stream) const;
+  void check_call(std::string_view call, const GuardOptions& guard) const;
+  void check_capture(const GuardOptions& guard) const;
+  void take_rates(Gradients rates);
   // Orders `stream` behind the previous call, and takes a slot.
   const StepQueue::Slot& begin(Stream stream);
   void end_without_step(Stream stream);
   void confirm(const StepOptions& options) const;
   // Points the table at the gradients that the step is to apply, and sets `present_`.
-  Unscale stage_gradients(const GuardOptions& guard, Staging& staging, Stream stream);
+  Unscale stage_gradients(StepTables& tables, const GuardOptions& guard, Staging& staging,
+                          Stream stream);
+  Unscale measure(StepTables& tables, const GuardOptions& guard, Staging& staging, Stream stream);
+  // Returns false if the host already knows that the step is skipped.
+  bool decide(StepTables& tables, const StepQueue::Slot& slot, const GuardOptions& guard,
+              const StepOptions& options, Unscale unscale, Staging& staging);
+  void update(const Tables& tables, Stream stream) const;
+  std::shared_ptr<Report::Outcome> capture(const GuardOptions& guard, const StepOptions& options);
 
   std::vector<Group> groups_;
   Roster roster_;
@@ -80,14 +101,14 @@ class Engine : Pinned {
   std::unique_ptr<Consensus> consensus_;  // With a communicator.
   std::shared_ptr<const Zero> zero_;
   std::shared_ptr<Sums> sums_;  // Under ZeRO, or from the first window on.
-  DeviceArray<SkipCounts> device_counts_;
+  std::shared_ptr<Ledger> ledger_;
+  std::shared_ptr<Event> last_step_;  // The ledger's.
   StepQueue queue_;
-  std::shared_ptr<Event> last_step_;
-  std::shared_ptr<Report::Outcome> last_outcome_;
-  SkipCounts initial_counts_;
+  std::deque<Capture> captures_;
   std::optional<Stream> last_stream_;
 
   // Passed from check to launch.
+  bool capturing_ = false;
   std::vector<RuleRow> rule_rows_;
   std::vector<const TensorView*> gradients_;
   std::vector<bool> present_;

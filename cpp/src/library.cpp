@@ -38,9 +38,14 @@ Library::Library(const std::string& name, const std::vector<std::string>& soname
                  const std::string& remedy)
     : name_(name), handle_(open_first(sonames, RTLD_NOLOAD)) {
   const Finder finder = exchange_finder({});
-  if (handle_ == nullptr && finder) handle_ = open_first({finder(name)}, 0);
+  const std::string found = handle_ == nullptr && finder ? finder(name) : "";
+  // What the finder has found counts only if it then answers to the name, which has the version.
+  if (open_first({found}, 0) != nullptr) handle_ = open_first(sonames, RTLD_NOLOAD);
   if (handle_ == nullptr) handle_ = open_first(sonames, 0);
-  if (handle_ == nullptr) throw Error(cat("cannot open ", sonames.back(), ": ", remedy));
+  if (handle_ == nullptr) {
+    const std::string other = found.empty() ? "" : cat(" (", quote(found), " will not do)");
+    throw Error(cat("cannot open ", sonames.back(), other, ": ", remedy));
+  }
 }
 
 bool Library::has(const std::string& symbol) const {
@@ -56,6 +61,16 @@ void* Library::address(const std::string& symbol) const {
   void* found = dlsym(handle_, symbol.c_str());
   if (found == nullptr) throw Error(cat("the library ", name_, " has no symbol ", symbol));
   return found;
+}
+
+void describe_library(BuildInfo& info, const std::string& name,
+                      const std::function<std::string()>& open) {
+  try {
+    info.libraries[name] = open();
+  } catch (const Error& error) {
+    info.libraries[name] = std::nullopt;
+    info.library_problems[name] = error.what();
+  }
 }
 
 }  // namespace shardstep

@@ -1,9 +1,11 @@
 // Shared libraries opened at run time, so that importing shardstep needs none of them.
 #pragma once
 
-#include <optional>
+#include <functional>
 #include <string>
 #include <vector>
+
+#include "shardstep/build_info.hpp"
 
 namespace shardstep {
 
@@ -29,5 +31,15 @@ class Library {
   std::string name_;
   void* handle_ = nullptr;
 };
+
+// In a struct with a `library`, declares the member `name` as its function `prefix##name`.
+// NOLINTBEGIN(bugprone-macro-parentheses): the argument is a name to declare.
+#define SHARDSTEP_IMPORT(prefix, name) \
+  decltype(&prefix##name) name = library.get<decltype(prefix##name)>(#prefix #name)
+// NOLINTEND(bugprone-macro-parentheses)
+
+// Notes the path that `open` returns, or why it threw.
+void describe_library(BuildInfo& info, const std::string& name,
+                      const std::function<std::string()>& open);
 
 }  // namespace shardstep

@@ -68,12 +68,11 @@ RuleRow rule_row(const Scope& scope, const Muon& rule, double lr_scale) {
   check_amount(scope, "lr, adjusted for the matrices' shapes,", rule.lr * lr_scale);
 
   const Update update{
-      .decay = static_cast<float>(1 - rule.lr * rule.weight_decay),
       .first = Average::of(rule.momentum),
       .eps = static_cast<float>(rule.eps),
       .nesterov = rule.nesterov,
   };
-  return {.update = update, .lr = rule.lr};
+  return {.update = update, .lr = rule.lr, .weight_decay = rule.weight_decay, .lr_gain = lr_scale};
 }
 
 bool same_structure(const Muon& a, const Muon& b) {

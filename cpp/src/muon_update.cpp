@@ -2,6 +2,8 @@
 
 #include <numeric>
 
+#include "phase.hpp"
+
 namespace shardstep {
 namespace {
 
@@ -80,13 +82,17 @@ void MuonUpdate::run_wave(const Wave& wave, std::size_t index, MuonArgs args, St
   };
   backend_->muon_pack(args, stream);
   move(Move::kScatter);
-  args.scratch.data = iterations_[index].run(stream);
+  {
+    const Phase phase("shardstep: Newton-Schulz");
+    args.scratch.data = iterations_[index].run(stream);
+  }
   move(Move::kGather);
   backend_->muon_apply(args, stream);
 }
 
 void MuonUpdate::exchange(const Round& round, bool outwards, Stream stream) const {
   if (!comm_ || !plan_.exchanges) return;
+  const Phase phase("shardstep: exchange matrices");
   const auto box = [&](const DeviceArray<Float16>& memory, const std::vector<std::int64_t>& sizes) {
     return Flat{memory.data(), std::reduce(sizes.begin(), sizes.end()), kUInt8, device_};
   };

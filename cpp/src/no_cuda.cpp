@@ -20,6 +20,12 @@ std::shared_ptr<Transport> nccl_transport(const NcclOptions& /*options*/) {
 
 std::string nccl_unique_id() { throw Error(kNotBuilt); }
 
+void push_range(const char* /*name*/) {}
+
+void pop_range() {}
+
+int major_version() { return 0; }
+
 void describe(BuildInfo& info) { info.gpu_problem = kNotBuilt; }
 
 }  // namespace shardstep::cuda

@@ -49,6 +49,14 @@ void check_counts(const SkipCounts& counts) {
   }
 }
 
+void check_scale(const DynamicScale& given) {
+  const auto [scale, good_steps] = given;
+  if (scale >= 1 && scale <= kLargestScale && good_steps >= 0 && good_steps < kStepsToDouble)
+    return;
+  throw ValueError(cat("the dynamic scale is ", scale, " after ", good_steps,
+                       " good steps, expected 1 to 2^126 after fewer than ", kStepsToDouble));
+}
+
 void print_warning(const std::string& message) { std::fprintf(stderr, "%s\n", message.c_str()); }
 
 }  // namespace
@@ -66,11 +74,11 @@ Optimizer::~Optimizer() = default;
 Report Optimizer::step(Gradients gradients, const StepOptions& options) {
   check_guard("step", guard_);
   if (engine_->fits(rules_)) {
-    engine_->check(rules_, guard_, gradients, options.stream);
+    engine_->check(rules_, guard_, gradients, options);
   } else {
     auto next = successor("step", with_rules(*engine_, rules_), options.stream);
-    next->check(rules_, guard_, gradients, options.stream);
-    adopt(std::move(next), options.stream);
+    next->check(rules_, guard_, gradients, options);
+    adopt(std::move(next));
   }
 
   const auto outcome = engine_->launch(guard_, options);
@@ -123,12 +131,12 @@ void Optimizer::rebind(std::vector<Tensor> weights, Stream stream) {
       parameter.weight = std::move(*weight++);
     }
   }
-  if (!engine_->rebind(groups)) adopt(successor("rebind", std::move(groups), stream), stream);
+  if (!engine_->rebind(groups)) adopt(successor("rebind", std::move(groups), stream));
 }
 
 void Optimizer::regroup(std::vector<Group> groups, Stream stream) {
   std::vector<Rule> rules = rules_of(groups);
-  adopt(successor("Optimizer", std::move(groups), stream), stream);
+  adopt(successor("Optimizer", std::move(groups), stream));
   rules_ = std::move(rules);
 }
 
@@ -138,13 +146,14 @@ std::unique_ptr<Engine> Optimizer::successor(std::string_view call, std::vector<
 }
 
 void Optimizer::refit(std::string_view call, Stream stream) {
-  if (!engine_->fits(rules_)) adopt(successor(call, with_rules(*engine_, rules_), stream), stream);
+  if (!engine_->fits(rules_)) adopt(successor(call, with_rules(*engine_, rules_), stream));
 }
 
-void Optimizer::adopt(std::unique_ptr<Engine> engine, Stream stream) {
-  engine->set_counts(engine_->counts(), stream);
+void Optimizer::adopt(std::unique_ptr<Engine> engine) {
+  engine_->queue().drain();
   for (std::string& warning : engine_->queue().take_warnings())
     warnings_.push_back(std::move(warning));
+  if (engine_->captured()) in_graphs_.push_back(std::move(engine_));
   engine_ = std::move(engine);
 }
 
@@ -163,15 +172,24 @@ std::pair<std::int64_t, std::int64_t> Optimizer::interval(const std::string& nam
 }
 
 SkipCounts Optimizer::skip_counts() {
-  const SkipCounts counts = engine_->counts();
+  const SkipCounts counts = engine_->counters().skips;
   deliver_warnings();
   return counts;
 }
 
 void Optimizer::set_skip_counts(const SkipCounts& counts, Stream stream) {
   check_counts(counts);
-  engine_->set_counts(counts, stream);
+  engine_->set_counters({dynamic_scale(), counts}, stream);
 }
+
+DynamicScale Optimizer::dynamic_scale() { return engine_->counters().scale; }
+
+void Optimizer::set_dynamic_scale(const DynamicScale& scale, Stream stream) {
+  check_scale(scale);
+  engine_->set_counters({scale, engine_->counters().skips}, stream);
+}
+
+Tensor Optimizer::dynamic_scale_view() const { return engine_->scale_view(); }
 
 void Optimizer::refresh(Stream stream) { refit("Optimizer", stream); }
 
@@ -183,7 +201,7 @@ void Optimizer::check_options() const {
 std::vector<std::string> Optimizer::trained() const { return engine_->roster().names(); }
 
 Progress Optimizer::progress() {
-  Progress progress{.skips = skip_counts()};
+  Progress progress{.skips = skip_counts(), .scale = dynamic_scale()};
   if (!window_open()) return progress;
   progress.window = {engine_->window_count(), engine_->micro_batches()};
   const std::vector<Entry>& entries = engine_->roster().entries();
@@ -204,6 +222,7 @@ void Optimizer::resume(std::vector<Rule> rules, const GuardOptions& guard, const
   if (progress.window ? progress.window->micro_batches < 1 : !progress.pending.empty())
     throw ValueError("resume: expected a window of one or more micro-batches, or nothing pending");
   check_counts(progress.skips);
+  check_scale(progress.scale);
   check_guard("resume", guard);
   std::unique_ptr<Engine> next;
   if (!engine_->fits(rules)) {
@@ -217,9 +236,9 @@ void Optimizer::resume(std::vector<Rule> rules, const GuardOptions& guard, const
   for (const std::string& name : progress.pending)
     pending[trained_entry("resume", engine.roster(), name)] = true;
 
-  engine.set_window(progress.window, std::move(pending), guard.loss_scale, stream);
-  if (next) adopt(std::move(next), stream);
-  engine_->set_counts(progress.skips, stream);
+  engine.set_window(progress.window, std::move(pending), guard, stream);
+  if (next) adopt(std::move(next));
+  engine_->set_counters({progress.scale, progress.skips}, stream);
   rules_ = std::move(rules);
   guard_ = guard;
   last_report_.reset();

@@ -50,7 +50,7 @@ Fields all_fields(const Agreement& agreement, const Proposal& proposal) {
   fields.insert(fields.end(),
                 {{"max_grad_norm", guard.max_grad_norm ? cat(*guard.max_grad_norm) : "None"},
                  {"nonfinite", guard.nonfinite == NonFinite::kSkip ? "'skip'" : "'error'"},
-                 {"loss_scale", cat(guard.loss_scale)}});
+                 {"loss_scale", scale_text(fixed_scale(guard))}});
   for (std::size_t group = 0; group < proposal.groups.size(); ++group) {
     describe_rates(fields, cat("group ", group, "'s "), proposal.groups[group].rule);
   }

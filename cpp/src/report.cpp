@@ -2,6 +2,7 @@
 
 #include <limits>
 
+#include "shardstep/error.hpp"
 #include "text.hpp"
 
 namespace shardstep {
@@ -48,25 +49,31 @@ void check_health(const Ranks& ranks) {
 Report::Outcome::Outcome(std::shared_ptr<const std::vector<std::string>> names, Source source)
     : names_(std::move(names)), source_(std::move(source)) {}
 
-const Decision& Report::Outcome::decision() {
+void Report::Outcome::fetch() {
+  if (!source_) return;
+  source_->done->wait();
+  check_health(source_->ranks);
+  if (!source_->decision->made)
+    throw ValueError("the report is of a step in a CUDA graph that has not been replayed yet");
+  decision_ = *source_->decision;
+  findings_.assign(source_->findings, source_->findings + names_->size());
+  if (!source_->replayed) source_.reset();
+}
+
+Decision Report::Outcome::decision() {
   const std::scoped_lock lock(mutex_);
-  if (source_) {
-    source_->done->wait();
-    check_health(source_->ranks);
-    decision_ = *source_->decision;
-    findings_.assign(source_->findings, source_->findings + names_->size());
-    source_.reset();
-  }
+  fetch();
   return decision_;
 }
 
-const std::vector<Finding>& Report::Outcome::findings() {
-  decision();
+std::vector<Finding> Report::Outcome::findings() {
+  const std::scoped_lock lock(mutex_);
+  fetch();
   return findings_;
 }
 
 std::vector<std::string> Report::Outcome::offenders() {
-  const std::vector<Finding>& all = findings();
+  const std::vector<Finding> all = findings();
   std::vector<std::string> names;
   for (std::size_t i = 0; i < all.size(); ++i) {
     if (all[i].offends) names.push_back((*names_)[i]);
@@ -75,13 +82,15 @@ std::vector<std::string> Report::Outcome::offenders() {
 }
 
 std::optional<std::string> Report::Outcome::complaint() {
-  const Reason reason = decision().reason;
+  const Decision made = decision();
+  if (made.routine) return std::nullopt;
+  const Reason reason = made.reason;
   if (reason == Reason::kMismatch) {
     return "the ranks differ in their window's count, which without ZeRO is to be the total over "
-           "all "
-           "ranks, or in which whole weights have a gradient";
+           "all ranks, or in which whole weights have a gradient";
   }
   if (reason == Reason::kNonFinite) {
+    if (is_finite(made.norm)) return "a learning rate on the device is negative or not finite";
     return "non-finite values in the gradient of " + list_some(offenders());
   }
   if (reason == Reason::kOverflow) {
@@ -96,9 +105,10 @@ void Report::wait() const { outcome_->decision(); }
 Reason Report::reason() const { return outcome_->decision().reason; }
 
 std::optional<double> Report::grad_norm() const {
-  if (skipped() && reason() != Reason::kNonFinite && reason() != Reason::kOverflow)
-    return std::nullopt;
-  return infinite_if_nan(outcome_->decision().norm);
+  const Decision decision = outcome_->decision();
+  if (decision.reason == Reason::kNonFinite) return std::numeric_limits<double>::infinity();
+  if (decision.reason != Reason::kNone && decision.reason != Reason::kOverflow) return std::nullopt;
+  return decision.norm;
 }
 
 double Report::clip() const { return skipped() ? 1.0 : outcome_->decision().clip; }
@@ -106,7 +116,7 @@ double Report::clip() const { return skipped() ? 1.0 : outcome_->decision().clip
 std::vector<std::string> Report::nonfinite_names() const { return outcome_->offenders(); }
 
 std::vector<std::pair<std::string, double>> Report::grad_norms() const {
-  const std::vector<Finding>& findings = outcome_->findings();
+  const std::vector<Finding> findings = outcome_->findings();
   std::vector<std::pair<std::string, double>> norms;
   norms.reserve(findings.size());
   for (std::size_t i = 0; i < findings.size(); ++i) {

@@ -23,20 +23,24 @@ class Report::Outcome {
     const Decision* decision;
     const Finding* findings;
     std::shared_ptr<Event> done;
-    Ranks ranks;  // If one of its communicators has failed, the decision means nothing.
+    Ranks ranks;            // If one of its communicators has failed, the decision means nothing.
+    bool replayed = false;  // A graph writes it again and again, and it is never copied for good.
   };
 
   Outcome(std::shared_ptr<const std::vector<std::string>> names, Source source);
 
   const std::vector<std::string>& names() const { return *names_; }
   // These wait for the step.
-  const Decision& decision();
-  const std::vector<Finding>& findings();
+  Decision decision();
+  std::vector<Finding> findings();
   std::vector<std::string> offenders();
   // What went wrong and in which tensors, if the gradients' values caused a skip.
   std::optional<std::string> complaint();
 
  private:
+  // With the mutex held.
+  void fetch();
+
   std::shared_ptr<const std::vector<std::string>> names_;
   std::mutex mutex_;
   std::optional<Source> source_;

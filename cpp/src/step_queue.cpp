@@ -42,6 +42,14 @@ std::shared_ptr<Report::Outcome> StepQueue::submit(bool warn_if_bad, const Ranks
   return outcome;
 }
 
+std::shared_ptr<Report::Outcome> StepQueue::hand_to_graph(std::shared_ptr<Event> done) {
+  const Slot& slot = slots_.at(next_);
+  *slot.decision = {};
+  return std::make_shared<Report::Outcome>(
+      names_,
+      Report::Outcome::Source{memory_, slot.decision, slot.findings, std::move(done), {}, true});
+}
+
 void StepQueue::abandon(Stream stream) {
   const Slot& slot = slots_.at(next_);
   slot.done->record(stream);

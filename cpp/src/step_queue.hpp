@@ -31,6 +31,8 @@ class StepQueue {
   const Slot& acquire();
   // Marks the end of the step that used that slot.
   std::shared_ptr<Report::Outcome> submit(bool warn_if_bad, const Ranks& ranks, Stream stream);
+  // For a step that went into a graph, whose replays each use that slot and then record `done`.
+  std::shared_ptr<Report::Outcome> hand_to_graph(std::shared_ptr<Event> done);
   // Gives up the acquired slot, whose staging memory the stream may still read.
   void abandon(Stream stream);
 

@@ -31,7 +31,7 @@ class Sums {
 
   // The open window, if micro_batches is not zero.
   std::int64_t micro_batches = 0;
-  double loss_scale = 1;
+  std::optional<double> loss_scale;  // As fixed_scale gives it.
 
  private:
   Device device_;

@@ -7,4 +7,4 @@ target_include_directories(_core SYSTEM PRIVATE ${DLPACK_INCLUDE_DIR})
 target_link_libraries(_core PRIVATE shardstep)
 # Keeps the static CUDA runtime apart from the one that torch or CuPy has loaded.
 target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL)
-install(TARGETS _core LIBRARY DESTINATION shardstep)
+install(TARGETS _core LIBRARY DESTINATION shardstep COMPONENT python)

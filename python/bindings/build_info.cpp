@@ -7,7 +7,9 @@ using py::literals::operator""_a;
 
 std::string find_library(const std::string& name) {
   const py::gil_scoped_acquire gil;
-  return py::module_::import("shardstep._libraries").attr("find")(name).cast<std::string>();
+  return py::module_::import("shardstep._libraries")
+      .attr("find")(name, cuda_major_version())
+      .cast<std::string>();
 }
 
 py::dict describe_build() {
@@ -29,7 +31,8 @@ py::dict describe_build() {
       "version"_a = info.version, "cuda"_a = cuda, "cuda_version"_a = text_if(cuda, version),
       "cuda_architectures"_a = text_if(cuda, info.cuda_architectures), "devices"_a = devices,
       "device_problem"_a = text_if(info.gpus.empty(), info.gpu_problem),
-      "cpu_threads"_a = info.cpu_threads, "libraries"_a = info.libraries);
+      "cpu_threads"_a = info.cpu_threads, "libraries"_a = info.libraries,
+      "library_problems"_a = info.library_problems);
 }
 
 }  // namespace

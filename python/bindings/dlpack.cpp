@@ -129,7 +129,7 @@ Stream Importer::stream() const {
 }
 
 py::object Importer::in_use(Device device, Stream stream) const {
-  if (streams_.orders_reuse()) return py::none();
+  if (streams_.orders_reuse() || is_capturing(device, stream)) return py::none();
   return py::make_tuple(
       py::cpp_function(stream_waiter(device, stream), py::call_guard<py::gil_scoped_release>()),
       temporaries_);

@@ -43,7 +43,8 @@ class Importer {
   StreamChoice& streams() { return streams_; }
   // The stream to work on, behind whatever makes the tensors.
   Stream stream() const;
-  // After work on `device` that was not waited for. None if the given objects may be freed at once.
+  // After work on `device` that was not waited for. None if the given objects may be freed at once,
+  // or went into a graph, whose user keeps them.
   // Otherwise a call that waits for the work, and a list that must live until then, as they must.
   py::object in_use(Device device, Stream stream) const;
   Producer last_producer() const { return producer_; }

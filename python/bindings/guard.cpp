@@ -25,6 +25,9 @@ GradientStats measure(const std::vector<std::pair<std::string, py::object>>& gra
                       const py::object& loss_scale, const py::object& stream) {
   const GuardOptions guard =
       Options("gradient_stats", py::dict("loss_scale"_a = loss_scale)).guard();
+  if (guard.dynamic_scale)
+    throw TypeError(
+        "gradient_stats: loss_scale is 'dynamic', expected a number, such as an optimizer's");
   Importer importer("gradient_stats", stream);
   NamedGradients views;
   for (const auto& [name, gradient] : gradients) {

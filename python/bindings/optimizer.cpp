@@ -1,6 +1,7 @@
 // The handle under both shardstep.Optimizer and the torch adapter.
 #include <algorithm>
 #include <atomic>
+#include <deque>
 #include <set>
 
 #include "dlpack.hpp"
@@ -21,11 +22,19 @@ using ParameterSpec =
     std::tuple<std::string, py::object, std::map<std::string, py::object>, PartSpec, IntervalSpec>;
 using RanksSpec = std::tuple<std::optional<Communicator>, bool, std::optional<Communicator>>;
 using GroupSpec = std::pair<RuleSpec, std::vector<ParameterSpec>>;
-// The skip counts, the window's count and micro-batches, and the names that are pending.
-using ProgressSpec = std::tuple<Pair, std::optional<Pair>, std::vector<std::string>>;
+using ScaleSpec = std::pair<float, std::int32_t>;
+// The skip counts, the window's count and micro-batches, the names that are pending, and the
+// dynamic scale with its good steps.
+using ProgressSpec = std::tuple<Pair, std::optional<Pair>, std::vector<std::string>, ScaleSpec>;
 
 Rule rule_from(const char* call, const RuleSpec& spec, std::size_t group) {
   return Options(call, spec.second, static_cast<std::int64_t>(group)).rule(spec.first);
+}
+
+RuleSpec without_rate(const RuleSpec& spec) {
+  py::dict options = spec.second.attr("copy")();
+  options["lr"] = 0;
+  return {spec.first, options};
 }
 
 std::optional<Pair> pair_of(const std::optional<Window>& window) {
@@ -142,8 +151,12 @@ class OptimizerHandle {
 
   ProgressSpec progress() {
     const Turn turn(busy_);
-    const auto [skips, window, pending] = without_gil([&] { return optimizer_->progress(); });
-    return {{skips.total, skips.bad_in_a_row}, pair_of(window), pending};
+    const auto [skips, window, pending, scale] =
+        without_gil([&] { return optimizer_->progress(); });
+    return {{skips.total, skips.bad_in_a_row},
+            pair_of(window),
+            pending,
+            {scale.scale, scale.good_steps}};
   }
 
   TensorHandle pending(const std::string& name) {
@@ -160,8 +173,10 @@ class OptimizerHandle {
     rules.reserve(specs.size());
     for (const RuleSpec& rule : specs) rules.push_back(rule_from("load", rule, rules.size()));
     const GuardOptions options = Options("load", guard).guard();
-    const auto& [skips, window, pending] = spec;
-    Progress progress{.skips = {skips.first, skips.second}, .pending = pending};
+    const auto& [skips, window, pending, scale] = spec;
+    Progress progress{.skips = {skips.first, skips.second},
+                      .pending = pending,
+                      .scale = {scale.first, scale.second}};
     if (window) progress.window = {window->first, window->second};
     const Stream on = importer.stream();
     without_gil([&] { optimizer_->resume(std::move(rules), options, progress, on); });
@@ -201,6 +216,29 @@ class OptimizerHandle {
   void set_skip_counts(std::int64_t total, std::int64_t bad_in_a_row) {
     const Turn turn(busy_);
     without_gil([&] { optimizer_->set_skip_counts({total, bad_in_a_row}); });
+  }
+
+  ScaleSpec dynamic_scale() {
+    const Turn turn(busy_);
+    const DynamicScale found = without_gil([&] { return optimizer_->dynamic_scale(); });
+    return {found.scale, found.good_steps};
+  }
+
+  // Without one it starts afresh.
+  void set_dynamic_scale(const std::optional<ScaleSpec>& spec) {
+    const Turn turn(busy_);
+    Importer importer("loss_scale", py::none());
+    importer.streams().consult(producer_, device());
+    const Stream on = importer.stream();
+    without_gil([&] {
+      optimizer_->set_dynamic_scale(spec ? DynamicScale{spec->first, spec->second} : DynamicScale{},
+                                    on);
+    });
+  }
+
+  TensorHandle dynamic_scale_view() {
+    const Turn turn(busy_);
+    return {optimizer_->dynamic_scale_view(), producer_};
   }
 
   std::vector<std::string> take_warnings() {
@@ -255,9 +293,29 @@ class OptimizerHandle {
     importer.streams().consult(producer_, device());
     if (weights && !follow(*weights, importer)) return false;
     optimizer_->guard() = Options(importer.call(), guard).guard();
-    for (std::size_t group = 0; group < rules.size(); ++group)
-      optimizer_->rule(group) = rule_from(importer.call(), rules[group], group);
+    rates_.clear();
+    for (std::size_t group = 0; group < rules.size(); ++group) {
+      const std::optional<TensorView> rate = rate_for_graph(rules[group].second, importer);
+      if (rate) {
+        rates_.resize(rules.size());
+        rates_[group] = rate;
+      }
+      optimizer_->rule(group) =
+          rule_from(importer.call(), rate ? without_rate(rules[group]) : rules[group], group);
+    }
     return true;
+  }
+
+  // A rate on the GPU cannot be read during a capture, so each replay is to read it.
+  std::optional<TensorView> rate_for_graph(const py::dict& options, Importer& importer) {
+    const py::handle rate = PyDict_GetItemString(options.ptr(), "lr");
+    if (!rate || PyFloat_Check(rate.ptr()) || !py::hasattr(rate, "__dlpack__") ||
+        !is_capturing(device(), importer.streams().chosen())) {
+      return std::nullopt;
+    }
+    const Tensor tensor = importer.own(rate, {"lr"}, Use::kRead).tensor;
+    if (!tensor.device().is_cuda()) return std::nullopt;
+    return rates_in_graphs_.emplace_back(tensor).view();
   }
 
   void borrow(const py::list& gradients, Importer& importer, Use use) {
@@ -272,6 +330,7 @@ class OptimizerHandle {
 
   void launch(Importer& importer, StepOptions options) {
     options.stream = importer.stream();
+    options.rates = rates_;
     without_gil([&] { optimizer_->step(views_, options); });
     in_use_ = importer.in_use(device(), options.stream);
   }
@@ -324,6 +383,8 @@ class OptimizerHandle {
   std::vector<Parameter> listed_;
   Producer producer_;
   std::vector<std::optional<TensorView>> views_;
+  std::vector<std::optional<TensorView>> rates_;
+  std::deque<Tensor> rates_in_graphs_;
   std::vector<std::string> warnings_;
   py::object in_use_ = py::none();
   std::unique_ptr<Optimizer> optimizer_;
@@ -358,6 +419,9 @@ void bind_optimizer(py::module_& module) {
       .def("state", &OptimizerHandle::state, "name"_a)
       .def("skip_counts", &OptimizerHandle::skip_counts)
       .def("set_skip_counts", &OptimizerHandle::set_skip_counts, "total"_a, "bad_in_a_row"_a)
+      .def("dynamic_scale", &OptimizerHandle::dynamic_scale)
+      .def("set_dynamic_scale", &OptimizerHandle::set_dynamic_scale, "scale"_a)
+      .def("dynamic_scale_view", &OptimizerHandle::dynamic_scale_view)
       .def("take_warnings", &OptimizerHandle::take_warnings);
 }
 

@@ -90,7 +90,13 @@ GuardOptions Options::guard() const {
     guard.max_grad_norm = number("max_grad_norm", limit);
   }
   guard.nonfinite = NonFinite{choice("nonfinite", {"skip", "error"})};
-  read("loss_scale", guard.loss_scale);
+  if (const py::handle scale = find("loss_scale"); scale && py::isinstance<py::str>(scale)) {
+    guard.dynamic_scale = scale.equal(py::str("dynamic"));
+    if (!guard.dynamic_scale)
+      throw TypeError(complaint("loss_scale", scale, "a number or 'dynamic'"));
+  } else {
+    read("loss_scale", guard.loss_scale);
+  }
   return guard;
 }
 

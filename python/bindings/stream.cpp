@@ -52,7 +52,7 @@ void StreamChoice::consult(Producer producer, Device device) {
 }
 
 Stream StreamChoice::offer(Device device) {
-  const Stream stream = chosen_.value_or(Stream{});
+  const Stream stream = chosen();
   const bool listed = std::ranges::any_of(sources_, [&](const Source& source) {
     return !source.producer.known() && source.stream == stream;
   });
@@ -61,7 +61,7 @@ Stream StreamChoice::offer(Device device) {
 }
 
 Stream StreamChoice::settle() const {
-  const Stream stream = chosen_.value_or(Stream{});
+  const Stream stream = chosen();
   for (const Source& source : sources_) {
     if (source.stream != stream) order_streams(source.device, source.stream, stream);
   }

@@ -32,6 +32,8 @@ class StreamChoice {
   // The stream that a tensor is now to be made ready on.
   Stream offer(Device device);
 
+  // The choice so far.
+  Stream chosen() const { return chosen_.value_or(Stream{}); }
   // The choice, now ordered behind every other stream consulted or offered.
   Stream settle() const;
   // Whether memory that is freed right after the call is reused only behind its work.

@@ -34,7 +34,7 @@ def _info(_: argparse.Namespace) -> None:
     if not info["devices"]:
         print(f"no GPU: {info['device_problem']}")
     for name, path in info["libraries"].items():
-        print(f"{name}: {path or 'not found'}")
+        print(f"{name}: {path or 'not found: ' + info['library_problems'][name]}")
 
 
 @contextlib.contextmanager

@@ -1,10 +1,20 @@
 """The guard's options and counters, as both optimizers show them."""
 
-from typing import Any
+from typing import Any, cast
 
 from . import _aftercare, _core
-from ._types import NonFinite
+from ._types import LossScale, NonFinite
 from ._window import Window
+
+
+def is_dynamic(scale: object) -> bool:
+    return isinstance(scale, str) and scale == "dynamic"
+
+
+def fits_dynamic_scale(scale: object, good_steps: object) -> bool:
+    """Whether these saved values are ones that the guard can have reached."""
+    counted = type(good_steps) is int and 0 <= good_steps < 2000
+    return counted and isinstance(scale, int | float) and 1 <= scale <= 2**126
 
 
 class Guarded:
@@ -14,20 +24,25 @@ class Guarded:
 
     max_grad_norm: float | None
     nonfinite: NonFinite
-    _loss_scale: float
+    _loss_scale: LossScale
 
     @property
     def loss_scale(self) -> float:
-        """What gradients are divided by. It cannot change while a window is open."""
-        return self._loss_scale
+        """What gradients are divided by. It cannot change while a window is open.
+
+        After it is set to "dynamic" it reads as the present scale, and waits for the last step.
+        """
+        return self._scaler()[0]
 
     @loss_scale.setter
-    def loss_scale(self, value: float) -> None:
+    def loss_scale(self, value: LossScale) -> None:
         if self._handle().window_open() and value != self._loss_scale:
             raise _core.BadValueError(
-                f"loss_scale is fixed at {self._loss_scale} while a window is open"
+                f"loss_scale is fixed at {self._loss_scale!r} while a window is open"
             )
-        self._loss_scale = value  # type: ignore[misc]  # The slot is the subclass's.
+        if is_dynamic(value) and not is_dynamic(self._loss_scale):
+            self._handle().set_dynamic_scale(None)
+        self._take_guard({"loss_scale": value})
 
     @property
     def window(self) -> Window | None:
@@ -43,6 +58,16 @@ class Guarded:
     def _handle(self) -> _core.Optimizer:
         raise NotImplementedError
 
+    def _scaler(self) -> tuple[float, int | None]:
+        """Return the scale and, if it is dynamic, the good steps since it last changed."""
+        scale = self._loss_scale
+        return self._handle().dynamic_scale() if is_dynamic(scale) else (cast(float, scale), None)
+
+    def _take_scaler(self, scale: float, good_steps: int | None) -> None:
+        if good_steps is not None:
+            self._handle().set_dynamic_scale((scale, good_steps))
+        self._take_guard({"loss_scale": scale if good_steps is None else "dynamic"})
+
     def _take_guard(self, guard: dict[str, Any]) -> None:
         for key, value in guard.items():
             setattr(self, "_loss_scale" if key == "loss_scale" else key, value)
@@ -51,5 +76,5 @@ class Guarded:
         return {
             "max_grad_norm": self.max_grad_norm,
             "nonfinite": self.nonfinite,
-            "loss_scale": self.loss_scale,
+            "loss_scale": self._loss_scale,
         }

@@ -4,9 +4,18 @@ from importlib.util import find_spec
 from pathlib import Path
 
 
-def find(name: str) -> str:
+def find(name: str, cuda_major: int) -> str:
     """Return a path to open, or "" to leave the search to the dynamic loader."""
-    return _openblas() if name == "openblas" else _nvidia(name)
+    if name == "openblas":
+        return _openblas()
+    # pathfinder would settle for another version's cuBLAS, such as the one that torch has loaded.
+    return (name == "cublasLt" and _in_wheels(f"libcublasLt.so.{cuda_major}")) or _nvidia(name)
+
+
+def _in_wheels(file: str) -> str:
+    spec = find_spec("nvidia")
+    folders = (spec.submodule_search_locations if spec else None) or ()
+    return next((str(path) for each in folders for path in Path(each).glob(f"*/lib/{file}")), "")
 
 
 def _openblas() -> str:

@@ -9,15 +9,12 @@ from typing import Any
 from . import _aftercare, _core
 from ._adamw import AdamW
 from ._arguments import named
-from ._checkpoint.load import load
-from ._checkpoint.save import save
 from ._checkpoint.team import Team
 from ._communicator import Communicator, core_of, refusing
 from ._guarded import Guarded
 from ._muon import Muon
 from ._shard import Shard, part_of
-from ._subject import CoreSubject
-from ._types import NonFinite, PathLike, StreamLike, TensorLike
+from ._types import LossScale, NonFinite, PathLike, StreamLike, TensorLike
 from ._window import count_of
 
 
@@ -102,7 +99,7 @@ class Optimizer(Guarded):
         groups: Iterable[Group],
         max_grad_norm: float | None = None,
         nonfinite: NonFinite = "skip",
-        loss_scale: float = 1.0,
+        loss_scale: LossScale = 1.0,
         comm: Communicator | None = None,
         zero: bool = False,
         *,
@@ -178,6 +175,10 @@ class Optimizer(Guarded):
 
         Collective. Whatever happens, the directory holds the old checkpoint or the new one.
         """
+        # Imported here, as they bring in NumPy and its BLAS.
+        from ._checkpoint.save import save
+        from ._subject import CoreSubject
+
         save(CoreSubject("save", self, stream), Team("save", [self._comm]), path, extra)
 
     def load(self, path: PathLike, *, stream: StreamLike = None) -> Any:
@@ -185,6 +186,9 @@ class Optimizer(Guarded):
 
         Collective. A checkpoint that is damaged or does not fit raises, and changes nothing.
         """
+        from ._checkpoint.load import load
+        from ._subject import CoreSubject
+
         return load(CoreSubject("load", self, stream), Team("load", [self._comm]), path)
 
     def _in_order(

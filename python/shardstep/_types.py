@@ -21,6 +21,7 @@ class HasStream(Protocol):
 
 StreamLike: TypeAlias = int | HasStream | None
 NonFinite: TypeAlias = Literal["skip", "error"]
+LossScale: TypeAlias = float | Literal["dynamic"]
 Coefficients: TypeAlias = Sequence[float] | Sequence[Sequence[float]] | Literal["polar_express"]
 AdjustLr: TypeAlias = Literal["original", "match_rms_adamw", "spectral_unclamped"] | None
 Matrices: TypeAlias = Literal["flatten", "batch"] | None

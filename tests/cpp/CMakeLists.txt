@@ -18,3 +18,7 @@ endif()
 set_target_properties(shardstep_tests PROPERTIES BUILD_RPATH "${folders}")
 
 gtest_discover_tests(shardstep_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES PROPERTIES TIMEOUT 120)
+
+add_test(NAME TheInstalledPackageTakesAGuardedStep COMMAND ${CMAKE_COMMAND}
+  -DSOURCE=${PROJECT_SOURCE_DIR} -DBUILD=${PROJECT_BINARY_DIR} -DCOMPILER=${CMAKE_CXX_COMPILER}
+  "-DFLAGS=${CMAKE_CXX_FLAGS}" -DTOOLKIT=${CUDAToolkit_BIN_DIR}/.. -P ${CMAKE_CURRENT_SOURCE_DIR}/installed.cmake)

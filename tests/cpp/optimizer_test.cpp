@@ -87,5 +87,27 @@ TEST_P(OptimizerTest, MeasuringAndOrthogonalisingNeedNoOptimizer) {
   EXPECT_NEAR(read(orthogonalize(x.view()))[1], -0.8 * 0.696436, 0.02);
 }
 
+TEST_P(OptimizerTest, ARateMayLieOnTheDevice) {
+  const Tensor weight = make({1}, {1});
+  const Tensor gradient = make({1}, {1});
+  const Tensor rate = make({0.5}, {1});
+  Optimizer optimizer({{.parameters = {{"w", weight}}, .rule = AdamW{.weight_decay = 0.5}}});
+  std::vector<std::optional<TensorView>> rates{rate.view()};
+  EXPECT_FALSE(optimizer.step({{"w", gradient.view()}}, {.rates = rates}).skipped());
+  EXPECT_NEAR(read(weight)[0], 0.25, 1e-6);
+
+  std::string warning;
+  optimizer.on_warning([&](const std::string& message) { warning = message; });
+  rate.copy_from(make({-1}, {1}));
+  EXPECT_EQ(optimizer.step({{"w", gradient.view()}}, {.rates = rates}).reason(),
+            Reason::kNonFinite);
+  EXPECT_EQ(optimizer.skip_counts().total, 1);
+  EXPECT_NE(warning.find("learning rate"), std::string::npos);
+  EXPECT_NEAR(read(weight)[0], 0.25, 1e-6);
+
+  rates.emplace_back();
+  EXPECT_THROW(optimizer.step({{"w", gradient.view()}}, {.rates = rates}), ValueError);
+}
+
 }  // namespace
 }  // namespace shardstep

@@ -97,7 +97,7 @@ class Run:
                 assert not array.flatten()[stop - start :].any(), "padding stays zero"
                 found[name, key] = start * array.itemsize, bits(array.flatten()[: stop - start])
         rules = [repr(group.rule) for group in opt.groups]
-        counters = opt.window, opt.skipped_steps, opt.loss_scale, opt.max_grad_norm, opt.nonfinite
+        counters = opt.window, opt.skipped_steps, opt._scaler(), opt.max_grad_norm, opt.nonfinite
         return found, pending, (rules, counters)
 
 

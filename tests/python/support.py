@@ -50,6 +50,11 @@ def relative_error(actual, expected):
     return float((actual.detach().double() - expected).norm() / expected.norm())
 
 
+def delay():
+    """Keeps the current stream busy for a tenth of a second."""
+    torch.cuda._sleep(200_000_000)
+
+
 def run_python(*arguments, env=None):
     done = subprocess.run(
         [sys.executable, *arguments], capture_output=True, text=True, env=env, timeout=240

@@ -268,5 +268,5 @@ def test_format_1_still_opens(device):
     extra = run.opt.load(FORMAT_1)
     arrays, (_, counters) = everything(run)
     assert arrays == extra["arrays"]
-    assert counters == (ss.Window(18, 2), 1, 4.0, 0.5, "skip")
+    assert counters == (ss.Window(18, 2), 1, (4.0, None), 0.5, "skip")
     assert (run.opt.groups[0].rule.lr, np.asarray(extra["tensor"]).tolist()) == (0.1, [0, 1, 2])

@@ -6,7 +6,7 @@ import torch
 
 import shardstep as ss
 import shardstep.torch as sst
-from support import assert_close, plain_adamw, state
+from support import assert_close, delay, plain_adamw, state
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("cuda")]
 
@@ -18,10 +18,6 @@ def side(cuda):
     groups = [ss.Group({"w": matrix}, ss.Muon()), ss.Group({"b": vector}, ss.AdamW())]
     ss.Optimizer(groups).step({"w": matrix.clone(), "b": vector.clone().fill_(1)})
     return torch.cuda.Stream()
-
-
-def delay():
-    torch.cuda._sleep(200_000_000)
 
 
 @pytest.mark.parametrize("how", ["current", "object", "handle", "wrapped", "default given"])
@@ -112,12 +108,16 @@ def test_a_reversed_cupy_array():
     assert_close(weight.get(), [0.1, -0.1, -0.1])
 
 
-def test_capture_is_refused_and_the_optimizer_lives_on():
-    weight, gradient = torch.ones(4), torch.ones(4)
+def test_a_cupy_view_of_the_state_follows_a_step_on_another_stream(side):
+    cupy = pytest.importorskip("cupy")
+    weight, gradient, seen = (cupy.asarray(np.ones(1000, np.float32)) for _ in range(3))
     opt = plain_adamw({"w": weight})
-    with torch.cuda.graph(torch.cuda.CUDAGraph()):
-        gradient.mul_(1)
-        with pytest.raises(ValueError, match="CUDA graph"):
-            opt.step({"w": gradient})
-    opt.step({"w": gradient})
-    assert_close(weight, 0.9)
+    with torch.cuda.stream(side):
+        delay()
+    opt.step({"w": gradient}, stream=side)
+    with cupy.cuda.Stream(non_blocking=True) as other:
+        view = cupy.from_dlpack(opt.state("w")["exp_avg"])
+        seen.data.copy_from_async(view.data, view.nbytes, other)
+        assert not side.query()
+        assert_close(seen.get(), 0.1)
+    assert view.data.ptr == state(opt, "w")["exp_avg"].data_ptr()

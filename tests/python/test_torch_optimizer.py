@@ -102,15 +102,6 @@ def test_a_closure_runs_with_autograd_and_its_loss_comes_back(device):
     assert (opt.report.reason, opt.skipped_steps) == ("requested", 1)
 
 
-def test_grad_scaler_works_by_its_ordinary_path(device):
-    weight = parameter(1)
-    opt, scaler = plain([weight]), torch.amp.GradScaler(device)
-    opt.zero_grad()
-    scaler.scale(3 * weight.sum()).backward()
-    scaler.step(opt)
-    assert opt.report.grad_norm == 3
-
-
 def test_a_tensor_learning_rate_is_followed(device):
     weight, lr = parameter(1), torch.tensor(0.5)
     opt = sst.AdamW([weight], lr=lr, weight_decay=0)

@@ -34,6 +34,9 @@ struct Stream {
 // Makes later work on `second` wait for what is now queued on `first`. The host does not wait.
 void order_streams(Device device, Stream first, Stream second);
 
+// Whether work on `stream` now goes into a CUDA graph.
+bool is_capturing(Device device, Stream stream);
+
 // A call that waits for what is now queued on `stream`. Any thread may make it later.
 std::function<void()> stream_waiter(Device device, Stream stream);
 

@@ -17,7 +17,15 @@ enum class NonFinite : std::uint8_t { kSkip, kError };
 struct GuardOptions {
   std::optional<double> max_grad_norm{};
   NonFinite nonfinite = NonFinite::kSkip;
-  double loss_scale = 1.0;  // Gradients are divided by it.
+  double loss_scale = 1.0;     // Gradients are divided by it.
+  bool dynamic_scale = false;  // They are divided by the DynamicScale instead.
+};
+
+// It halves on a non-finite step, though not below 1, and doubles after 2000 good steps in a row.
+// Above 1 such a step is routine: it is skipped and counted, but neither warns nor throws.
+struct DynamicScale {
+  float scale = 65536;  // From 1 to 2^126.
+  std::int32_t good_steps = 0;
 };
 
 // Why a step was skipped. The first that holds is given.
@@ -34,12 +42,13 @@ std::string to_string(Reason reason);
 
 struct SkipCounts {
   std::int64_t total = 0;
-  std::int64_t bad_in_a_row =
-      0;  // kMismatch, kNonFinite and kOverflow steps since the last one applied.
+  // kMismatch, kNonFinite and kOverflow steps since the last one applied, but for routine ones.
+  std::int64_t bad_in_a_row = 0;
 };
 
 // What one step did. Reading waits for that step alone. A report stays right after later steps and
-// after its optimizer is gone, and any thread may read it.
+// after its optimizer is gone, and any thread may read it. That of a step which was captured in a
+// CUDA graph shows the latest replay, and throws before the first.
 class Report {
  public:
   class Outcome;

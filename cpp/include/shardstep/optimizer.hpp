@@ -74,6 +74,7 @@ struct Progress {
   std::optional<Window> window{};
   // The parameters for which this rank has added a gradient to the window.
   std::vector<std::string> pending{};
+  DynamicScale scale{};
 };
 
 struct StepOptions {
@@ -82,6 +83,10 @@ struct StepOptions {
   // Called while the device measures the gradients, so that the caller's own checks cost no time.
   // It may throw, which calls the step off with nothing written. It must not use the optimizer.
   std::function<void()> confirm{};
+  // Empty, or for each group: one float32 or float64 element on the weights' device, which is read
+  // in place of the rule's lr when the step runs. A rate that would be refused skips the step as
+  // kNonFinite.
+  std::span<const std::optional<TensorView>> rates{};
 };
 
 // One gradient or none for each parameter, in the order that the groups list them.
@@ -100,6 +105,9 @@ class Optimizer {
   // Checks every option and gradient, queues the step on the stream behind the previous one, and
   // returns. It waits only under NonFinite::kError, or when eight steps are already queued.
   // Gradients are only read, and their memory must stay valid in stream order.
+  //
+  // A stream that is being captured gets a step with these addresses and options, which may be
+  // replayed while the optimizer lives. That needs no communicator, no open window and kSkip.
   Report step(Gradients gradients, const StepOptions& options = {});
   Report step(const NamedGradients& gradients, const StepOptions& options = {});
   // Adds gradients to the window's float32 sums. The next step, which then takes no gradients,
@@ -128,9 +136,13 @@ class Optimizer {
   // The elements that this rank keeps state for.
   std::pair<std::int64_t, std::int64_t> interval(const std::string& name) const;
 
-  // Both wait for the last step.
+  // These four wait for the last step.
   SkipCounts skip_counts();
   void set_skip_counts(const SkipCounts& counts, Stream stream = {});
+  DynamicScale dynamic_scale();
+  void set_dynamic_scale(const DynamicScale& scale, Stream stream = {});
+  // A live float32 scalar with the dynamic scale, to multiply the loss by. It does not wait.
+  Tensor dynamic_scale_view() const;
 
   // To save a run: refresh, check_options, then copy the weights, `state`, `progress` and
   // `pending`. To go on with it, on any ranks: resume, then write those tensors.
@@ -159,12 +171,13 @@ class Optimizer {
   std::unique_ptr<Engine> successor(std::string_view call, std::vector<Group> groups,
                                     Stream stream) const;
   void refit(std::string_view call, Stream stream);
-  void adopt(std::unique_ptr<Engine> engine, Stream stream);
+  void adopt(std::unique_ptr<Engine> engine);
   void deliver_warnings();
 
   GuardOptions guard_;
   std::vector<Rule> rules_;
   std::unique_ptr<Engine> engine_;
+  std::vector<std::unique_ptr<Engine>> in_graphs_;  // Earlier ones, which may still be replayed.
   std::optional<Report> last_report_;
   std::vector<std::string> warnings_;
   std::function<void(const std::string&)> warn_;

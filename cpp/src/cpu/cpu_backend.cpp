@@ -7,6 +7,7 @@
 #include <cstring>
 
 #include "cpu/threads.hpp"
+#include "library.hpp"
 #include "shardstep/error.hpp"
 #include "text.hpp"
 
@@ -18,6 +19,7 @@ constexpr std::int64_t kHugePage = 2 << 20;
 class PassedEvent final : public Event {
  public:
   void record(Stream /*stream*/) override {}
+  void record_in_replays(Stream /*stream*/) override {}
   void order_before(Stream /*stream*/) override {}
   bool passed() override { return true; }
   void wait() override {}
@@ -58,7 +60,7 @@ Backend& backend() {
 
 void describe(BuildInfo& info) {
   info.cpu_threads = thread_count();
-  info.libraries["openblas"] = blas_path();
+  describe_library(info, "openblas", blas_path);
 }
 
 }  // namespace shardstep::cpu

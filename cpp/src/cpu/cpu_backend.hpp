@@ -43,6 +43,6 @@ class CpuBackend final : public Backend {
 };
 
 // Opens the BLAS if there is one.
-std::optional<std::string> blas_path();
+std::string blas_path();
 
 }  // namespace shardstep::cpu

@@ -119,13 +119,6 @@ std::unique_ptr<PlannedProduct> CpuBackend::plan_product(const Product& product,
   return std::make_unique<TiledProduct>(product);
 }
 
-std::optional<std::string> blas_path() {
-  try {
-    const Blas& blas = Blas::get();
-    return blas.library.path_of(blas.prefix + "cblas_sgemm");
-  } catch (const Error&) {
-    return std::nullopt;
-  }
-}
+std::string blas_path() { return Blas::get().library.path_of(Blas::get().prefix + "cblas_sgemm"); }
 
 }  // namespace shardstep::cpu

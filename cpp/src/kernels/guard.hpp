@@ -2,6 +2,7 @@
 // tensor.
 #pragma once
 
+#include <cfloat>
 #include <cmath>
 #include <cstdint>
 
@@ -16,15 +17,42 @@ namespace shardstep {
 struct RuleRow {
   Update update{};
   double lr = 0;
+  double weight_decay = 0;
+  double lr_gain = 1;  // The most that the rule multiplies lr by.
   double beta1 = 0;
   double beta2 = 0;
   bool maximize = false;
+  // Either stands in for lr.
+  const float* narrow_lr = nullptr;
+  const double* wide_lr = nullptr;
 
+  SHARDSTEP_INLINE double rate() const {
+    if (narrow_lr != nullptr) return *narrow_lr;
+    return wide_lr != nullptr ? *wide_lr : lr;
+  }
+  // The host has checked lr, but cannot see the other two.
+  SHARDSTEP_INLINE bool rate_is_sound() const {
+    if (narrow_lr == nullptr && wide_lr == nullptr) return true;
+    const double value = rate();
+    return value >= 0 && value * fmax(fmax(1.0, weight_decay), lr_gain) <= FLT_MAX;
+  }
   bool operator==(const RuleRow&) const = default;
+};
+
+inline constexpr std::int32_t kStepsToDouble = 2000;
+inline constexpr float kLargestScale = 0x1p126F;
+
+// What the guard carries from step to step.
+struct Counters {
+  DynamicScale scale{};
+  SkipCounts skips{};
 };
 
 struct alignas(16) Decision {
   Reason reason;
+  bool routine;  // A skip that the dynamic scale answers by halving.
+  bool made;     // False in memory that no step has written.
+  float unscale;
   double norm;
   double clip;  // What the limit asks for, even on a skip.
   SkipCounts counts;
@@ -41,14 +69,17 @@ struct DecideArgs {
   const View* gradients;
   const TensorRow* tensors;
   const RuleRow* rules;
-  Reason known;  // A skip that the host has already seen, or kNone.
+  std::int64_t rules_to_check;  // None, unless some rate lies on the device.
+  Reason known;                 // A skip that the host has already seen, or kNone.
   double max_norm;
   Unscale unscale;
-  Ballot
-      ballot;  // If it has data, it stands in for `magnitudes` and tells which gradients there are.
-  SkipCounts* counts;
+  // If it has data, it stands in for `magnitudes` and tells which gradients there are.
+  Ballot ballot;
+  Counters* counters;
   Update* updates;
-  Decision* decision;  // In host memory, as is `findings`.
+  // In host memory.
+  Counters* shown;
+  Decision* decision;
   Finding* findings;
 };
 
@@ -73,23 +104,42 @@ SHARDSTEP_INLINE Reason foregone(const DecideArgs& args) {
   return none || args.unscale.empty() ? Reason::kEmpty : Reason::kNone;
 }
 
+SHARDSTEP_INLINE Reason judge_values(const DecideArgs& args, const Magnitude& total, double clip) {
+  if (!is_finite(total.squares)) return Reason::kNonFinite;
+  for (std::int64_t rule = 0; rule < args.rules_to_check; ++rule) {
+    if (!args.rules[rule].rate_is_sound()) return Reason::kNonFinite;
+  }
+  return square_overflows(total.peak, clip) ? Reason::kOverflow : Reason::kNone;
+}
+
+SHARDSTEP_INLINE DynamicScale next_scale(DynamicScale now, const Decision& decision) {
+  if (decision.routine) return {fmaxf(now.scale / 2, 1.0F), 0};
+  if (decision.reason != Reason::kNone) return {now.scale, 0};
+  if (now.good_steps + 1 < kStepsToDouble) return {now.scale, now.good_steps + 1};
+  return {fminf(now.scale * 2, kLargestScale), 0};
+}
+
 SHARDSTEP_INLINE Decision decide(const DecideArgs& args, const Magnitude& total) {
-  Decision decision{foregone(args), sqrt(total.squares), 1.0, *args.counts};
+  Counters counters = *args.counters;
+  Decision decision{foregone(args),      false, true, args.unscale.value(),
+                    sqrt(total.squares), 1.0,   {}};
   if (decision.norm + 1e-6 > args.max_norm) decision.clip = args.max_norm / (decision.norm + 1e-6);
 
+  std::int64_t& bad_in_a_row = counters.skips.bad_in_a_row;
   if (decision.reason == Reason::kNone) {
-    if (!is_finite(total.squares)) {
-      decision.reason = Reason::kNonFinite;
-    } else if (square_overflows(total.peak, decision.clip)) {
-      decision.reason = Reason::kOverflow;
+    decision.reason = judge_values(args, total, decision.clip);
+    if (args.unscale.dynamic_scale != nullptr) {
+      decision.routine = !is_finite(total.squares) && counters.scale.scale > 1;
+      counters.scale = next_scale(counters.scale, decision);
     }
-    const bool bad = decision.reason != Reason::kNone;
-    decision.counts.bad_in_a_row = bad ? decision.counts.bad_in_a_row + 1 : 0;
+    if (!decision.routine) bad_in_a_row = decision.reason != Reason::kNone ? bad_in_a_row + 1 : 0;
   }
-  if (decision.reason == Reason::kMismatch) ++decision.counts.bad_in_a_row;
-  if (decision.reason != Reason::kNone) ++decision.counts.total;
+  if (decision.reason == Reason::kMismatch) ++bad_in_a_row;
+  if (decision.reason != Reason::kNone) ++counters.skips.total;
 
-  *args.counts = decision.counts;
+  decision.counts = counters.skips;
+  *args.counters = counters;
+  *args.shown = counters;
   *args.decision = decision;
   return decision;
 }
@@ -110,8 +160,9 @@ SHARDSTEP_INLINE void settle(const DecideArgs& args, const Decision& decision,
                                                    : args.gradients[tensor].data != nullptr;
   update.active = decision.reason == Reason::kNone && present;
   update.clip = Factor::of(decision.clip);
-  update.unscale = args.unscale.value() * (rule.maximize ? -1.0F : 1.0F);
-  double rate = rule.lr;
+  update.unscale = decision.unscale * (rule.maximize ? -1.0F : 1.0F);
+  double rate = rule.rate();
+  update.decay = static_cast<float>(1 - rate * rule.weight_decay);
   if (update.active && row.step != nullptr) {
     const auto step = static_cast<double>(++*row.step);
     rate /= 1 - pow(rule.beta1, step);

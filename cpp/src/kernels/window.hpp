@@ -31,11 +31,13 @@ SHARDSTEP_INLINE void count_in(const CountArgs& args) {
 struct Unscale {
   float factor = 1;
   const std::int64_t* count = nullptr;
+  const float* dynamic_scale = nullptr;
 
   SHARDSTEP_INLINE bool empty() const { return count != nullptr && *count <= 0; }
   SHARDSTEP_INLINE float value() const {
-    if (count == nullptr || *count <= 0) return factor;
-    return static_cast<float>(factor / static_cast<double>(*count));
+    const float unscale = dynamic_scale != nullptr ? factor / *dynamic_scale : factor;
+    if (count == nullptr || *count <= 0) return unscale;
+    return static_cast<float>(unscale / static_cast<double>(*count));
   }
 };
 

@@ -151,9 +151,13 @@ def _resume(subject: Subject, manifest: Manifest, groups: Groups, pairs: Pairs) 
     if window:
         counts = -1 if window.count is None else window.count, window.micro_batches
     pending = [member.core_name for member, record in pairs if "pending" in record.arrays]
-    progress = manifest.skips, counts, pending
-    subject.core.resume(subject.rules(groups), manifest.guard, progress, subject.stream)
-    subject.owner._take_guard(manifest.guard)
+    guard, scale = dict(manifest.guard), (1.0, 0)
+    if "good_steps" in guard:
+        scale = guard["loss_scale"], guard.pop("good_steps")
+        guard["loss_scale"] = "dynamic"
+    progress = manifest.skips, counts, pending, scale
+    subject.core.resume(subject.rules(groups), guard, progress, subject.stream)
+    subject.owner._take_guard(guard)
 
 
 def _copy(reader: Reader, subject: Subject, pairs: Pairs, crew: Crew) -> None:

@@ -45,7 +45,7 @@ def save(subject: Subject, team: Team, path: object, extra: object) -> None:
         subject.refresh([])
         subject.core.check_options()
         members = subject.members()
-        skips, window, own_pending = subject.core.progress()
+        skips, window, own_pending, _ = subject.core.progress()
     pending = set().union(*team.gather(own_pending))
 
     with team.together():
@@ -138,11 +138,12 @@ def _tensor(subject: Subject, where: str, value: Any) -> tuple[_core.Elements, s
 
 
 def _guard_of(subject: Subject) -> dict[str, Any]:
-    limit = subject.owner.max_grad_norm
+    limit, (scale, good_steps) = subject.owner.max_grad_norm, subject.owner._scaler()
     return {
         "max_grad_norm": None if limit is None else float(limit),
         "nonfinite": subject.owner.nonfinite or "skip",
-        "loss_scale": float(subject.owner.loss_scale),
+        "loss_scale": float(scale),
+        **({} if good_steps is None else {"good_steps": good_steps}),
     }
 
 
@@ -188,7 +189,8 @@ def _option_fields(groups: Sequence[tuple[str, Any]]) -> list[tuple[str, str]]:
 def _run_fields(
     manifest: Manifest, members: Sequence[Member], own_pending: set[str]
 ) -> list[tuple[str, str]]:
-    fields = [(key, str(value)) for key, value in manifest.guard.items()]
+    guard = {"good_steps": None, **manifest.guard}
+    fields = [(key, str(value)) for key, value in guard.items()]
     fields += [("the count of skips", str(manifest.skips)), ("the window", str(manifest.window))]
     for member, record in zip(members, manifest.parameters, strict=True):
         # Unlike a shard's, the pending sums of a whole weight are the same on every rank.

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from itertools import pairwise
 from typing import Any, TypeVar
 
+from .._guarded import fits_dynamic_scale
 from . import dtypes, values
 from .errors import quoted
 from .manifest import (
@@ -177,6 +178,9 @@ def _guard(item: _Object) -> dict[str, Any]:
     item.need(limit is None or (type(limit) is float and limit >= 0), "max_grad_norm", "a limit")
     item.need(item.raw("nonfinite") in ("skip", "error"), "nonfinite", "'skip' or 'error'")
     item.need(type(scale) is float and 0 < scale < math.inf, "loss_scale", "a positive number")
+    if "good_steps" in item.members:
+        guard["good_steps"] = item.count("good_steps")
+        item.need(fits_dynamic_scale(scale, guard["good_steps"]), "good_steps", "a dynamic scale's")
     return guard
 
 

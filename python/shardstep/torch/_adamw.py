@@ -3,7 +3,7 @@
 import torch
 from torch.optim.optimizer import ParamsT
 
-from .._types import NonFinite
+from .._types import LossScale, NonFinite
 from ._communicator import Comm
 from ._optimizer import GuardedOptimizer
 
@@ -37,7 +37,7 @@ class AdamW(GuardedOptimizer):
         fused: bool | None = None,
         max_grad_norm: float | None = None,
         nonfinite: NonFinite = "skip",
-        loss_scale: float = 1.0,
+        loss_scale: LossScale = 1.0,
         zero: bool = False,
         comm: Comm = None,
     ) -> None:

@@ -116,6 +116,10 @@ class Binding:
             rules, state, lambda _, w: self.core.refresh(call, rules, guard, w, stream), False
         )
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def dynamic_scale(self) -> torch.Tensor:
+        return from_dlpack(self.core.dynamic_scale_view())
+
     def publish(self, rules: Rules, state: State) -> None:
         """Show the core's state in `state`."""
         for name, weight in self.trained.items():

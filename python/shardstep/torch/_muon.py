@@ -11,7 +11,7 @@ from .._adamw import AdamW
 from .._communicator import refusing
 from .._muon import DEFAULT_COEFFICIENTS
 from .._optimizer import options_of
-from .._types import AdjustLr, Coefficients, Matrices, NonFinite
+from .._types import AdjustLr, Coefficients, LossScale, Matrices, NonFinite
 from ._communicator import Comm
 from ._names import names_of
 from ._optimizer import GuardedOptimizer
@@ -47,7 +47,7 @@ class Muon(GuardedOptimizer):
         split: Sequence[int] | None = None,
         max_grad_norm: float | None = None,
         nonfinite: NonFinite = "skip",
-        loss_scale: float = 1.0,
+        loss_scale: LossScale = 1.0,
         zero: bool = False,
         comm: Comm = None,
     ) -> None:

@@ -12,8 +12,8 @@ from .._checkpoint.load import load
 from .._checkpoint.save import save
 from .._communicator import refusing
 from .._core import BadTypeError, BadValueError, Report
-from .._guarded import Guarded
-from .._types import NonFinite, PathLike, StreamLike
+from .._guarded import Guarded, is_dynamic
+from .._types import LossScale, NonFinite, PathLike, StreamLike
 from .._window import count_of
 from . import _state_dict
 from ._binding import Binding
@@ -39,7 +39,7 @@ class GuardedOptimizer(Guarded, torch.optim.Optimizer):
         self,
         params: ParamsT,
         defaults: dict[str, Any],
-        guard: tuple[float | None, NonFinite, float],
+        guard: tuple[float | None, NonFinite, LossScale],
         zero: bool,
         comm: Comm,
     ) -> None:
@@ -57,7 +57,9 @@ class GuardedOptimizer(Guarded, torch.optim.Optimizer):
         return self._binding.core.report()
 
     def scale(self, loss: torch.Tensor) -> torch.Tensor:
-        """Return `loss` times `loss_scale`, which the step divides the gradients by."""
+        """Return `loss` times `loss_scale`, which the step divides the gradients by. No wait."""
+        if is_dynamic(self._loss_scale):
+            return torch.mul(loss, self._binding.dynamic_scale().to(loss.device))
         return loss if self.loss_scale == 1 else loss * self.loss_scale
 
     @overload
@@ -155,7 +157,7 @@ class GuardedOptimizer(Guarded, torch.optim.Optimizer):
             packed = super().state_dict()
         finally:
             self.state = live
-        _state_dict.add_counters(packed, counts, self.loss_scale)
+        _state_dict.add_counters(packed, counts, *self._scaler())
         return packed
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -183,7 +185,7 @@ class GuardedOptimizer(Guarded, torch.optim.Optimizer):
             self._binding.publish(self._rules(), state)
             self._binding.core.set_skip_counts(*saved.skip_counts)
             if saved.loss_scale is not None:
-                self.loss_scale = saved.loss_scale
+                self._take_scaler(saved.loss_scale, saved.good_steps)
 
         with (
             self.register_load_state_dict_pre_hook(withhold),
@@ -200,7 +202,8 @@ class GuardedOptimizer(Guarded, torch.optim.Optimizer):
         own = {
             "max_grad_norm": self.max_grad_norm,
             "nonfinite": self.nonfinite,
-            "_loss_scale": self.loss_scale,
+            "_loss_scale": self._loss_scale,
+            "scaler": self._scaler(),
         }
         return {
             **super().__getstate__(),
@@ -209,10 +212,12 @@ class GuardedOptimizer(Guarded, torch.optim.Optimizer):
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({key: value for key, value in state.items() if key != "skip_counts"})
+        super().__setstate__({k: v for k, v in state.items() if k not in ("skip_counts", "scaler")})
         if "skip_counts" in state:
             self._binding = Binding(self._rules(), self.state, self._guard(), Ranks())
             self._binding.core.set_skip_counts(*state["skip_counts"])
+        if "scaler" in state:
+            self._take_scaler(*state["scaler"])
 
     def _need_closed_window(self, call: str) -> None:
         if self._binding.core.window_open():

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from .._core import BadValueError
+from .._guarded import fits_dynamic_scale
 from ._dtensor import is_dtensor, like, local, part_of
 from ._members import MASTER_DTYPES, STATE_KEYS, State
 from ._names import names_of
@@ -54,13 +55,17 @@ def portable(
     return result
 
 
-def add_counters(packed: dict[str, Any], skip_counts: tuple[int, int], loss_scale: float) -> None:
+def add_counters(
+    packed: dict[str, Any], skip_counts: tuple[int, int], loss_scale: float, good_steps: int | None
+) -> None:
     packed["param_groups"][0].update(
         shardstep_format=FORMAT,
         skipped_steps=skip_counts[0],
         bad_steps_in_a_row=skip_counts[1],
         loss_scale=float(loss_scale),
     )
+    if good_steps is not None:
+        packed["param_groups"][0]["good_steps"] = good_steps
 
 
 @dataclass
@@ -71,6 +76,7 @@ class Saved:
     entries: State
     skip_counts: tuple[int, int]
     loss_scale: float | None
+    good_steps: int | None  # Of a dynamic scale.
 
 
 def read(
@@ -95,11 +101,17 @@ def read(
         isinstance(loss_scale, int | float) and 0 < loss_scale < math.inf
     ):
         raise _refuse(f"loss_scale is {loss_scale!r}, expected a positive number")
+    good_steps = first.pop("good_steps", None)
+    if good_steps is not None and not fits_dynamic_scale(loss_scale, good_steps):
+        raise _refuse(
+            f"loss_scale is {loss_scale!r} after {good_steps!r} good_steps, "
+            "expected a dynamic scale from 1 to 2^126 after 0 to 1999"
+        )
     sizes = [[len(group["params"]) for group in each] for each in (saved_groups, groups)]
     if sizes[0] != sizes[1]:
         raise _refuse(f"the groups have {sizes[0]} parameters, expected {sizes[1]}")
 
-    result = Saved([], {}, counts, loss_scale)
+    result = Saved([], {}, counts, loss_scale, good_steps)
     for index, (saved, group, names) in enumerate(
         zip(saved_groups, groups, names_of(groups), strict=True)
     ):

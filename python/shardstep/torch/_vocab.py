@@ -262,7 +262,7 @@ class VocabParallelEmbedding(nn.Module):
         super()._load_from_state_dict(state_dict, prefix, metadata, *args)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        super()._save_to_state_dict(destination, prefix, keep_vars)
         # A pickled DTensor does not say whose rows it has.
         if self._ranks.several and hasattr(destination, "_metadata"):
             destination._metadata[prefix[:-1]]["vocab_start"] = self.vocab_start

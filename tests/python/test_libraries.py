@@ -1,0 +1,74 @@
+"""What the extension links, and the libraries that it opens at run time."""
+
+import subprocess
+from pathlib import Path
+
+import pytest
+
+import shardstep as ss
+from support import run_python
+
+EXTENSION = Path(ss._core.__file__)
+needs_cuda = pytest.mark.skipif(not ss.build_info()["cuda"], reason="needs the CUDA back end")
+
+
+def test_the_extension_links_only_the_systems_libraries():
+    listing = subprocess.check_output(["readelf", "-d", EXTENSION], text=True).splitlines()
+    needed = {line.split("[")[1].partition(".")[0] for line in listing if "NEEDED" in line}
+    system = {"libc", "libm", "libstdc++", "libgcc_s", "libdl", "librt", "libpthread"}
+    assert {name for name in needed if not name.startswith("ld-")} <= system
+    assert not [line for line in listing if "PATH" in line]
+
+
+def test_the_extension_holds_no_path_of_the_build():
+    assert f"{Path(__file__).parents[2]}/".encode() not in EXTENSION.read_bytes()
+
+
+@pytest.mark.parametrize("imports", ["torch, shardstep as ss", "shardstep as ss; ss.build_info()"])
+def test_torch_may_come_before_or_after(device, imports):
+    code = f"""
+import {imports}
+import torch, shardstep.torch as sst
+weight = torch.nn.Parameter(torch.eye(2, device="{device}"))
+(weight @ weight).trace().backward()
+sst.Muon([weight], lr=1, weight_decay=0).step()
+print(weight[0, 0].item())
+"""
+    assert float(run_python("-c", code).stdout) == pytest.approx(1 - 1.108, abs=0.03)
+
+
+def with_stand_in(tmp_path, soname, source, code):
+    """Runs `code` where the only library to be found is one built from `source`."""
+    path = tmp_path / soname
+    flags = "-shared", "-fPIC", f"-Wl,-soname,{soname}", "-xc", "-"
+    subprocess.run(["cc", *flags, "-o", path], input=source, text=True, check=True)
+    start = f"import shardstep as ss, shardstep._libraries as it; it.find = lambda *_: '{path}'\n"
+    return run_python("-c", start + code).stdout
+
+
+INFO = "import sys, shardstep._cli as cli; sys.argv[1:] = ['info']; cli.main()"
+
+
+@needs_cuda
+@pytest.mark.parametrize("version", [21205, 30000])
+def test_an_nccl_of_another_version_is_refused(tmp_path, version):
+    source = f"int ncclGetVersion(int* version) {{ *version = {version}; return 0; }}"
+    code = "try: ss.nccl_unique_id()\nexcept ss.Error as error: print(error)\n" + INFO
+    printed = with_stand_in(tmp_path, "libnccl.so.2", source, code)
+    error = printed.partition("\n")[0]
+    assert f'libnccl.so.2" has the version code {version}' in error
+    assert error.endswith(f"extra [cu{ss.build_info()['cuda_version'][:2]}]")
+    assert f"nccl: not found: {error}" in printed
+
+
+@needs_cuda
+def test_a_cublas_of_another_version_is_not_used(tmp_path):
+    printed = with_stand_in(tmp_path, "libcublasLt.so.11", "void cublasLtMatmul() {}", INFO)
+    line = next(line for line in printed.splitlines() if line.startswith("cublasLt"))
+    major = ss.build_info()["cuda_version"][:2]
+    # The system may have the right one.
+    if "not found" in line:
+        assert 'libcublasLt.so.11" will not do' in line
+        assert line.endswith(f"extra [cu{major}]")
+    else:
+        assert f"libcublasLt.so.{major}" in line
