@@ -1,6 +1,5 @@
 """Muon with clipping in float32, against `torch.optim.Muon` and gram-newton-schulz."""
 
-import gc
 import importlib
 import importlib.util
 import math
@@ -8,16 +7,20 @@ import math
 import torch
 
 import shardstep.torch as sst
-from timing import Call, Model, bytes_per_ms, check, header, once, operations_per_ms, row
+from timing import (
+    Call,
+    Model,
+    bytes_per_ms,
+    check,
+    free_bytes,
+    header,
+    once,
+    operations_per_ms,
+    row,
+)
 from workloads import WORKLOADS, Shape
 
 NAMES = ["gpt2", "llama1b", "llama8b-4", "experts"]
-
-
-def free_bytes() -> int:
-    gc.collect()
-    torch.cuda.synchronize()
-    return torch.cuda.mem_get_info()[0]
 
 
 def torch_muon(model: Model) -> torch.optim.Optimizer:

@@ -10,6 +10,7 @@ import loss
 import muon
 import sharding
 import shardstep as ss
+import training
 import vocab
 from timing import Call, bytes_per_ms, operations_per_ms
 
@@ -26,6 +27,7 @@ def main() -> None:
         tables = {
             "adamw": adamw.gpu_table,
             "muon": muon.table,
+            "training": training.table,
             "vocab": vocab.table,
             "ranks": sharding.real_table,
             **tables,

@@ -1,6 +1,7 @@
 """Times an optimizer's step, and measures the rates behind the floors."""
 
 import functools
+import gc
 import itertools
 import statistics
 import time
@@ -17,6 +18,12 @@ Call = Callable[[], object]
 def wait() -> None:
     if torch.cuda.is_available():
         torch.cuda.synchronize()
+
+
+def free_bytes() -> int:
+    gc.collect()
+    torch.cuda.synchronize()
+    return torch.cuda.mem_get_info()[0]
 
 
 def once(call: Call) -> tuple[float, float]:

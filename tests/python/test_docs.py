@@ -1,27 +1,169 @@
+"""Every Python block of the README and the manual. tests/install runs the shell blocks."""
+
+import copy
 import re
 from pathlib import Path
 
+import accelerate
+import lightning
 import pytest
 import torch
+import transformers
+from torch import nn
 
+import shardstep as ss
+import shardstep.torch as sst
+from frameworks import TOKENS, launched, tiny_gpt2
+from ranks import run_on_ranks
 from runs import FORMAT_1, Run
+from support import assert_close
 
 ROOT = Path(__file__).parents[2]
+PAGES = {path.stem: path for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
 
 
-def example_of(page):
-    names = {}
-    exec(re.search(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)[1], names)
+def blocks_of(page, language="python"):
+    return re.findall(rf"^```{language}\n(.*?)^```", PAGES[page].read_text(), re.S | re.M)
+
+
+def run(page, index=0, **names):
+    """Runs a block with the names that its page takes for granted, and returns all names."""
+    exec(blocks_of(page)[index], names := {"ss": ss, "sst": sst, "torch": torch, **names})
     return names
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/core.md", "docs/vocab.md"])
-def test_the_first_example_runs(page):
-    assert example_of(page)["opt"].skipped_steps == 0
+def test_every_block_is_run():
+    source = Path(__file__).read_text()
+    calls = {
+        (page, int(i or 0)) for page, i in re.findall(r'run\(\s*"([\w-]+)"(?:,\s+(\d))?', source)
+    }
+    assert calls == {(page, i) for page in PAGES for i in range(len(blocks_of(page)))}
+    for path in PAGES.values():
+        assert set(re.findall(r"^ *```(.*)", path.read_text(), re.M)[::2]) <= {"python", "sh"}
+
+
+@pytest.mark.parametrize("page", sorted(PAGES))
+def test_every_link_leads_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", PAGES[page].read_text()):
+        target = PAGES[page].parent / file if file else PAGES[page]
+        assert target.exists()
+        titles = re.findall(r"^#+ (.*)", target.read_text(), re.M) if anchor else []
+        assert anchor in [
+            "",
+            *(re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles),
+        ]
+
+
+def stepped(opt):
+    return opt.report.grad_norm > 0 and opt.skipped_steps == 0
+
+
+def test_the_first_examples():
+    assert stepped(run("README")["opt"])
+    assert stepped(run("vocab")["opt"])
+    assert run("core")["report"].grad_norm == 6
 
 
 def test_the_format_pages_reader_reads_format_1():
-    names = example_of("docs/checkpoint-format.md")
-    run = Run()
-    run.opt.load(FORMAT_1)
-    assert torch.equal(names["read"](FORMAT_1, "matrix", "weight"), run.weights["matrix"])
+    saved = Run()
+    saved.opt.load(FORMAT_1)
+    read = run("checkpoint-format")["read"]
+    assert torch.equal(read(FORMAT_1, "matrix", "weight"), saved.weights["matrix"])
+
+
+def test_checkpoints(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    opt = sst.AdamW(nn.Linear(2, 2).parameters())
+    scheduler = torch.optim.lr_scheduler.StepLR(opt, 3)
+    assert run("checkpoints", opt=opt, scheduler=scheduler, step=7)["extra"]["step"] == 7
+
+
+def test_loss_scaling():
+    model = nn.Linear(1, 1, bias=False)
+    assert run("guard", model=model, loss=3 * model.weight.sum())["opt"].report.grad_norm == 3
+
+
+def test_the_torch_page():
+    block = nn.ModuleDict({"qkv": nn.Linear(4, 3 * 768)})
+    model = nn.ModuleDict({"block": block, "head": nn.Linear(4, 2)})
+    opt = run("torch", model=model, matrices=[block.qkv.weight], rest=[block.qkv.bias])["opt"]
+    assert [group["algorithm"] for group in opt.param_groups] == ["muon", "adamw"]
+    assert run("torch", 1, model=model)["opt"].param_groups[0]["split"] == [768] * 3
+
+
+def test_a_window():
+    model = nn.Linear(1, 1, bias=False)
+    opt = sst.AdamW(model.parameters())
+    batches = [torch.ones(1, 1), torch.full((3, 1), 5.0)]
+    run(
+        "windows",
+        model=model,
+        opt=opt,
+        micro_batches=batches,
+        summed_loss=lambda m, x: (m(x).sum(), len(x)),
+    )
+    assert opt.report.grad_norm == 4
+
+
+def blocks_for_ranks(comm):
+    assert run("communicators")["comm"].world_size == 2
+    torch.manual_seed(comm.rank)
+    model = nn.Linear(3, 3)
+    run("ranks", model=model)
+
+    gradient = torch.ones(8)
+    opt = run("ranks", 1, full=torch.ones(4, 4), comm=comm, gradient=gradient)["opt"]
+    assert_close(torch.from_dlpack(opt.state("w")["momentum_buffer"]), 0.05)
+
+    table, ids = torch.full((2, 3), float(comm.rank)), torch.tensor([0, 3])
+    names = {"weight_shard": table, "vocab_size": 4, "vocab_start": 2 * comm.rank, "comm": comm}
+    out = run("vocab", 1, **names, ids=ids, grad_out=torch.ones(2, 3))["out"]
+    assert torch.from_dlpack(out).tolist() == [[0] * 3, [1] * 3]
+
+    line = nn.parallel.DistributedDataParallel(nn.Linear(1, 1, bias=False))
+    opt, x = sst.AdamW(line.parameters()), torch.full((1 + 2 * comm.rank, 1), 1.0 + 4 * comm.rank)
+    run("windows", 1, opt=opt, loss=line(x).sum(), world_size=2, tokens=torch.tensor(len(x)))
+    opt.step()
+    assert opt.report.grad_norm == 4
+    return model.weight.tolist()
+
+
+def test_the_blocks_for_several_ranks(on_ranks):
+    first, second = on_ranks(2, blocks_for_ranks)
+    assert first == second
+
+
+def nccl_block(_):
+    comm = run("communicators", 1, rank=0, world_size=1)["comm"]
+    assert comm.device == "cuda:0"
+    comm.close()
+
+
+@pytest.mark.gpu
+def test_nccl_without_torch():
+    run_on_ranks("cuda", 2, nccl_block)
+
+
+@pytest.mark.gpu
+def test_a_graph(cuda):
+    model, x = nn.Linear(4, 2), torch.randn(3, 4)
+    names = run("graphs", model=model, x=x, batches=torch.randn(5, 3, 4))
+    assert stepped(names["opt"])
+    assert names["opt"].state[model.weight]["step"] == 6
+
+
+@pytest.mark.parametrize("framework", ["trainer", "accelerate", "lightning"])
+def test_the_frameworks(tmp_path, monkeypatch, framework):
+    monkeypatch.chdir(tmp_path)
+    model, dataset = tiny_gpt2(), [{"input_ids": ids, "labels": ids} for ids in TOKENS]
+    before, loader = copy.deepcopy(model), torch.utils.data.DataLoader(dataset, batch_size=4)
+    names = {"model": model, "dataset": dataset, "loader": loader}
+    with launched(None):
+        if framework == "trainer":
+            opt = run("frameworks", transformers=transformers, **names)["opt"]
+        elif framework == "accelerate":
+            opt = run("frameworks", 1, accelerate=accelerate, **names)["opt"].optimizer
+        else:
+            opt = run("frameworks", 2, lightning=lightning, **names)["trainer"].optimizers[0]
+    assert stepped(opt)
+    assert model.cpu()(TOKENS, labels=TOKENS).loss < before(TOKENS, labels=TOKENS).loss

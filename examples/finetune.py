@@ -1,0 +1,94 @@
+"""Fine-tune a pretrained language model in bfloat16, with Hugging Face's Trainer and Muon."""
+
+import argparse
+from pathlib import Path
+
+import torch
+from transformers import (
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    Trainer,
+    TrainingArguments,
+    default_data_collator,
+)
+from transformers.trainer_utils import get_last_checkpoint
+
+import shardstep as ss
+import shardstep.torch as sst
+from corpus import read_text
+
+
+def arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="distilbert/distilgpt2", help="a name or a folder")
+    parser.add_argument(
+        "--text", type=Path, metavar="FILE", help="up to 64 MiB (default: Python's reference)"
+    )
+    parser.add_argument("--encoding", help="of the text, if the guess is wrong")
+    parser.add_argument("--steps", type=int, default=100)
+    parser.add_argument("--batch", type=int, default=4)
+    parser.add_argument("--context", type=int, default=64, metavar="TOKENS")
+    parser.add_argument("--lr", type=float, default=2e-4)
+    parser.add_argument(
+        "--output", default="runs/finetune", metavar="DIR", help="save there, and resume from there"
+    )
+    parser.add_argument("--save-every", type=int, default=50, metavar="STEPS")
+    args = parser.parse_args()
+    if min(args.steps, args.batch, args.save_every, args.context - 1) < 1:
+        parser.error("--steps, --batch and --save-every must be at least 1, and --context 2")
+    return args
+
+
+def main() -> None:
+    args = arguments()
+    text = read_text(args.text, args.encoding)
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(args.model)
+        model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.bfloat16)
+    except (OSError, ValueError) as error:
+        raise SystemExit(f"cannot load the model {args.model!r}: {error}") from None
+    longest = getattr(model.config, "max_position_embeddings", args.context)
+    ids = torch.tensor(tokenizer(text, verbose=False)["input_ids"])
+    if args.context > min(longest, len(ids) // 2):
+        raise SystemExit(
+            f"--context is {args.context}, but the model takes {longest} tokens, "
+            f"and the text has {len(ids)} for two samples or more"
+        )
+    samples = [
+        {"input_ids": row, "labels": row} for row in ids.unfold(0, args.context, args.context)
+    ]
+    held_out = min(32, len(samples) // 10 + 1)
+
+    # This scale gives Muon's updates the size of AdamW's, so one rate serves both.
+    opt = sst.Muon.for_model(
+        model, lr=args.lr, adjust_lr_fn="match_rms_adamw", adamw={"lr": args.lr}, max_grad_norm=1.0
+    )
+    settings = TrainingArguments(
+        args.output,
+        max_grad_norm=0,  # The optimizer clips.
+        max_steps=args.steps,
+        warmup_steps=args.steps // 10,
+        per_device_train_batch_size=args.batch,
+        logging_steps=10,
+        save_steps=args.save_every,
+        save_total_limit=2,
+        use_cpu=not ss.build_info()["devices"],
+    )
+    trainer = Trainer(
+        model,
+        settings,
+        train_dataset=samples[:-held_out],
+        eval_dataset=samples[-held_out:],
+        processing_class=tokenizer,
+        data_collator=default_data_collator,
+        optimizers=(opt, None),
+    )
+    before = trainer.evaluate()["eval_loss"]
+    trainer.train(get_last_checkpoint(args.output))
+    after = trainer.evaluate()["eval_loss"]
+    trainer.save_model()
+    print(f"held-out loss {before:.3f} -> {after:.3f}; skipped steps: {opt.skipped_steps}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,57 @@
+"""A tiny language model, and a rank's environment as a launcher would set it."""
+
+import contextlib
+import os
+from unittest import mock
+
+import torch
+import transformers
+from accelerate.state import AcceleratorState, GradientState
+
+import shardstep.torch as sst
+
+# eps is large enough for the clip factor to show in the weights.
+ADAMW = {"lr": 0.01, "eps": 1e-3}
+LIMIT = 0.5
+TOKENS = torch.randint(50, (48, 9), generator=torch.Generator().manual_seed(0), device="cpu")
+
+
+def tiny_gpt2(dtype=torch.float32, seed=0, vocabulary=50):
+    torch.manual_seed(seed)
+    sizes = {"n_embd": 32, "n_layer": 2, "n_head": 2, "n_positions": 32, "vocab_size": vocabulary}
+    rest = dict.fromkeys(
+        ["resid_pdrop", "embd_pdrop", "attn_pdrop", "bos_token_id", "eos_token_id"], 0
+    )
+    config = transformers.GPT2Config(**sizes, **rest, attn_implementation="eager")
+    return transformers.GPT2LMHeadModel(config).to(dtype)
+
+
+def optimizer_for(model, kind):
+    """Only torch's leaves clipping to the framework."""
+    if kind == "torch":
+        return torch.optim.AdamW(model.parameters(), **ADAMW)
+    if kind == "adamw":
+        return sst.AdamW(model.named_parameters(), max_grad_norm=LIMIT, **ADAMW)
+    return sst.Muon.for_model(model, lr=0.02, adamw=ADAMW, max_grad_norm=LIMIT)
+
+
+def weights_of(model):
+    return torch.cat([param.detach().flatten().cpu().float() for param in model.parameters()])
+
+
+@contextlib.contextmanager
+def launched(comm):
+    """Each rank is a node of its own, so that all may use the first card."""
+    env = {}
+    if comm is not None:
+        env.update(RANK=str(comm.rank), GROUP_RANK=str(comm.rank), WORLD_SIZE=str(comm.world_size))
+        env.update(LOCAL_RANK="0", LOCAL_WORLD_SIZE="1", TORCHELASTIC_RUN_ID="test")
+        env.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
+    try:
+        with mock.patch.dict(os.environ, env), torch.device("cpu"):
+            yield
+    finally:
+        AcceleratorState._reset_state(reset_partial_state=True)
+        GradientState._reset_state()
+        if comm is not None:
+            torch.distributed.barrier()

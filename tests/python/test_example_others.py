@@ -1,0 +1,50 @@
+"""The examples beside train.py."""
+
+import os
+import re
+import shutil
+from pathlib import Path
+
+import torch
+import transformers
+from safetensors.torch import load_file
+
+from frameworks import tiny_gpt2
+from support import run_python
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+def test_spirals_are_learnt_without_torch(device):
+    code = "import runpy, sys; runpy.run_path(sys.argv.pop(1), {}, '__main__'); print(*sys.modules)"
+    flags = ["--cupy"] if device == "cuda" else []
+    printed = run_python("-c", code, EXAMPLES / "spirals.py", *flags).stdout
+    assert float(re.findall(r"accuracy (\S+)", printed)[-1]) > 0.98
+    assert "torch" not in printed.split()
+
+
+def test_fine_tuning_learns_and_resumes_to_the_same_bits(device, tmp_path):
+    tiny_gpt2(vocabulary=384).save_pretrained(tmp_path / "model")
+    transformers.ByT5Tokenizer().save_pretrained(tmp_path / "model")
+    (tmp_path / "text").write_text("Three blind mice, see how they run. " * 60)
+    env = {
+        **os.environ,
+        "HF_HUB_OFFLINE": "1",
+        **({"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}),
+    }
+    flags = ["--model", tmp_path / "model", "--text", tmp_path / "text", "--output", tmp_path]
+    flags += ["--steps=20", "--save-every=10", "--context=16", "--lr=0.01"]
+
+    def tuned():
+        printed = run_python(EXAMPLES / "finetune.py", *flags, env=env).stdout
+        before, after = map(float, re.search(r"loss (\S+) -> (\S+);", printed).groups())
+        assert after < 0.7 * before
+        return load_file(tmp_path / "model.safetensors"), printed.count("'loss'")
+
+    whole, logged = tuned()
+    shutil.rmtree(tmp_path / "checkpoint-20")
+    resumed, logged_again = tuned()
+    assert (logged, logged_again) == (2, 1)
+    for name, weight in whole.items():
+        assert weight.dtype == torch.bfloat16
+        assert torch.equal(resumed[name], weight)
