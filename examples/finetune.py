@@ -36,11 +36,16 @@ def arguments() -> argparse.Namespace:
     args = parser.parse_args()
     if min(args.steps, args.batch, args.save_every, args.context - 1) < 1:
         parser.error("--steps, --batch and --save-every must be at least 1, and --context 2")
+    if not 0 <= args.lr < 1 or Path(args.output).is_file():
+        parser.error("--lr must be from 0 to below 1, and --output a folder")
     return args
 
 
 def main() -> None:
     args = arguments()
+    last = get_last_checkpoint(args.output) if Path(args.output).is_dir() else None
+    if last and int(last.rpartition("-")[2]) >= args.steps:
+        raise SystemExit(f"{last!r} is already there: give more --steps, or another --output")
     text = read_text(args.text, args.encoding)
     try:
         tokenizer = AutoTokenizer.from_pretrained(args.model)
@@ -84,10 +89,11 @@ def main() -> None:
         optimizers=(opt, None),
     )
     before = trainer.evaluate()["eval_loss"]
-    trainer.train(get_last_checkpoint(args.output))
+    trainer.train(last)
     after = trainer.evaluate()["eval_loss"]
     trainer.save_model()
-    print(f"held-out loss {before:.3f} -> {after:.3f}; skipped steps: {opt.skipped_steps}")
+    print(f"held-out loss: {before:.3f} pretrained, {after:.3f} tuned")
+    print(f"skipped steps: {opt.skipped_steps}")
 
 
 if __name__ == "__main__":

@@ -306,16 +306,14 @@ class OptimizerHandle {
     return true;
   }
 
-  // A rate on the GPU cannot be read during a capture, so each replay is to read it.
+  // Each replay is to read a rate that is a tensor. The step refuses one that is not on the GPU.
   std::optional<TensorView> rate_for_graph(const py::dict& options, Importer& importer) {
     const py::handle rate = PyDict_GetItemString(options.ptr(), "lr");
     if (!rate || PyFloat_Check(rate.ptr()) || !py::hasattr(rate, "__dlpack__") ||
         !is_capturing(device(), importer.streams().chosen())) {
       return std::nullopt;
     }
-    const Tensor tensor = importer.own(rate, {"lr"}, Use::kRead).tensor;
-    if (!tensor.device().is_cuda()) return std::nullopt;
-    return rates_in_graphs_.emplace_back(tensor).view();
+    return rates_in_graphs_.emplace_back(importer.own(rate, {"lr"}, Use::kRead).tensor).view();
   }
 
   void borrow(const py::list& gradients, Importer& importer, Use use) {

@@ -37,7 +37,7 @@ def test_fine_tuning_learns_and_resumes_to_the_same_bits(device, tmp_path):
 
     def tuned():
         printed = run_python(EXAMPLES / "finetune.py", *flags, env=env).stdout
-        before, after = map(float, re.search(r"loss (\S+) -> (\S+);", printed).groups())
+        before, after = map(float, re.search(r"(\S+) pretrained, (\S+) tuned", printed).groups())
         assert after < 0.7 * before
         return load_file(tmp_path / "model.safetensors"), printed.count("'loss'")
 

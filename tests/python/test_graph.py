@@ -35,6 +35,7 @@ class Loop:
             {"params": self.params[1:], "lr": self.rates[1], "algorithm": "adamw"},
         ]
         self.opt = sst.Muon(groups, max_grad_norm=1, **options)
+        assert self.opt.loss_scale >= 1
         for param in self.params:
             param.grad = torch.zeros_like(param)
         self.feed(0)
@@ -197,6 +198,12 @@ def test_what_a_graph_cannot_hold_is_refused(obstacle):
         loop.opt.param_groups[1]["amsgrad"] = True
     call = loop.opt.accumulate if obstacle == "accumulate" else loop.opt.step
     refused(loop.opt, call, f"{obstacle}.*CUDA graph|CUDA graph.*{obstacle}")
+
+
+def test_a_rate_that_replays_could_not_follow_is_refused():
+    opt = Loop().opt
+    opt.param_groups[1]["lr"] = torch.tensor(0.1, device="cpu")
+    refused(opt, opt.step, "group 1: lr is on device cpu")
 
 
 def with_communicator(comm):

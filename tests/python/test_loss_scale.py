@@ -5,6 +5,7 @@ import pickle
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 
 import shardstep as ss
 import shardstep.torch as sst
@@ -160,6 +161,7 @@ def test_float16_training_follows_torchs(device, way):
 def worn():
     weight = torch.nn.Parameter(torch.ones(1))
     opt = sst.AdamW([weight], loss_scale="dynamic")
+    assert opt.loss_scale == 65536
     for value in torch.nan, 1, 1:
         weight.grad = torch.full((1,), float(value))
         opt.step()
@@ -189,14 +191,45 @@ def test_it_survives(device, tmp_path, way):
         assert other.report.grad_norm == 1 / 32768
 
 
-@pytest.mark.parametrize("change", [{"good_steps": 2000}, {"good_steps": 0.5}, {"loss_scale": 0.5}])
-def test_an_impossible_state_is_refused(change):
+@pytest.mark.parametrize("saved", [(4.0, 2000), (4.0, 0.5), (0.5, 0), (4.0,)])
+def test_an_impossible_state_is_refused(saved):
     opt = worn()
     packed = opt.state_dict()
-    packed["param_groups"][0].update(change)
-    with pytest.raises(ValueError, match="expected a dynamic scale"):
+    packed["param_groups"][0]["loss_scale"] = saved
+    with pytest.raises(ValueError, match="or a dynamic scale"):
         opt.load_state_dict(packed)
     assert opt._scaler() == (32768, 2)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_torchs_checkpoints_carry_either_kind_into_the_other(tmp_path):
+    def move(source, target, folder):
+        dcp.save(source.state_dict(), checkpoint_id=folder, no_dist=True)
+        dcp.load(packed := target.state_dict(), checkpoint_id=folder, no_dist=True)
+        target.load_state_dict(packed)
+        return target._scaler()
+
+    def fixed():
+        return sst.AdamW([torch.nn.Parameter(torch.ones(1))], loss_scale=8)
+
+    assert move(worn(), fixed(), tmp_path / "a") == (32768, 2)
+    with pytest.warns(RuntimeWarning, match="was 'dynamic', and is now the saved 8"):
+        assert move(fixed(), worn(), tmp_path / "b") == (8, None)
+
+
+def test_a_loss_that_cannot_have_been_scaled_warns_once():
+    opt = sst.AdamW([torch.nn.Parameter(torch.ones(1))], loss_scale="dynamic")
+    with pytest.warns(RuntimeWarning, match=r"use opt.scale\(loss\)"):
+        opt.step()
+    opt.step()
+
+
+def test_scale_widens_a_float16_loss_and_names_a_bad_scale():
+    opt = worn()
+    assert opt.scale(torch.full((1,), 4, dtype=torch.float16)).item() == 4 * 32768
+    opt.loss_scale = "Dynamic"
+    with pytest.raises(TypeError, match="loss_scale is 'Dynamic', expected a number or 'dynamic'"):
+        opt.scale(torch.ones(()))
 
 
 @pytest.mark.gpu

@@ -58,10 +58,46 @@ def test_a_model_larger_than_the_scratch_goes_through_it_in_waves():
         assert relative_error(-weight[index], reference.orthogonalize(gradient[index])) <= 0.005
 
 
+def test_a_state_dict_leaves_the_scratch_where_it_is():
+    weight = torch.nn.Parameter(torch.ones(16, 1024, 1024))
+    opt, weight.grad = (
+        sst.Muon([{"params": [weight], "matrices": "batch"}]),
+        weight.detach().clone(),
+    )
+    opt.step()
+    before = used_outside_torch()
+    opt.state_dict()
+    assert used_outside_torch() == before
+
+
 def test_running_out_is_an_error_that_can_be_survived():
     with pytest.raises(MemoryError, match="bytes on cuda:0"):
         ss.zeros((1 << 45,), device="cuda:0")
     assert not plain_adamw({"w": torch.ones(1)}).step({"w": torch.ones(1)}).skipped
+
+
+@pytest.mark.parametrize("call", ["constructor", "step", "accumulate", "load"])
+def test_a_call_that_runs_out_leaves_the_optimizer_usable(tmp_path, call):
+    weight, gradient = torch.zeros(64, 1024, 1024), torch.randn(64, 1024, 1024)
+    groups = [ss.Group({"w": weight}, ss.Muon(lr=1, matrices="batch"))]
+    if call == "load":  # An open window needs room for its sums.
+        saved = ss.Optimizer(groups)
+        saved.accumulate({"w": gradient})
+        saved.save(tmp_path)
+    opt = ss.Optimizer(groups)
+    calls = {
+        "constructor": lambda: ss.Optimizer(groups),
+        "step": lambda: opt.step({"w": gradient}),
+        "accumulate": lambda: opt.accumulate({"w": gradient}),
+        "load": lambda: opt.load(tmp_path),
+    }
+    used_outside_torch()
+    rest = ss.zeros((torch.cuda.mem_get_info()[0] - (200 << 20),), "uint8", "cuda")
+    with pytest.raises((MemoryError, ss.CheckpointError), match="bytes on cuda:0"):
+        calls[call]()
+    del rest
+    assert not opt.step({"w": gradient}).skipped
+    assert relative_error(-weight[63], reference.orthogonalize(gradient[63])) <= 0.005
 
 
 def test_a_checkpoint_takes_no_device_memory_to_speak_of(tmp_path):

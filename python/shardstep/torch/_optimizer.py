@@ -33,6 +33,8 @@ class GuardedOptimizer(Guarded, torch.optim.Optimizer):
     # The first is that of a group which names none.
     _algorithms: ClassVar[tuple[str, ...]]
 
+    _scale_seen = False
+
     profile_hook_step = staticmethod(wrap_when_watched)
 
     def __init__(
@@ -58,9 +60,14 @@ class GuardedOptimizer(Guarded, torch.optim.Optimizer):
 
     def scale(self, loss: torch.Tensor) -> torch.Tensor:
         """Return `loss` times `loss_scale`, which the step divides the gradients by. No wait."""
-        if is_dynamic(self._loss_scale):
-            return torch.mul(loss, self._binding.dynamic_scale().to(loss.device))
-        return loss if self.loss_scale == 1 else loss * self.loss_scale
+        scale = self._loss_scale
+        if is_dynamic(scale):
+            self._scale_seen = True
+            wide = loss.to(torch.promote_types(loss.dtype, torch.float32))
+            return torch.mul(wide, self._binding.dynamic_scale().to(loss.device))
+        if scale is None or isinstance(scale, str):
+            raise BadTypeError(f"scale: loss_scale is {scale!r}, expected a number or 'dynamic'")
+        return loss if scale == 1 else loss * scale
 
     @overload
     def step(
@@ -86,6 +93,7 @@ class GuardedOptimizer(Guarded, torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
+        self._warn_if_unscaled()
         self._binding.step(self._rules(), self.state, self._guard(), bool(skip), stream)
         return loss
 
@@ -94,6 +102,7 @@ class GuardedOptimizer(Guarded, torch.optim.Optimizer):
 
         Under ZeRO this is collective, and `count` is this rank's own.
         """
+        self._warn_if_unscaled()
         self._binding.accumulate(self._rules(), self.state, self._guard(), count_of(count), stream)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -138,7 +147,7 @@ class GuardedOptimizer(Guarded, torch.optim.Optimizer):
                 "state_dict: under zero=True this is one rank's part; use save, or keep all parts"
             )
         if ranks.comm is None:  # With other ranks, to catch up with a change would be collective.
-            self._binding.rebuild(self._rules(), self.state)
+            self._binding.refresh("state_dict", self._rules(), self.state, self._guard(), None)
         counts = _aftercare.skip_counts(self._binding.core)
         live, own = self.state, self._binding.exported(self.state)
         listed = [
@@ -185,7 +194,13 @@ class GuardedOptimizer(Guarded, torch.optim.Optimizer):
             self._binding.publish(self._rules(), state)
             self._binding.core.set_skip_counts(*saved.skip_counts)
             if saved.loss_scale is not None:
+                was_dynamic = is_dynamic(self._loss_scale)
                 self._take_scaler(saved.loss_scale, saved.good_steps)
+                if was_dynamic and saved.good_steps is None:
+                    _aftercare.warn(
+                        f"load_state_dict: loss_scale was 'dynamic', and is now the saved "
+                        f"{saved.loss_scale}; set it again to keep it dynamic"
+                    )
 
         with (
             self.register_load_state_dict_pre_hook(withhold),
@@ -218,6 +233,18 @@ class GuardedOptimizer(Guarded, torch.optim.Optimizer):
             self._binding.core.set_skip_counts(*state["skip_counts"])
         if "scaler" in state:
             self._take_scaler(*state["scaler"])
+
+    def _note_scale_seen(self) -> None:
+        self._scale_seen = True
+
+    def _warn_if_unscaled(self) -> None:
+        if self._scale_seen or not is_dynamic(self._loss_scale) or self._handle().window_open():
+            return
+        self._scale_seen = True
+        _aftercare.warn(
+            "loss_scale is 'dynamic', so gradients are divided by it, but the loss cannot have "
+            "been multiplied: use opt.scale(loss).backward()"
+        )
 
     def _need_closed_window(self, call: str) -> None:
         if self._binding.core.window_open():

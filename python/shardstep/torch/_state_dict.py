@@ -62,10 +62,9 @@ def add_counters(
         shardstep_format=FORMAT,
         skipped_steps=skip_counts[0],
         bad_steps_in_a_row=skip_counts[1],
-        loss_scale=float(loss_scale),
+        # Under one key, as torch.distributed.checkpoint loads only those that the target has.
+        loss_scale=float(loss_scale) if good_steps is None else (loss_scale, good_steps),
     )
-    if good_steps is not None:
-        packed["param_groups"][0]["good_steps"] = good_steps
 
 
 @dataclass
@@ -96,17 +95,7 @@ def read(
     counts = first.pop("skipped_steps", 0), first.pop("bad_steps_in_a_row", 0)
     if not all(isinstance(count, int) and 0 <= count < 2**63 for count in counts):
         raise _refuse(f"the skip counts are {counts}, expected integers that are not negative")
-    loss_scale = first.pop("loss_scale", None)
-    if loss_scale is not None and not (
-        isinstance(loss_scale, int | float) and 0 < loss_scale < math.inf
-    ):
-        raise _refuse(f"loss_scale is {loss_scale!r}, expected a positive number")
-    good_steps = first.pop("good_steps", None)
-    if good_steps is not None and not fits_dynamic_scale(loss_scale, good_steps):
-        raise _refuse(
-            f"loss_scale is {loss_scale!r} after {good_steps!r} good_steps, "
-            "expected a dynamic scale from 1 to 2^126 after 0 to 1999"
-        )
+    loss_scale, good_steps = _scaler_of(first.pop("loss_scale", None))
     sizes = [[len(group["params"]) for group in each] for each in (saved_groups, groups)]
     if sizes[0] != sizes[1]:
         raise _refuse(f"the groups have {sizes[0]} parameters, expected {sizes[1]}")
@@ -127,6 +116,17 @@ def read(
         saved.pop("decoupled_weight_decay", None)  # torch's AdamW overrules it too.
         result.groups.append({**group, **saved, "params": group["params"]})
     return result
+
+
+def _scaler_of(saved: Any) -> tuple[float | None, int | None]:
+    if isinstance(saved, tuple | list) and len(saved) == 2 and fits_dynamic_scale(*saved):
+        return saved[0], saved[1]
+    if saved is None or (isinstance(saved, int | float) and 0 < saved < math.inf):
+        return saved, None
+    raise _refuse(
+        f"loss_scale is {saved!r}, expected a positive number, or a dynamic scale from 1 to 2^126 "
+        "with 0 to 1999 good steps"
+    )
 
 
 def _checked(
