@@ -11,7 +11,7 @@ checked := -Ccmake.define.SHARDSTEP_TESTS=ON -Ccmake.define.SHARDSTEP_WERROR=ON 
            -Ccmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON
 cpp_files = $(shell find cpp cuda python tests examples -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test test-gpu test-install bench lint format clean checked-build googletest
+.PHONY: demo test test-gpu test-install sanitize sanitize-gpu bench lint format clean checked-build googletest
 
 demo: $(VENV)/group-demo
 	@echo "Building shardstep. The first time takes a few minutes."
@@ -30,6 +30,14 @@ test-gpu:
 test-install: $(VENV)/group-test
 	$(own) python -m pytest tests/install $(ARGS)
 
+sanitize: $(VENV)/group-test googletest
+	$(own) tools/sanitize.sh address,undefined
+	$(own) tools/sanitize.sh thread
+
+# After test-gpu.
+sanitize-gpu:
+	tools/sanitize_gpu.sh build/given/cmake/tests/cpp/shardstep_tests
+
 bench:
 	$(PYTHON) $(build) --no-index --no-deps --upgrade --target "$(SITE)" -Cbuild-dir=build/given/cmake
 	$(given) $(PYTHON) benchmarks/run.py $(ARGS)
@@ -38,6 +46,7 @@ lint: checked-build $(VENV)/group-lint
 	$(own) ruff check
 	$(own) ruff format --check
 	$(own) mypy
+	$(own) python tools/layers.py
 	$(own) python -m mypy.stubtest --concise --allowlist tools/stubtest.txt shardstep._core
 	@echo clang-format; $(own) clang-format --dry-run --Werror $(cpp_files)
 	$(own) tools/tidy.sh build/own

@@ -87,6 +87,24 @@ TEST_P(OptimizerTest, MeasuringAndOrthogonalisingNeedNoOptimizer) {
   EXPECT_NEAR(read(orthogonalize(x.view()))[1], -0.8 * 0.696436, 0.02);
 }
 
+// Large enough for the CPU's threads, and for Muon's Gram form.
+TEST_P(OptimizerTest, EachDtypeGoesThroughBothRules) {
+  const Shape shape{131, 1027};
+  const Tensor ones = make(std::vector<float>(shape[0] * shape[1], 1), shape);
+  for (const DType dtype : {kFloat32, kBFloat16, kFloat16}) {
+    const Tensor matrix = Tensor::zeros(shape, dtype, GetParam());
+    const Tensor table = Tensor::zeros(shape, dtype, GetParam());
+    const Tensor gradient = ones.to(GetParam(), dtype);
+    Optimizer optimizer({{{{"w", matrix}}, Muon{.lr = 1}}, {{{"t", table}}, kPlain}},
+                        {.dynamic_scale = true});
+    optimizer.accumulate({{"w", gradient.view()}, {"t", gradient.view()}});
+    optimizer.step(NamedGradients{});
+    EXPECT_NEAR(read(matrix).back() * std::sqrt(matrix.size()), -0.696436, 0.03);
+    EXPECT_NEAR(read(table).back(), -0.1, 1e-3);
+    EXPECT_EQ(optimizer.dynamic_scale().good_steps, 1);
+  }
+}
+
 TEST_P(OptimizerTest, ARateMayLieOnTheDevice) {
   const Tensor weight = make({1}, {1});
   const Tensor gradient = make({1}, {1});

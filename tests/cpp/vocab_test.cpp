@@ -1,3 +1,6 @@
+#include <cmath>
+
+#include "shardstep/vocab_rows.hpp"
 #include "support.hpp"
 #include "thread_ranks.hpp"
 
@@ -31,6 +34,40 @@ TEST_P(VocabTest, RanksLookUpAndTrainOneTable) {
     const std::vector<float> expected{4.5, 0.5, 4, 0.5};
     for (std::size_t i = 0; i < expected.size(); ++i) EXPECT_NEAR(read(out)[i], expected[i], 1e-6);
   });
+}
+
+TEST_P(VocabTest, AFrequentIdIsSummedInPieces) {
+  constexpr std::int64_t kTokens = 3000;
+  VocabEmbedding embedding(Tensor::zeros({3, 8}, kFloat32, GetParam()), 3, 0);
+  std::vector<std::int64_t> ids(kTokens, 2);
+  ids[17] = 0;
+  const Tensor incoming = make(std::vector<float>(kTokens * 8, 1), {kTokens, 8});
+  const Tensor gradient = Tensor::zeros({3, 8}, kFloat32, GetParam());
+  embedding.backward(ids_on(GetParam(), ids).view(), incoming.view(), gradient.view());
+  const std::vector<float> sums = read(gradient);
+  EXPECT_EQ((std::vector{sums[7], sums[8], sums[23]}), (std::vector<float>{1, 0, kTokens - 1}));
+}
+
+TEST_P(VocabTest, EqualLogitsGiveTheLogarithmOfTheVocabulary) {
+  for (const std::int64_t size : {5, 20001}) {
+    detail::VocabRows rows({{size, 1}, kFloat32, GetParam(), size, 0}, {});
+    const Tensor logits = Tensor::zeros({3, size}, kFloat32, GetParam());
+    const Tensor target = ids_on(GetParam(), {4, -100, 0});
+    const Tensor saved = Tensor::empty({rows.saved_floats(3)}, kFloat32, GetParam());
+    const detail::LossInputs inputs{logits.view(),
+                                    target.view(),
+                                    -100,
+                                    detail::LossReduction::kMean,
+                                    0,
+                                    {saved.data(), saved.size(), kFloat32, GetParam()}};
+    const Tensor loss = Tensor::empty({}, kFloat32, GetParam());
+    const Tensor gradient = Tensor::empty({3, size}, kFloat32, GetParam());
+    rows.cross_entropy(inputs, loss.view(), {});
+    rows.cross_entropy_backward(inputs, make({2}, {}).view(), gradient.view(), {});
+    EXPECT_NEAR(read(loss)[0], std::log(size), 1e-5);
+    EXPECT_NEAR(read(gradient)[4], 1.0 / static_cast<double>(size) - 1, 1e-6);
+    EXPECT_EQ(read(gradient)[size], 0);
+  }
 }
 
 TEST_P(VocabTest, ABadIdIsAnIndexError) {

@@ -1,0 +1,11 @@
+#!/usr/bin/env bash
+# Runs the given build of the C++ tests under compute-sanitizer's tools, or those that follow it.
+set -euo pipefail
+tests=$1
+shift
+for tool in ${@:-memcheck racecheck initcheck}; do
+  # One test takes too long, and another runs nothing of ours.
+  SHARDSTEP_REQUIRE_GPU=1 compute-sanitizer --tool "$tool" --error-exitcode 1 \
+    --kernel-name kernel_substring=shardstep \
+    "$tests" --gtest_brief=1 --gtest_filter='*/cuda-*OffsetsPass2To31*:*CublasGivesTheSame*'
+done
