@@ -10,6 +10,8 @@ from types import FrameType
 
 from . import _core
 
+_NOT_THE_USERS = "shardstep", "torch", "weakref"
+
 # Its thread starts on first use.
 _keeper = ThreadPoolExecutor(1, "shardstep")
 
@@ -32,7 +34,7 @@ def warn(message: str) -> None:
     """Raise a RuntimeWarning at the user's own line."""
     frame: FrameType | None = sys._getframe()
     level = 1
-    while frame and frame.f_globals.get("__name__", "").split(".")[0] in ("shardstep", "torch"):
+    while frame and frame.f_globals.get("__name__", "").split(".")[0] in _NOT_THE_USERS:
         frame, level = frame.f_back, level + 1
     warnings.warn(message, RuntimeWarning, stacklevel=level)
 

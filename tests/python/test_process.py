@@ -89,6 +89,15 @@ opt.step({{"w": weight * torch.nan}}, stream=0)
     assert "RuntimeWarning" in lines[0]
 
 
+def test_a_warning_that_comes_only_at_exit_is_one_line():
+    code = """
+import weakref, shardstep._aftercare as aftercare
+weakref.finalize(aftercare, aftercare.warn, "late")
+"""
+    (line,) = run_python("-c", code).stderr.splitlines()
+    assert line.endswith("RuntimeWarning: late")
+
+
 def test_optimizers_on_other_threads_give_the_same_bits(device):
     gradients = torch.randn(3, 300, 600)
     opts = [

@@ -56,6 +56,15 @@ class Binding:
 
     def rebuild(self, rules: Rules, state: State) -> None:
         """Take up `rules` and `state`, or raise and stay as before."""
+        # The core would refuse too, but only after reading options in a way that ends the capture.
+        if (
+            any(weight.is_cuda for weight in self.weights[:1])
+            and torch.cuda.is_current_stream_capturing()
+        ):
+            raise BadValueError(
+                "the parameters, their rules or their state have changed, "
+                "expected a step outside the CUDA graph before its capture"
+            )
         members = members_of(rules, state, self.ranks, self.memory)
         self._with_memory(lambda: self.core.regroup(members.specs, None))
         for weight in set(self.weights) - {*members.trained.values(), *members.frozen.values()}:
