@@ -19,7 +19,7 @@ bool ours_is_faster(const Product& product) {
 }
 
 bool wants_ours(const Product& product) {
-  const char* setting = std::getenv("SHARDSTEP_PRODUCTS");
+  const char* setting = std::getenv("SHARDSTEP_PRODUCTS");  // NOLINT(concurrency-mt-unsafe)
   const std::string_view choice = setting != nullptr && *setting != '\0' ? setting : "auto";
   if (choice == "auto") return ours_is_faster(product);
   if (choice == "cublas" || choice == "hopper") return choice == "hopper";

@@ -46,7 +46,7 @@ std::tuple<TensorHandle, std::int64_t, std::int64_t> own_rows(
 class Output {
  public:
   Output(Importer& importer, py::object given, const char* role, const TensorView& like,
-         Shape shape)
+         Shape shape)  // NOLINT(performance-unnecessary-value-param): a few integers.
       : object_(std::move(given)) {
     if (object_.is_none()) {
       const Producer producer = importer.last_producer();

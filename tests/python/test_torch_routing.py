@@ -134,7 +134,8 @@ def test_a_head_may_be_a_container_and_a_table_a_bare_parameter():
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_a_scripted_model_is_routed_like_its_source():
     model = nn.Sequential(nn.Embedding(9, 4), nn.Conv1d(4, 4, 3), nn.Linear(4, 4), nn.Linear(4, 9))
-    assert repr(sst.Muon.for_model(torch.jit.script(model))) == repr(sst.Muon.for_model(model))
+    scripted = torch.jit._script.script(model)  # torch 2.16 has no public name for it.
+    assert repr(sst.Muon.for_model(scripted)) == repr(sst.Muon.for_model(model))
 
 
 def test_routing_leaves_the_model_as_it_was():
