@@ -30,7 +30,7 @@ test-gpu:
 test-install: $(VENV)/group-test
 	$(own) python -m pytest tests/install $(ARGS)
 
-sanitize: $(VENV)/group-test googletest
+sanitize: checked-build
 	$(own) tools/sanitize.sh address,undefined
 	$(own) tools/sanitize.sh thread
 
