@@ -6,7 +6,7 @@ folder=build/sanitize-${1%%,*}
 cmake -S . -B "$folder" -G Ninja --log-level=WARNING -DSHARDSTEP_CUDA=OFF -DSHARDSTEP_TESTS=ON \
   -DPython_EXECUTABLE="$(command -v python)" -DCMAKE_BUILD_TYPE=None \
   -DCMAKE_EXE_LINKER_FLAGS=-Wl,--disable-new-dtags \
-  -DCMAKE_CXX_FLAGS="-O1 -g1 -fsanitize=$1 -fno-sanitize-recover=all"
+  -DCMAKE_CXX_FLAGS="-O1 -g1 -fsanitize=$1 -fno-sanitize-recover=all -Wno-maybe-uninitialized"
 cmake --build "$folder" -- --quiet
 # Older sanitizers cannot place their memory when addresses are as random as newer kernels make them.
 fixed=(setarch -R)
