@@ -15,6 +15,11 @@ ADAMW = {"lr": 0.01, "eps": 1e-3}
 LIMIT = 0.5
 TOKENS = torch.randint(50, (48, 9), generator=torch.Generator().manual_seed(0), device="cpu")
 
+# Under DDP on the CPU, transformers 5.17 loads an optimizer to "cpu:0", which torch refuses.
+torch.serialization.register_package(
+    11, lambda _: None, lambda storage, location: storage if location == "cpu:0" else None
+)
+
 
 def tiny_gpt2(dtype=torch.float32, seed=0, vocabulary=50):
     torch.manual_seed(seed)

@@ -1,7 +1,6 @@
 import importlib
 import os
 import re
-import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -85,8 +84,9 @@ def launched(device, ranks, *flags):
     launch = [
         "-m",
         "torch.distributed.run",
-        "--master-addr=127.0.0.1",
-        f"--master-port={free_port()}",
+        "--rdzv-backend=c10d",
+        "--rdzv-endpoint=127.0.0.1:0",
+        "--local-addr=127.0.0.1",
         f"--nproc-per-node={ranks}",
         *rank,
     ]
@@ -100,11 +100,6 @@ def losses_of(device, ranks, *flags):
     printed = launched(device, ranks, *flags)
     assert "skipped: nonfinite in blocks.1.up.weight" in printed
     return [float(loss) for loss in re.findall(r"loss (\S+)", printed)]
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
 
 
 def test_the_loss_is_the_same_on_any_number_of_ranks_and_after_a_resume(device, tmp_path):
