@@ -1,4 +1,4 @@
-"""Fail if an include or an import points up the layout in docs/developing.md."""
+"""Fail if an include or an import points up the layout in docs/architecture.md."""
 
 import re
 import sys

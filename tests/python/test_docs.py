@@ -54,6 +54,11 @@ def test_every_link_leads_somewhere(page):
         ]
 
 
+def test_the_api_page_lists_what_is_exported():
+    listed = set(re.findall(r"`(sst?\.\w+)`", PAGES["api"].read_text()))
+    assert listed == {f"ss.{name}" for name in ss.__all__} | {f"sst.{name}" for name in sst.__all__}
+
+
 def stepped(opt):
     return opt.report.grad_norm > 0 and opt.skipped_steps == 0
 

@@ -9,8 +9,10 @@ import torch.distributed.checkpoint as dcp
 
 import shardstep as ss
 import shardstep.torch as sst
-from runs import Run
+from runs import FORMAT_1, Run
 from support import all_bits, assert_close, delay, plain_adamw
+
+DATA = FORMAT_1.parent
 
 
 def dynamic(**guard):
@@ -189,6 +191,16 @@ def test_it_survives(device, tmp_path, way):
     if way == "window":
         other.step()
         assert other.report.grad_norm == 1 / 32768
+
+
+@pytest.mark.parametrize("kind", ["state dict", "checkpoint"])
+def test_format_1_still_opens(kind):
+    opt = sst.AdamW([torch.nn.Parameter(torch.ones(1))])
+    if kind == "checkpoint":
+        opt.load(DATA / "checkpoint_1_dynamic")
+    else:
+        opt.load_state_dict(torch.load(DATA / "state_dict_1_dynamic.pt", weights_only=True))
+    assert (opt._scaler(), opt.skipped_steps) == ((32768, 2), 1)
 
 
 @pytest.mark.parametrize("saved", [(4.0, 2000), (4.0, 0.5), (0.5, 0), (4.0,)])
