@@ -206,6 +206,7 @@ def main() -> None:
         raise SystemExit(str(error)) from None
     weights = get_model_state_dict(trained, options=StateDictOptions(full_state_dict=True))
     if dist.is_initialized():
+        dist.barrier()  # Or gloo's thread may still be freeing tensors as Python exits, and abort.
         dist.destroy_process_group()
     if RANK > 0:
         return
