@@ -22,8 +22,8 @@ ROOT = Path(__file__).parents[2]
 PAGES = {path.stem: path for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
 
 
-def blocks_of(page, language="python"):
-    return re.findall(rf"^```{language}\n(.*?)^```", PAGES[page].read_text(), re.S | re.M)
+def blocks_of(page):
+    return re.findall(r"^```python\n(.*?)^```", PAGES[page].read_text(), re.S | re.M)
 
 
 def run(page, index=0, **names):

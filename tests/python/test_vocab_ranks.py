@@ -31,7 +31,7 @@ def columns(module, logits):
     return logits[..., module.vocab_start : module.vocab_end]
 
 
-def hard_cases(comm):
+def small_tables(comm):
     for vocab in 5, 2:
         module, last = Embedding.from_full(numbered(vocab)), torch.tensor([vocab - 1])
         each = -(-vocab // comm.world_size)
@@ -71,8 +71,8 @@ def hard_cases(comm):
 
 
 @WORLDS
-def test_hard_cases(on_ranks, world):
-    on_ranks(world, hard_cases)
+def test_small_tables_give_the_known_answers(on_ranks, world):
+    on_ranks(world, small_tables)
 
 
 def bad_ids(comm):
