@@ -5,7 +5,7 @@ import torch
 
 import reference
 import shardstep as ss
-from support import DTYPES, assert_close, bits, master, plain_adamw, state
+from support import DTYPES, all_bits, assert_close, bits, master, plain_adamw, state
 
 
 @pytest.mark.parametrize(
@@ -40,6 +40,18 @@ def test_every_mix_of_dtypes_follows_float64(device, options):
         assert_close(entry["exp_avg_sq"], expected[name].second, atol=0)
         assert_close(weight, expected[name].weight, rtol=torch.finfo(weight.dtype).eps / 2 + 1e-6)
         assert entry["step"] == 5
+
+
+@pytest.mark.parametrize("key", ["foreach", "fused", "capturable"])
+def test_torchs_choices_of_kernel_change_no_bit(device, key):
+    weight, gradient = torch.randn(2, 99)
+    opts = [
+        ss.Optimizer([ss.Group({"w": weight.clone()}, ss.AdamW(**options))])
+        for options in ({}, {key: True}, {key: False})
+    ]
+    for opt in opts:
+        opt.step({"w": gradient})
+    assert all_bits(opts[0]) == all_bits(opts[1]) == all_bits(opts[2])
 
 
 def test_each_tensor_counts_its_own_steps(device):

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import reference
 import shardstep as ss
-from support import DTYPES, all_bits, assert_close, plain_adamw, state
+from support import DTYPES, all_bits, assert_close, bits, plain_adamw, state
 
 
 def mixed(**guard):
@@ -39,6 +39,24 @@ def test_gradients_are_unscaled_and_clipped(device, values, dtype, loss_scale, n
     assert report.clip == pytest.approx(1 / (norm + 1e-6), rel=1e-6, abs=0)
     assert_close(state(opt, "w")["exp_avg"], first)
     assert torch.equal(gradient, torch.tensor(values, dtype=dtype))
+
+
+@pytest.mark.parametrize(("limit", "clip"), [(None, 1), (1, 1), (1e-6, 0.5), (0, 0)])
+def test_the_clip_factor_adds_a_millionth_to_the_norm_and_never_exceeds_1(device, limit, clip):
+    opt = plain_adamw({"w": torch.ones(1)}, max_grad_norm=limit)
+    assert opt.step({"w": torch.tensor([1e-6])}).clip == pytest.approx(clip, rel=1e-6)
+    assert_close(state(opt, "w")["exp_avg"], 1e-7 * clip, atol=0)
+
+
+@pytest.mark.parametrize("window", [False, True])
+def test_gradients_are_only_read_under_either_rule(device, window):
+    opt, gradients = mixed(max_grad_norm=0.1, loss_scale=4), good()
+    opt.groups[1].rule.maximize = True
+    before = list(map(bits, gradients.values()))
+    for _ in range(2 * window):
+        opt.accumulate(gradients)
+    assert opt.step(None if window else gradients).clip < 1
+    assert list(map(bits, gradients.values())) == before
 
 
 @given(
@@ -97,6 +115,28 @@ def test_finite_gradients_that_cannot_be_held_are_skipped(device, values, loss_s
     assert (report.reason, skipped, all_bits(opt)) == (reason, 1, before)
 
 
+@pytest.mark.filterwarnings("ignore:shardstep skipped")
+def test_a_nan_comes_before_an_overflow_and_every_offender_is_named(device):
+    def step(*values):
+        return opt.step({name: torch.tensor([x]) for name, x in zip("abcd", values, strict=True)})
+
+    opt = plain_adamw({name: torch.ones(1) for name in "abcd"}, max_grad_norm=1e20)
+    report = step(math.nan, 1e30, -math.inf, 2.0)
+    assert (report.reason, report.nonfinite_names) == ("nonfinite", ["a", "c"])
+    assert list(report.grad_norms.values()) == pytest.approx([math.inf, 1e30, math.inf, 2])
+    report = step(1.0, 3e30, 1.0, 4e30)
+    assert (report.reason, report.nonfinite_names, report.clip) == ("overflow", ["b", "d"], 1)
+    assert (report.grad_norm, opt.skipped_steps) == (pytest.approx(5e30), 2)
+
+
+def test_gradients_without_elements_make_an_empty_step(device):
+    weights = {"w": torch.ones(0, 4), "b": torch.ones(0)}
+    rules = {"w": ss.Muon(), "b": ss.AdamW()}
+    opt = ss.Optimizer([ss.Group({name: weights[name]}, rule) for name, rule in rules.items()])
+    assert opt.step({name: each.clone() for name, each in weights.items()}).reason == "empty"
+    assert (state(opt, "b")["step"], opt.skipped_steps) == (0, 1)
+
+
 def test_requested_and_empty_skips_are_quiet_and_come_first(device):
     opt = mixed(nonfinite="error")
     before = all_bits(opt)
@@ -145,6 +185,17 @@ def test_the_first_tenth_and_hundredth_bad_step_in_a_row_warn(device):
         assert (opt.skipped_steps, len(caught)) == (102, 5)
     assert all(report.nonfinite_names == ["b"] for report in reports)
     assert all('"b"' in str(w.message) and w.filename == __file__ for w in caught)
+
+
+def test_no_other_bad_step_warns(device):
+    opt, warned = plain_adamw({"w": torch.ones(1)}), []
+    for turn in range(1, 1002):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            opt.step({"w": torch.tensor([math.nan])})
+            assert opt.skipped_steps == turn
+        warned += [turn] * len(caught)
+    assert warned == [1, 10, 100, 1000]
 
 
 def test_a_last_bad_step_is_told_when_the_optimizer_goes(device):

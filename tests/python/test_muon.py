@@ -132,6 +132,12 @@ def test_other_schedules_are_as_accurate(device, options, schedule, shape, spect
     assert error <= allowed_error(x, schedule)
 
 
+def test_polar_express_is_its_table_to_the_last_digit(device):
+    x = torch.randn(96, 96)
+    table = orthogonalize(x, reference.POLAR_EXPRESS, ns_steps=2)
+    assert bits(orthogonalize(x, "polar_express")) == bits(table)
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_a_stack_is_orthogonalised_matrix_by_matrix(device, dtype):
     x = (torch.randn(2, 3, 70, 90) * torch.logspace(-2, 2, 3)[:, None, None]).to(dtype)
@@ -169,6 +175,20 @@ def test_momentum_is_float32_beside_bfloat16(device):
     )
     opt.step({"w": torch.ones(8, 5, dtype=torch.bfloat16)})
     assert_close(state(opt, "w")["momentum_buffer"], 0.05)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:])
+@pytest.mark.parametrize("value", [0.0, -0.0, 3.0])
+def test_an_overwritten_weight_is_honoured(device, dtype, value):
+    narrow, gradient = torch.randn(16, 32, dtype=dtype), torch.randn(16, 32)
+    wide = narrow.float()
+    opts = [ss.Optimizer([ss.Group({"w": weight}, ss.Muon(lr=0.1))]) for weight in (narrow, wide)]
+    for opt, weight in zip(opts, (narrow, wide), strict=True):
+        opt.step({"w": gradient})
+        weight.fill_(value)
+        opt.step({"w": gradient})
+    allowed = value * torch.finfo(dtype).eps / 2 + 1e-7
+    assert_close(master(narrow, state(opts[0], "w")), wide, atol=allowed)
 
 
 @pytest.mark.parametrize(
@@ -226,6 +246,11 @@ def test_many_shapes_in_one_step_follow_float64(device, offset, options):
     [
         ((70, 8, 3, 3), {"matrices": "flatten"}, lambda x: [x.flatten(1)]),
         ((2, 3, 96, 64), {"matrices": "batch"}, lambda x: x.flatten(0, 1)),
+        (
+            (134, 8, 3, 3),
+            {"matrices": "flatten", "split": [70, 64]},
+            lambda x: x.flatten(1).split([70, 64]),
+        ),
         ((260, 72), {"split": [128, 66, 66]}, lambda x: x.split([128, 66, 66])),
         (
             (72, 260),
@@ -238,7 +263,7 @@ def test_many_shapes_in_one_step_follow_float64(device, offset, options):
             lambda x: [block for matrix in x for block in matrix.split([128, 64], 1)],
         ),
     ],
-    ids=["flatten", "batch", "split", "split transposed", "all three"],
+    ids=["flatten", "batch", "flatten and split", "split", "split transposed", "all three"],
 )
 def test_each_piece_is_a_matrix_of_its_own(device, shape, options, pieces):
     gradient = torch.randn(shape)

@@ -35,10 +35,12 @@ def test_sums_are_float32_and_in_logical_order(device, dtype):
     assert_close(state(opt, "w")["momentum_buffer"], batches.double().mean(0), atol=3e-7)
 
 
-def test_counts_have_64_bits(device):
+def test_counts_have_64_bits(device, tmp_path):
     opt = plain_adamw({"w": torch.ones(1)})
     opt.accumulate({"w": torch.tensor([2.0**60])}, count=2**60)
     opt.accumulate({})
+    opt.save(tmp_path)
+    opt.load(tmp_path)
     assert (opt.window.count, opt.step().grad_norm) == (2**60 + 1, 1)
 
 
@@ -55,7 +57,12 @@ def test_an_unused_weight_stays_absent_and_a_late_one_starts_from_zero(device):
 
 @pytest.mark.parametrize(
     ("value", "count", "skip", "reason"),
-    [(1, 0, False, "empty"), (1, 1, True, "requested"), (torch.nan, 1, False, "nonfinite")],
+    [
+        (1, 0, False, "empty"),
+        (torch.nan, 0, False, "empty"),
+        (1, 1, True, "requested"),
+        (torch.nan, 1, False, "nonfinite"),
+    ],
 )
 def test_a_skip_empties_the_window_too(device, value, count, skip, reason):
     opt = plain_adamw({"w": torch.ones(1)})
@@ -116,3 +123,16 @@ def test_the_torch_adapter_takes_and_clears_the_gradients(device):
     opt.step()
     assert (opt.report.grad_norm, opt.window) == (1, None)
     assert_close(weight, 0.9)
+
+
+def test_a_backward_pass_that_was_not_accumulated_is_an_error(device):
+    weight = torch.nn.Parameter(torch.ones(1))
+    opt = sst.AdamW([weight])
+    (2 * weight).sum().backward()
+    opt.accumulate()
+    (4 * weight).sum().backward()
+    with pytest.raises(ValueError, match="while a window is open"):
+        opt.step()
+    opt.accumulate()
+    opt.step()
+    assert opt.report.grad_norm == 3
