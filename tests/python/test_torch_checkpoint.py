@@ -172,13 +172,14 @@ def test_tensors_in_extra_come_back_as_torchs_and_where_they_were(device, tmp_pa
 
 
 def test_autograd_notices_a_load(device, tmp_path):
-    weight = nn.Parameter(torch.ones(2))
-    opt = sst.AdamW([weight])
+    weights = [nn.Parameter(torch.ones(2), trained) for trained in (True, False)]
+    opt = sst.AdamW(weights)
     opt.save(tmp_path)
-    loss = weight.square().sum()
+    losses = [(weight * torch.ones(2, requires_grad=True)).sum() for weight in weights]
     opt.load(tmp_path)
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        loss.backward()
+    for loss in losses:
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
 
 
 def test_a_model_that_changed_since_the_last_step_is_followed(device, tmp_path):

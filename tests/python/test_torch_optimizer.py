@@ -3,6 +3,7 @@
 import copy
 import inspect
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
+import shardstep as ss
 import shardstep.torch as sst
 from support import assert_close, bits, relative_error
 
@@ -39,6 +41,38 @@ def test_arguments_and_defaults_are_torchs(ours, theirs):
 
     assert described(ours)[: len(described(theirs))] == described(theirs)
     assert issubclass(ours, torch.optim.Optimizer)
+
+
+@pytest.mark.parametrize(
+    ("rule", "theirs"), [(ss.AdamW, torch.optim.AdamW), (ss.Muon, torch.optim.Muon)]
+)
+def test_the_core_rules_have_torchs_defaults_too(rule, theirs):
+    _, *options = inspect.signature(theirs).parameters.values()
+    assert [getattr(rule(), each.name) for each in options] == [each.default for each in options]
+
+
+SHARED = {"lr": 0.3, "weight_decay": 0.2, "eps": 1e3}
+ADAMW = {"betas": (0.5, 0.1), "amsgrad": True, "maximize": True}
+MUON = {"momentum": 0.5, "nesterov": False, "ns_coefficients": (2, -1.5, 0.5), "ns_steps": 3}
+PIECES = {"adjust_lr_fn": "spectral_unclamped", "transposed": True, "matrices": "batch"}
+
+
+@pytest.mark.parametrize(
+    ("make", "rule", "options"),
+    [
+        (sst.AdamW, ss.AdamW, {**SHARED, **ADAMW}),
+        (sst.Muon, ss.Muon, {**SHARED, **MUON, **PIECES, "split": [3, 9]}),
+    ],
+    ids=["adamw", "muon"],
+)
+def test_every_argument_reaches_the_step(device, make, rule, options):
+    param, weight = parameter(2, 5, 12), torch.ones(2, 5, 12)
+    opt, core = make([param], **options), ss.Optimizer([ss.Group({"w": weight}, rule(**options))])
+    for size in 100, 10:
+        param.grad = size * torch.randn_like(param)
+        opt.step()
+        core.step({"w": param.grad})
+    assert bits(param) == bits(weight)
 
 
 def test_adamw_with_groups_a_scheduler_and_clipping_follows_torch(device):
@@ -111,11 +145,33 @@ def test_a_tensor_learning_rate_is_followed(device):
 
 
 def test_autograd_notices_the_step(device):
+    weights = [parameter(2), parameter(2)]
+    losses = [(weight * weight).sum() for weight in weights]
+    plain(weights).step()
+    for loss in losses:
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+
+
+@pytest.mark.parametrize("call", ["step", "accumulate"])
+def test_a_gradient_is_not_kept(device, call):
     weight = parameter(2)
-    loss = (weight * weight).sum()
-    plain([weight]).step()
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        loss.backward()
+    opt, alive = plain([weight]), weakref.ref(weight.grad)
+    getattr(opt, call)()
+    opt.zero_grad()
+    assert alive() is None
+
+
+def test_a_skip_warns_within_eight_steps_though_nothing_is_read(device):
+    def train():
+        for value in [torch.nan] + [1] * 8:
+            weight.grad.fill_(value)
+            opt.step()
+
+    weight = parameter(1)
+    opt = plain([("w", weight)])
+    with pytest.warns(RuntimeWarning, match='"w"'):
+        train()
 
 
 def test_names_drop_wrappers_and_stay_distinct(device):
@@ -282,6 +338,18 @@ def test_an_error_is_raised_once_and_counted_once(device):
     with pytest.raises(ValueError, match="lr is -1"):
         opt.step()
     assert (opt.skipped_steps, opt.report.reason, weight.item()) == (1, "nonfinite", 1)
+
+
+@pytest.mark.parametrize("call", ["step", "accumulate"])
+def test_a_bad_last_gradient_is_named_before_anything_is_written(device, call):
+    first, last = parameter(2), parameter(2)
+    opt = plain([("first", first), ("last", last)])
+    opt.step()
+    last.grad = last.grad.to_sparse()
+    with pytest.raises(TypeError, match=f'{call}: gradient of "last" is sparse'):
+        getattr(opt, call)()
+    assert_close(first, 0.9)
+    assert (opt.state[first]["step"], opt.window, first.grad.tolist()) == (1, None, [1, 1])
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import pickle
 
 import pytest
 import torch
@@ -84,6 +85,10 @@ def state_dicts(comm, how):
     if how == "zero":
         with pytest.raises(ValueError, match="another rank's part"):
             one.load_state_dict(packed)
+        parts = [None] * comm.world_size
+        torch.distributed.all_gather_object(parts, pickle.dumps(packed))
+        with pytest.raises(ValueError, match="another rank's part"):
+            opts[1].load_state_dict(pickle.loads(parts[comm.rank - 1]))
     else:
         assert torch.equal(
             whole(packed["state"][0]["exp_avg"]), one.state[alone[0].weight]["exp_avg"]
@@ -129,7 +134,11 @@ def placements(comm):
     for param in params:
         param.grad = torch.ones_like(param)
     opt.accumulate(count=2)
+    losses = [param.square().sum() for param in params]
     opt.step()
+    for loss in losses:
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
     assert list(opt.report.grad_norms.values()) == [2, 2, 2]
 
 

@@ -74,6 +74,14 @@ def test_a_tied_head_is_listed_once():
     )
 
 
+@pytest.mark.parametrize("order", [("tokens", "hidden"), ("hidden", "tokens")])
+def test_a_table_that_a_hidden_layer_shares_stays_with_adamw(order):
+    layers = {"tokens": nn.Embedding(4, 12), "hidden": Conv1D()}
+    layers["hidden"].weight = layers["tokens"].weight
+    model = nn.ModuleDict({name: layers[name] for name in order})
+    assert routing(sst.Muon.for_model(model)) == [("adamw", [f"{order[0]}.weight"])]
+
+
 def test_a_declared_head_wins_over_the_last_layer():
     model = nn.Sequential(nn.Linear(4, 4, bias=False), nn.Linear(4, 4, bias=False))
     assert routing(sst.Muon.for_model(model)) == [("muon", ["0.weight"]), ("adamw", ["1.weight"])]

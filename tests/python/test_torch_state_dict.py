@@ -68,6 +68,19 @@ def test_every_trained_parameter_has_torchs_keys_from_the_start(device):
     assert packed["state"][1]["step"].dtype == torch.float64
 
 
+@pytest.mark.parametrize("way", ["state dict", "save"])
+def test_a_step_count_beyond_32_bits_is_kept(device, tmp_path, way):
+    params = parameters()
+    opt, other = sst.AdamW(params), sst.AdamW(params)
+    opt.state[params[0]]["step"].fill_(2**40 + 1)
+    if way == "save":
+        opt.save(tmp_path)
+        other.load(tmp_path)
+    else:
+        other.load_state_dict(through_a_file(opt.state_dict()))
+    assert [other.state[param]["step"].item() for param in params] == [2**40 + 1, 0]
+
+
 @pytest.mark.parametrize("steps", [0, 3])
 @pytest.mark.parametrize(
     ("first", "second", "tolerance"),
