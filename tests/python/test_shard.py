@@ -1,5 +1,6 @@
 """Flat shards and ZeRO give the result of one rank."""
 
+import contextlib
 import math
 import random
 
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 
 import shardstep as ss
 from ranks import run_on_ranks
+from runs import Run
 from shardstep import _core
 from support import DTYPES, assert_close, bits, master, plain_adamw, relative_error, state
 
@@ -36,6 +38,13 @@ def test_repartition_equals_partition(device, shape, old, new):
         assert local_of(moved).tolist() == local_of(other.partition(full, rank)).tolist()
 
 
+def test_repartition_never_builds_the_whole_tensor(device):
+    # A terabyte, of which every shard is the same 16 MiB.
+    local, layout = torch.arange(1 << 22, dtype=torch.float32), ss.FlatLayout((1 << 38,), 1 << 16)
+    moved = layout.repartition([local] * layout.world_size, 40_000, 50_000)
+    assert torch.equal(local_of(moved), torch.arange(moved.start, moved.stop) % (1 << 22))
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
@@ -53,6 +62,10 @@ def test_repartition_equals_partition(device, shape, old, new):
             "expected a comm",
         ),
         (lambda layout: plain_adamw({"w": ss.Shard(torch.ones(5), (6,), 0, 6)}), "at least 6"),
+        (
+            lambda layout: plain_adamw({"w": ss.Shard(torch.ones(3, 2).T, (6,), 0, 6)}),
+            "contiguous",
+        ),
         (lambda layout: plain_adamw({"w": ss.Shard(torch.ones(7), (6,), 0, 7)}), "within its 6"),
     ],
 )
@@ -277,6 +290,38 @@ def test_under_zero_a_gradient_missing_on_some_ranks_is_zero_there(on_ranks):
     on_ranks(2, missing_gradients)
 
 
+def starts_apart(comm):
+    weight, codes = torch.full((3,), 5.0 + comm.rank), torch.full((3,), 7 + comm.rank)
+    groups = [ss.Group({"w": weight}, ss.AdamW()), ss.Group({"codes": codes})]
+    ss.Optimizer(groups, comm=comm, zero=True)
+    return weight.tolist(), codes.tolist()
+
+
+def test_zero_starts_from_rank_0s_weights_frozen_ones_too(on_ranks):
+    assert on_ranks(2, starts_apart) == [([5] * 3, [7] * 3)] * 2
+
+
+def narrow_gradients(comm):
+    # Their own dtypes would round the first sum, and overflow in the second.
+    gradients = {
+        "a": torch.full((6,), [256, 1][comm.rank], dtype=torch.bfloat16),
+        "b": torch.full((6,), 60000, dtype=torch.float16),
+    }
+    weights = {name: torch.ones_like(each) for name, each in gradients.items()}
+    opt, before = plain_adamw(weights, comm=comm, zero=True), list(map(bits, gradients.values()))
+    expected = pytest.approx({"a": 128.5 * 6**0.5, "b": 60000 * 6**0.5}, rel=1e-6)
+    assert opt.step(gradients).grad_norms == expected
+    opt.accumulate(gradients)
+    pending = sum(math.prod(opt._core.pending(name).shape) for name in weights)
+    assert opt.step().grad_norms == expected
+    assert list(map(bits, gradients.values())) == before
+    return pending
+
+
+def test_zero_sums_in_float32_and_shards_its_pending_sums(on_ranks):
+    assert on_ranks(2, narrow_gradients) == [6, 6]
+
+
 def several_buckets(comm):
     sizes = {"a": 20_000_003, "b": 15_000_001}
     weights = {"a": torch.zeros(sizes["a"]), "b": torch.zeros(sizes["b"])}
@@ -314,6 +359,48 @@ def counted(comm, zero):
 @pytest.mark.parametrize("zero", [False, True])
 def test_the_benchmarks_forecast_is_what_a_step_sends(on_ranks, zero):
     on_ranks(3, counted, zero)
+
+
+def whatever_the_gradients(comm, placement):
+    run, traffic = Run(comm, placement), []
+    good = run.gradients(0)
+    bad = {name: torch.from_dlpack(each) * math.nan for name, each in good.items()}
+    run.opt.nonfinite = "error"
+    for gradients, skip in (good, False), ({}, False), (good, comm.rank == 1), (bad, False):
+        before = comm.stats()
+        with pytest.raises(ss.NonFiniteError) if gradients is bad else contextlib.nullcontext():
+            run.opt.step(gradients, skip)
+        traffic.append(tuple(comm.stats()[key] - before[key] for key in ("calls", "bytes_sent")))
+    assert (len(set(traffic)), run.opt.skipped_steps) == (1, 3)
+
+
+@pytest.mark.parametrize("placement", ["flat", "zero"])
+def test_a_step_makes_the_same_collectives_whatever_its_gradients(on_ranks, placement):
+    on_ranks(2, whatever_the_gradients, placement)
+
+
+def sent_for_muon(comm, cuts):
+    """Bytes that this rank sends beyond AdamW's, with each matrix cut at its element of `cuts`."""
+    sent = []
+    for rule in ss.AdamW(), ss.Muon():
+        bounds = {str(i): (0, cut, 64 * 64)[comm.rank :][:2] for i, cut in enumerate(cuts)}
+        shards = {n: ss.Shard(torch.ones(b - a), (64, 64), a, b) for n, (a, b) in bounds.items()}
+        opt = ss.Optimizer([ss.Group(shards, rule)], comm=comm)
+        before = comm.stats()["bytes_sent"]
+        opt.step({name: torch.randn_like(shard.local) for name, shard in shards.items()})
+        sent.append(comm.stats()["bytes_sent"] - before)
+    return sent[1] - sent[0]
+
+
+@pytest.mark.parametrize(
+    ("cuts", "elements"),
+    [([4096, 0], 0), ([3072], 1024), ([4096, 4096], 4096)],
+    ids=["one on each rank", "a quarter elsewhere", "both on one rank"],
+)
+def test_only_what_a_matrixs_owner_lacks_travels(on_ranks, cuts, elements):
+    # One rank sends them there and the other back, in 16 bits and with a few sums.
+    for sent in on_ranks(2, sent_for_muon, cuts):
+        assert 2 * elements <= sent <= 2 * elements + 256
 
 
 def several_rounds(comm):

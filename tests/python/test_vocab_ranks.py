@@ -50,8 +50,11 @@ def small_tables(comm):
         module(ids).backward(incoming)
         assert whole(module.weight.grad)[:, 2].tolist() == expected
         core = ss.VocabEmbedding.from_full(table, comm, padding)
+        assert (core.vocab_start, core.vocab_end) == (module.vocab_start, module.vocab_end)
+        before = comm.stats()["calls"]
         assert torch.equal(torch.from_dlpack(core.forward(ids)), table[ids])
         gradient = torch.from_dlpack(core.backward(ids, incoming))
+        assert comm.stats()["calls"] - before == (comm.world_size > 1)
         assert gradient[:, 2].tolist() == expected[core.vocab_start : core.vocab_end]
 
     module = Embedding(4, 1)
@@ -259,6 +262,7 @@ def core_shards(comm):
         (lambda: ss.VocabEmbedding(torch.ones(2, 2 + odd), 6, start, comm), "width is 3 on rank 1"),
         (lambda: ss.VocabEmbedding.from_full(None if odd else torch.ones(6, 2), comm), "DLPack"),
         (lambda: Embedding(6 + odd, 2), "vocabulary size is 7 on rank 1"),
+        (lambda: Embedding(6, 2, dtype=DTYPES[odd]), "bfloat16 on rank 1"),
         (lambda: Embedding(6, 2, 0 if odd else None), "padding_idx is 0 on rank 1"),
         (lambda: Embedding.from_shard(torch.ones(2 + odd, 2), 6), "has 3 rows"),
     ]:
