@@ -105,6 +105,7 @@ def set_option(content, key, value):
         (lambda c: c["files"][0].update(name="/etc/hostname"), "in this directory"),
         (lambda c: c["parameters"][1].update(bounds=[0, 6]), "from 0 to 7"),
         (lambda c: c.update(parameters=[0] * 300_000), "more than the limit"),
+        (lambda c: c.update(files=[0] * 70_000), "70000 files, more than the limit of 65536"),
         (lambda c: set_option(c, "lr", {"float": "-1.0"}), "does not fit.*lr is -1"),
         (lambda c: set_option(c, "params", []), "options alone"),
     ],
@@ -132,6 +133,14 @@ def test_a_tensor_larger_than_its_file_takes_no_memory(saved):
 )
 def test_another_optimizers_checkpoint(device, saved, instead, cause):
     assert_refused(saved, f'manifest.json" does not fit.*{cause}', instead + MIXED[1:])
+
+
+def test_a_checkpoint_of_another_rule(device, tmp_path):
+    weights = [torch.zeros(2, 2), torch.ones(2, 2)]
+    ss.Optimizer([ss.Group({"w": weights[0]}, ss.Muon())]).save(tmp_path)
+    with pytest.raises(ss.CheckpointError, match=r"rules \['muon'\], expected \['adamw'\]"):
+        ss.Optimizer([ss.Group({"w": weights[1]}, ss.AdamW())]).load(tmp_path)
+    assert weights[1].eq(1).all()
 
 
 def places_in(node):

@@ -72,6 +72,14 @@ def test_reshard_keeps_every_bit(shardstep, run, on_ranks, tmp_path):
     assert joined(on_ranks(3, loads_flat, tmp_path / "new")) == everything(run)
 
 
+def test_reshard_keeps_a_dynamic_scale_and_the_tensors_in_extra(shardstep, tmp_path):
+    run, resumed = Run(loss_scale="dynamic").play("ssa"), Run(seed=1)
+    run.opt.save(tmp_path, torch.arange(5))
+    shardstep("reshard", tmp_path, tmp_path, "--world-size", 3)
+    assert torch.from_dlpack(resumed.opt.load(tmp_path)).tolist() == [0, 1, 2, 3, 4]
+    assert everything(resumed) == everything(run)
+
+
 def test_export_writes_masters_and_frozen_weights(shardstep, run, tmp_path):
     shardstep("reshard", tmp_path / "saved", tmp_path / "saved", "--world-size", 4)
     shardstep("export", tmp_path / "saved", tmp_path / "model.safetensors")

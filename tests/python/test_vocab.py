@@ -224,6 +224,13 @@ def test_a_new_table_is_normal_and_can_be_copied(device):
         assert torch.equal(twin.half()(ids), expected.half())
 
 
+def test_a_new_table_is_a_plain_parameter_that_follows_torchs_seed(device):
+    first, second = (Embedding(5, 3).weight for _ in range(2))
+    assert (type(first), torch.equal(first, second)) == (nn.Parameter, False)
+    torch.manual_seed(0)
+    assert torch.equal(Embedding(5, 3).weight, first)
+
+
 def test_numpy_trains_it_without_torch():
     table, ids = np.ones((4, 2), "f"), np.array([[3], [1]], "i")
     embedding = ss.VocabEmbedding.from_full(table)
