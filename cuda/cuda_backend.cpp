@@ -173,6 +173,8 @@ void CudaBackend::transfer(void* to, const void* from, std::int64_t bytes, Strea
 void CudaBackend::launch_erased(const void* kernel, std::int64_t blocks, void* args,
                                 Stream stream) const {
   if (blocks == 0) return;
+  if (blocks > INT32_MAX)
+    throw Error(cat("a kernel needs ", blocks, " blocks, and CUDA launches at most 2^31 - 1"));
   const DeviceScope scope(index_);
   check(cudaLaunchKernel(kernel, dim3(static_cast<unsigned>(blocks)), dim3(kThreads), &args, 0,
                          native(stream)),

@@ -19,6 +19,21 @@ ncclDataType_t type_of(DType dtype) {
   return ncclUint8;
 }
 
+// NCCL's kernels would fault, which ends the CUDA context.
+void check_aligned(const char* call, const Flat& flat) {
+  if (reinterpret_cast<std::intptr_t>(flat.data) % flat.dtype.bytes() != 0)
+    throw ValueError(cat(call, ": a tensor is not aligned to its elements"));
+}
+
+// NCCL defines one overlap: the part lies at this rank's place in the whole.
+void check_overlap(const char* call, const Flat& whole, const Flat& part, int rank) {
+  const std::intptr_t at =
+      reinterpret_cast<std::intptr_t>(part.data) - reinterpret_cast<std::intptr_t>(whole.data);
+  if (at <= -part.bytes() || at >= whole.bytes() || at == rank * part.bytes()) return;
+  throw ValueError(cat(call, ": the tensors overlap, expected the smaller to lie apart or to be ",
+                       "part ", rank, " of the larger"));
+}
+
 class NcclTransport final : public Transport {
  public:
   explicit NcclTransport(const NcclOptions& options) : options_(options), comm_(options) {}
@@ -30,6 +45,7 @@ class NcclTransport final : public Transport {
   void close() override { comm_.close(); }
 
   void all_reduce(const Flat& data, Reduction reduction, Stream stream) override {
+    check_aligned("all_reduce", data);
     const ncclRedOp_t op = reduction == Reduction::kSum   ? ncclSum
                            : reduction == Reduction::kMax ? ncclMax
                                                           : ncclMin;
@@ -40,6 +56,8 @@ class NcclTransport final : public Transport {
   }
 
   void reduce_scatter(const Flat& full, const Flat& out, Stream stream) override {
+    for (const Flat& each : {full, out}) check_aligned("reduce_scatter", each);
+    check_overlap("reduce_scatter", full, out, rank());
     comm_.submit("reduce_scatter", stream, [&](ncclComm_t comm) {
       return nccl_->ReduceScatter(full.data, out.data, out.count, type_of(out.dtype), ncclSum, comm,
                                   native(stream));
@@ -47,6 +65,7 @@ class NcclTransport final : public Transport {
   }
 
   void all_gather(const Flat& local, const Flat& out, Stream stream) override {
+    check_overlap("all_gather", out, local, rank());
     comm_.submit("all_gather", stream, [&](ncclComm_t comm) {
       return nccl_->AllGather(local.data, out.data, local.count, ncclUint8, comm, native(stream));
     });

@@ -23,15 +23,19 @@ __device__ Magnitude magnitude_of(const float (&values)[kCount]) {
 
 // Every thread calls this once, and the first gets the block's total.
 __device__ inline Magnitude block_total(Magnitude own) {
-  __shared__ Magnitude warps[kThreads / 32];
+  __shared__ double squares[kThreads / 32];
+  __shared__ float peaks[kThreads / 32];
   for (int distance = 16; distance > 0; distance /= 2) {
     own.merge(
         {__shfl_down_sync(~0U, own.squares, distance), __shfl_down_sync(~0U, own.peak, distance)});
   }
-  if (threadIdx.x % 32 == 0) warps[threadIdx.x / 32] = own;
+  if (threadIdx.x % 32 == 0) {
+    squares[threadIdx.x / 32] = own.squares;
+    peaks[threadIdx.x / 32] = own.peak;
+  }
   __syncthreads();
   if (threadIdx.x == 0) {
-    for (int warp = 1; warp < kThreads / 32; ++warp) own.merge(warps[warp]);
+    for (int warp = 1; warp < kThreads / 32; ++warp) own.merge({squares[warp], peaks[warp]});
   }
   return own;
 }

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "interrupt.hpp"
 #include "shardstep/error.hpp"
 #include "text.hpp"
 
@@ -13,6 +14,9 @@ namespace shardstep::cuda {
 using std::chrono_literals::operator""ms;
 using std::chrono_literals::operator""us;
 
+// After Ctrl-C, healthy ranks get this long to finish a call, so that the state can still be saved.
+constexpr std::chrono::seconds kGrace{3};
+
 WatchedComm::WatchedComm(const NcclOptions& options)
     : options_(options), backend_(&backend_for(options.device)), process_(getpid()) {
   ncclUniqueId id;
@@ -20,11 +24,12 @@ WatchedComm::WatchedComm(const NcclOptions& options)
   ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
   config.blocking = 0;
   const DeviceScope scope(options.device.index);
+  const Clock::time_point start = Clock::now();
   ncclComm_t comm = nullptr;
   const ncclResult_t result =
       nccl_->CommInitRankConfig(&comm, options.world_size, id, options.rank, &config);
   comm_ = comm;
-  settle("start-up", result, after(options.timeout));
+  settle("start-up", result, start);
   thread_ = std::thread([this] { watch(); });
 }
 
@@ -35,43 +40,56 @@ WatchedComm::~WatchedComm() {
   }
 }
 
-WatchedComm::Clock::time_point WatchedComm::after(double seconds) const {
-  const std::chrono::duration<double> wait(std::min({seconds, options_.timeout, 1e8}));
-  return Clock::now() + std::chrono::duration_cast<Clock::duration>(wait);
+std::optional<std::string> WatchedComm::overdue(const char* what, Clock::time_point queued,
+                                                Clock::time_point waiting) const {
+  const Clock::time_point now = Clock::now();
+  if (now - queued > std::chrono::duration<double>(options_.timeout)) {
+    return cat("NCCL's ", what, " did not finish within ", options_.timeout,
+               " s: a rank has died, stalled or made another call");
+  }
+  const Clock::time_point interrupt = last_interrupt;
+  if (interrupt > queued && now - std::max(interrupt, waiting) > kGrace)
+    return cat("NCCL's ", what, " was interrupted while it waited for other ranks");
+  return std::nullopt;
 }
 
-std::string WatchedComm::late(const char* what) const {
-  return cat("NCCL's ", what, " did not finish within ", options_.timeout,
-             " s: a rank has died, stalled or made another call");
+std::shared_ptr<Event> WatchedComm::mark(Stream stream) {
+  std::shared_ptr<Event> event;
+  if (const std::scoped_lock lock(mutex_); !spare_.empty()) {
+    event = std::move(spare_.back());
+    spare_.pop_back();
+  }
+  if (!event) event = backend_->make_event();
+  event->record(stream);
+  return event;
 }
 
 void WatchedComm::submit(const char* what, Stream stream,
                          const std::function<ncclResult_t(ncclComm_t)>& call) {
-  const Clock::time_point deadline = after(options_.timeout);
   const DeviceScope scope(options_.device.index);
+  if (backend_->capturing(stream)) {
+    throw ValueError(
+        cat(what, ": a CUDA graph cannot capture it, since its replays would have no deadline"));
+  }
+  Pending pending{what, Clock::now(), mark(stream), nullptr};
   ncclResult_t result = ncclInvalidUsage;
   if (const std::scoped_lock lock(nccl_mutex_); ncclComm_t comm = comm_) result = call(comm);
-  settle(what, result, deadline);
-
-  std::shared_ptr<Event> done;
-  if (const std::scoped_lock lock(mutex_); !spare_.empty()) {
-    done = std::move(spare_.back());
-    spare_.pop_back();
-  }
-  if (!done) done = backend_->make_event();
-  done->record(stream);
+  settle(what, result, pending.queued);
+  pending.done = mark(stream);
   const std::scoped_lock lock(mutex_);
-  pending_.push_back({what, std::move(done), deadline});
+  pending_.push_back(std::move(pending));
 }
 
-void WatchedComm::settle(const char* what, ncclResult_t result, Clock::time_point deadline) {
+void WatchedComm::settle(const char* what, ncclResult_t result, Clock::time_point queued) {
   const Clock::time_point eager_until = Clock::now() + 1ms;
-  while (result == ncclInProgress && Clock::now() < deadline) {
+  std::optional<std::string> problem;
+  while (result == ncclInProgress && !problem) {
     Clock::now() < eager_until ? std::this_thread::yield() : std::this_thread::sleep_for(100us);
     result = status();
+    if (result == ncclInProgress) problem = overdue(what, queued, queued);
   }
-  if (result == ncclInProgress) {
-    abort(late(what));
+  if (problem) {
+    abort(*problem);
   } else if (result != ncclSuccess) {
     abort(cat("NCCL's ", what, " failed: ", nccl_->GetErrorString(result), "; ",
               nccl_->GetLastError(nullptr)));
@@ -104,17 +122,22 @@ void WatchedComm::check() const {
 std::optional<std::string> WatchedComm::inspect() {
   while (true) {
     std::unique_lock lock(mutex_);
-    if (pending_.empty()) return std::nullopt;
+    if (pending_.empty()) {
+      last_progress_ = Clock::now();
+      return std::nullopt;
+    }
     const Pending oldest = pending_.front();
     lock.unlock();
     if (!oldest.done->passed()) {
       const ncclResult_t state = status();
       if (state != ncclSuccess && state != ncclInProgress)
         return cat("NCCL's ", oldest.what, " failed: ", nccl_->GetErrorString(state));
-      return Clock::now() > oldest.deadline ? std::optional(late(oldest.what)) : std::nullopt;
+      if (!oldest.reached->passed()) last_progress_ = Clock::now();
+      return overdue(oldest.what, oldest.queued, last_progress_);
     }
+    last_progress_ = Clock::now();
     lock.lock();
-    spare_.push_back(oldest.done);
+    spare_.insert(spare_.end(), {oldest.reached, oldest.done});
     pending_.pop_front();
   }
 }
@@ -150,8 +173,9 @@ void WatchedComm::close() {
   // Finalising flushes what is still on its way to other ranks. If they have gone, nothing is lost.
   const DeviceScope scope(options_.device.index);
   ncclResult_t result = nccl_->CommFinalize(comm);
-  for (const Clock::time_point deadline = after(10);
-       result == ncclInProgress && Clock::now() < deadline;) {
+  const auto deadline =
+      Clock::now() + std::chrono::duration<double>(std::min(options_.timeout, 10.0));
+  while (result == ncclInProgress && Clock::now() < deadline) {
     std::this_thread::sleep_for(1ms);
     result = status();
   }

@@ -30,14 +30,17 @@ class WatchedComm : Pinned {
 
   struct Pending {
     const char* what;
+    Clock::time_point queued;
+    std::shared_ptr<Event> reached;
     std::shared_ptr<Event> done;
-    Clock::time_point deadline;
   };
 
-  Clock::time_point after(double seconds) const;
-  std::string late(const char* what) const;
+  // Why to give up on a call that has waited for other ranks since `waiting`, if it is time to.
+  std::optional<std::string> overdue(const char* what, Clock::time_point queued,
+                                     Clock::time_point waiting) const;
+  std::shared_ptr<Event> mark(Stream stream);
   // Polls until the last call has left ncclInProgress, or aborts and throws.
-  void settle(const char* what, ncclResult_t result, Clock::time_point deadline);
+  void settle(const char* what, ncclResult_t result, Clock::time_point queued);
   ncclResult_t status();
   void abort(const std::string& why);
   void watch();
@@ -58,6 +61,7 @@ class WatchedComm : Pinned {
   std::vector<std::shared_ptr<Event>> spare_;
   std::string failure_;
   bool stopping_ = false;
+  Clock::time_point last_progress_;  // The watcher's own: it has seen the oldest call run since.
   std::thread thread_;
 };
 

@@ -44,6 +44,13 @@ void check_memory(const Subject& subject, const TensorView& tensor) {
   }
 }
 
+void check_one_element(const Subject& subject, const TensorView& tensor) {
+  check_memory(subject, tensor);
+  if (tensor.size() != 1)
+    throw ValueError(
+        cat(subject, " has shape ", shape_text(tensor.shape), ", expected one element"));
+}
+
 void check_operand(const Subject& subject, const TensorView& tensor) {
   if (tensor.dtype != kFloat32 && tensor.dtype != kBFloat16 && tensor.dtype != kFloat16) {
     throw TypeError(cat(subject, " has dtype ", to_string(tensor.dtype),

@@ -12,6 +12,7 @@ namespace shardstep {
 
 // Sizes are not negative, bytes can be counted, and elements have aligned memory.
 void check_memory(const Subject& subject, const TensorView& tensor);
+void check_one_element(const Subject& subject, const TensorView& tensor);
 // The elements of a logical tensor of that shape, which are within the limit.
 std::int64_t checked_size(const Subject& subject, std::span<const std::int64_t> shape);
 // check_memory, and a dtype that the kernels compute with.

@@ -3,6 +3,7 @@
 
 #include "checks.hpp"
 #include "handshake.hpp"
+#include "interrupt.hpp"
 #include "layout.hpp"
 #include "link.hpp"
 #include "shardstep/error.hpp"
@@ -168,5 +169,7 @@ Communicator nccl_communicator(const std::string& unique_id, int rank, int world
 }
 
 std::string nccl_unique_id() { return cuda::nccl_unique_id(); }
+
+void detail::interrupt_collectives() noexcept { last_interrupt = std::chrono::steady_clock::now(); }
 
 }  // namespace shardstep

@@ -109,8 +109,10 @@ Engine::Engine(std::string_view call, Blueprint&& blueprint, const Engine* previ
 
 std::shared_ptr<Ledger> Engine::ledger_after(const Engine* previous, Stream stream) const {
   if (previous != nullptr && previous->backend_ == backend_) return previous->ledger_;
-  return std::make_shared<Ledger>(
+  auto ledger = std::make_shared<Ledger>(
       *backend_, previous != nullptr ? previous->ledger_->read() : Counters{}, stream);
+  ledger->defined = previous == nullptr || previous->defined();
+  return ledger;
 }
 
 Engine::~Engine() {

@@ -17,6 +17,10 @@
 
 namespace shardstep {
 
+inline constexpr std::string_view kUndefined =
+    "an earlier call was cut short while it wrote, so weights and state are undefined; "
+    "expected them to be loaded again";
+
 class Engine : Pinned {
  public:
   // Collective, unless `previous` had the same layout.
@@ -56,6 +60,8 @@ class Engine : Pinned {
   Counters counters();
   void set_counters(const Counters& counters, Stream stream);
   Tensor scale_view() const;
+  bool defined() const { return ledger_->defined; }
+  void set_defined(bool defined) { ledger_->defined = defined; }
   // Whether a graph holds one of its steps.
   bool captured() const { return !captures_.empty(); }
 
@@ -72,7 +78,7 @@ class Engine : Pinned {
   void need_sums(Stream stream);
   void check_call(std::string_view call, const GuardOptions& guard) const;
   void check_capture(const GuardOptions& guard) const;
-  void take_rates(Gradients rates);
+  void take_rates(const StepOptions& options);
   // Orders `stream` behind the previous call, and takes a slot.
   const StepQueue::Slot& begin(Stream stream);
   void end_without_step(Stream stream);

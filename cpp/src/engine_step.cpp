@@ -16,6 +16,9 @@ void Engine::check_call(std::string_view call, const GuardOptions& guard) const 
   }
   if (ranks_.comm) ranks_.comm->check_reach(call, ranks_.comm->device());
   if (ranks_.replicas) ranks_.replicas->check_reach(call, ranks_.replicas->device());
+  if (defined()) return;
+  if (ranks_.comm) throw CommunicationError(cat(call, ": ", kUndefined));
+  throw Error(cat(call, ": ", kUndefined));
 }
 
 void Engine::check_capture(const GuardOptions& guard) const {
@@ -27,7 +30,8 @@ void Engine::check_capture(const GuardOptions& guard) const {
   if (guard.nonfinite == NonFinite::kError) refuse("nonfinite='error', which waits for the device");
 }
 
-void Engine::take_rates(Gradients rates) {
+void Engine::take_rates(const StepOptions& options) {
+  const auto& rates = options.rates;
   if (!rates.empty() && rates.size() != rule_rows_.size())
     throw ValueError(
         cat("step: got ", rates.size(), " rates, expected none or ", rule_rows_.size()));
@@ -36,11 +40,8 @@ void Engine::take_rates(Gradients rates) {
     if (!rate) continue;
     const std::string role = cat("group ", group, ": lr");
     const Subject subject{"step", role};
-    check_memory(subject, *rate);
+    check_one_element(subject, *rate);
     check_device(subject, *rate, roster_.device());
-    if (rate->size() != 1)
-      throw ValueError(
-          cat(subject, " has shape ", shape_text(rate->shape), ", expected one element"));
     if (rate->dtype == kFloat32) {
       rule_rows_[group].narrow_lr = static_cast<const float*>(rate->data);
     } else if (rate->dtype == kFloat64) {
@@ -64,7 +65,7 @@ void Engine::check(const std::vector<Rule>& rules, const GuardOptions& guard, Gr
   capturing_ = backend_->capturing(options.stream);
   if (capturing_) check_capture(guard);
   check_rules("step", rules);
-  take_rates(options.rates);
+  take_rates(options);
   roster_.match("step", gradients, gradients_);
   for (std::size_t i = 0; micro_batches() > 0 && i < gradients_.size(); ++i) {
     if (gradients_[i] == nullptr) continue;
@@ -144,6 +145,7 @@ bool Engine::decide(StepTables& tables, const StepQueue::Slot& slot, const Guard
   } else if (options.skip || std::find(present_.begin(), present_.end(), true) == present_.end()) {
     known = options.skip ? Reason::kRequested : Reason::kEmpty;
   }
+  ledger_->defined = capturing_;
   backend_->guard(
       {.tensor_count = std::ssize(states_),
        .magnitudes = norms_.totals().data(),
@@ -183,19 +185,20 @@ std::shared_ptr<Report::Outcome> Engine::launch(const GuardOptions& guard,
   const Stream stream = options.stream;
   const StepQueue::Slot& slot = begin(stream);
   Staging staging(*backend_, slot.staging, stream);
-  const Unscale unscale = measure(tables_, guard, staging, stream);
   try {
+    const Unscale unscale = measure(tables_, guard, staging, stream);
     if (!consensus_) confirm(options);
+    if (decide(tables_, slot, guard, options, unscale, staging)) update(tables_.tables(), stream);
+    if (zero_) {
+      const Phase phase("shardstep: gather weights");
+      zero_->gather(tables_.whole_weights(), stream);
+    }
   } catch (...) {
     end_without_step(stream);
     throw;
   }
-  if (decide(tables_, slot, guard, options, unscale, staging)) update(tables_.tables(), stream);
-  if (zero_) {
-    const Phase phase("shardstep: gather weights");
-    zero_->gather(tables_.whole_weights(), stream);
-  }
   if (sums_) sums_->micro_batches = 0;
+  ledger_->defined = true;
 
   last_step_->record(stream);
   return queue_.submit(guard.nonfinite == NonFinite::kSkip, ranks_, stream);
@@ -232,8 +235,15 @@ void Engine::accumulate(Gradients gradients, const Count& count, const GuardOpti
   const bool first = sums_->micro_batches == 0;
   tables_.set_gradients(gradients_);
   tables_.flush_gradients(staging);
-  sums_->add(tables_.tables().gradients, gradients_, first, zero_.get(), stream);
-  sums_->add_count(count, first, zero_ && ranks_.comm ? &*ranks_.comm : nullptr, stream);
+  ledger_->defined = first;  // The first overwrites nothing that counts.
+  try {
+    sums_->add(tables_.tables().gradients, gradients_, first, zero_.get(), stream);
+    sums_->add_count(count, first, zero_ && ranks_.comm ? &*ranks_.comm : nullptr, stream);
+  } catch (...) {
+    end_without_step(stream);
+    throw;
+  }
+  ledger_->defined = true;
   ++sums_->micro_batches;
   sums_->loss_scale = fixed_scale(guard);
   end_without_step(stream);

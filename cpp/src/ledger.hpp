@@ -32,6 +32,7 @@ class Ledger : Pinned {
   }
 
   bool in_graphs = false;  // Steps may then run without the host's knowing.
+  bool defined = true;     // False from a call's first write to its last.
 
  private:
   std::shared_ptr<Event> last_step_;

@@ -202,6 +202,7 @@ std::vector<std::string> Optimizer::trained() const { return engine_->roster().n
 
 Progress Optimizer::progress() {
   Progress progress{.skips = skip_counts(), .scale = dynamic_scale()};
+  if (!engine_->defined()) throw Error(std::string(kUndefined));
   if (!window_open()) return progress;
   progress.window = {engine_->window_count(), engine_->micro_batches()};
   const std::vector<Entry>& entries = engine_->roster().entries();
@@ -242,7 +243,10 @@ void Optimizer::resume(std::vector<Rule> rules, const GuardOptions& guard, const
   rules_ = std::move(rules);
   guard_ = guard;
   last_report_.reset();
+  set_defined(true);
 }
+
+void Optimizer::set_defined(bool defined) { engine_->set_defined(defined); }
 
 void Optimizer::on_warning(std::function<void(const std::string&)> handler) {
   warn_ = handler ? std::move(handler) : print_warning;

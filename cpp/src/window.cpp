@@ -86,14 +86,11 @@ void check_count(const Count& count, Device device) {
   const Subject subject{"accumulate", "count"};
   const auto* scalar = std::get_if<TensorView>(&count);
   if (scalar != nullptr) {
-    check_memory(subject, *scalar);
     if (scalar->dtype != kInt64 && scalar->dtype != kInt32) {
       throw TypeError(
           cat(subject, " has dtype ", to_string(scalar->dtype), ", expected int64 or int32"));
     }
-    if (scalar->size() != 1)
-      throw ValueError(
-          cat(subject, " has shape ", shape_text(scalar->shape), ", expected one element"));
+    check_one_element(subject, *scalar);
     if (scalar->device.is_cuda()) return check_device(subject, *scalar, device);
   }
   const std::int64_t value =

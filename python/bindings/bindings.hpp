@@ -6,6 +6,7 @@
 
 #include <string>
 
+#include "gil.hpp"
 #include "shardstep/shardstep.hpp"
 
 namespace shardstep::python {
@@ -30,9 +31,12 @@ void bind_snapshot(py::module_& module);
 // A short repr, for an error message.
 std::string shown(py::handle object);
 
+// Has Ctrl-C reach NCCL's watchdogs too, unless the program handles that signal itself.
+void relay_interrupts();
+
 template <class Body>
 decltype(auto) without_gil(Body body) {
-  const py::gil_scoped_release release;
+  const Unlocked unlocked;
   return body();
 }
 
@@ -47,8 +51,5 @@ auto refusing(const std::optional<Communicator>& comm, Body body) {
     throw;
   }
 }
-
-// Holds an object whose last handle may go on any thread, or once the interpreter is gone.
-std::shared_ptr<void> share(py::object object);
 
 }  // namespace shardstep::python

@@ -71,10 +71,9 @@ void bind_checkpoint(py::module_& module) {
       .def("fetch", carrying(&Tray::fetch), "stretches"_a)
       .def("deliver", carrying(&Tray::deliver), "stretches"_a);
 
-  using Unlocked = py::call_guard<py::gil_scoped_release>;
   module.def("join_masters", join_masters, "dtype"_a, "weights"_a, "extras"_a, "masters"_a);
-  module.def("agree", detail::agree, "comm"_a, "call"_a, "fields"_a, Unlocked());
-  module.def("share", detail::share, "comm"_a, "call"_a, "text"_a, Unlocked());
+  module.def("agree", detail::agree, "comm"_a, "call"_a, "fields"_a, Waits());
+  module.def("share", detail::share, "comm"_a, "call"_a, "text"_a, Waits());
 }
 
 }  // namespace shardstep::python

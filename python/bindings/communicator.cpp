@@ -117,7 +117,6 @@ py::dict stats_of(const Communicator& comm) {
 }  // namespace
 
 void bind_communicator(py::module_& module) {
-  using Unlocked = py::call_guard<py::gil_scoped_release>;
   py::class_<Communicator>(module, "Communicator", py::release_gil_before_calling_cpp_dtor())
       .def("rank", &Communicator::rank)
       .def("world_size", &Communicator::world_size)
@@ -134,8 +133,8 @@ void bind_communicator(py::module_& module) {
       .def(
           "refuse",
           [](const Communicator& comm, const std::string& problem) { comm.refuse(problem); },
-          "problem"_a, Unlocked())
-      .def("close", &Communicator::close, Unlocked());
+          "problem"_a, Waits())
+      .def("close", &Communicator::close, Waits());
 
   module.def(
       "nccl_unique_id", [] { return py::bytes(without_gil(nccl_unique_id)); },
@@ -144,9 +143,11 @@ void bind_communicator(py::module_& module) {
       "nccl_communicator",
       [](const std::string& id, int rank, int world_size, const std::string& device,
          double timeout) {
-        return nccl_communicator(id, rank, world_size, parse_device(device), timeout);
+        relay_interrupts();
+        return without_gil(
+            [&] { return nccl_communicator(id, rank, world_size, parse_device(device), timeout); });
       },
-      "unique_id"_a, "rank"_a, "world_size"_a, "device"_a, "timeout"_a, Unlocked());
+      "unique_id"_a, "rank"_a, "world_size"_a, "device"_a, "timeout"_a);
   module.def(
       "callback_communicator",
       [](py::object target, int rank, int world_size, const std::string& device) {

@@ -94,15 +94,6 @@ py::capsule export_as(const Tensor& source, std::uint64_t flags) {
 
 }  // namespace
 
-std::shared_ptr<void> share(py::object object) {
-  return {object.release().ptr(), [](void* held) {
-            if (Py_IsInitialized() == 0) return;
-            const PyGILState_STATE state = PyGILState_Ensure();
-            py::handle(static_cast<PyObject*>(held)).dec_ref();
-            PyGILState_Release(state);
-          }};
-}
-
 TensorView Importer::borrow(py::handle object, const Label& label, Use use) {
   return import(object, label, use, false);
 }
@@ -130,9 +121,7 @@ Stream Importer::stream() const {
 
 py::object Importer::in_use(Device device, Stream stream) const {
   if (streams_.orders_reuse() || is_capturing(device, stream)) return py::none();
-  return py::make_tuple(
-      py::cpp_function(stream_waiter(device, stream), py::call_guard<py::gil_scoped_release>()),
-      temporaries_);
+  return py::make_tuple(py::cpp_function(stream_waiter(device, stream), Waits()), temporaries_);
 }
 
 const Importer::Kind& Importer::kind_of(py::handle object) {

@@ -2,9 +2,8 @@
 #include <algorithm>
 #include <atomic>
 #include <deque>
-#include <set>
 
-#include "dlpack.hpp"
+#include "groups.hpp"
 #include "options.hpp"
 
 namespace shardstep::python {
@@ -12,24 +11,13 @@ namespace {
 
 using py::literals::operator""_a;
 using Use = Importer::Use;
+using Change = Listing::Change;
 
-using RuleSpec = std::pair<py::object, py::dict>;  // Algorithm, options.
-using PartSpec = std::optional<std::tuple<Shape, std::int64_t, std::int64_t>>;
-using Pair = std::pair<std::int64_t, std::int64_t>;
-using IntervalSpec = std::optional<Pair>;
-// Name, weight, state, part and the state's interval.
-using ParameterSpec =
-    std::tuple<std::string, py::object, std::map<std::string, py::object>, PartSpec, IntervalSpec>;
 using RanksSpec = std::tuple<std::optional<Communicator>, bool, std::optional<Communicator>>;
-using GroupSpec = std::pair<RuleSpec, std::vector<ParameterSpec>>;
 using ScaleSpec = std::pair<float, std::int32_t>;
 // The skip counts, the window's count and micro-batches, the names that are pending, and the
 // dynamic scale with its good steps.
 using ProgressSpec = std::tuple<Pair, std::optional<Pair>, std::vector<std::string>, ScaleSpec>;
-
-Rule rule_from(const char* call, const RuleSpec& spec, std::size_t group) {
-  return Options(call, spec.second, static_cast<std::int64_t>(group)).rule(spec.first);
-}
 
 RuleSpec without_rate(const RuleSpec& spec) {
   py::dict options = spec.second.attr("copy")();
@@ -65,7 +53,7 @@ class OptimizerHandle {
     const Ranks ranks{std::get<0>(spec), std::get<1>(spec), std::get<2>(spec)};
     const GuardOptions options =
         refusing(ranks.comm, [&] { return Options("Optimizer", guard).guard(); });
-    install(refusing(ranks.comm, [&] { return convert(groups, stream); }),
+    install(refusing(ranks.comm, [&] { return convert(groups, owns_weights_, stream); }),
             [&](std::vector<Group> built, Stream on) {
               optimizer_ = std::make_unique<Optimizer>(std::move(built), options, on, ranks);
             });
@@ -74,7 +62,7 @@ class OptimizerHandle {
 
   void regroup(const std::vector<GroupSpec>& groups, const py::object& stream) {
     const Turn turn(busy_);
-    install(convert(groups, stream), [&](std::vector<Group> built, Stream on) {
+    install(convert(groups, owns_weights_, stream), [&](std::vector<Group> built, Stream on) {
       optimizer_->regroup(std::move(built), on);
     });
   }
@@ -87,7 +75,7 @@ class OptimizerHandle {
     Importer importer("step", stream);
     if (!weights && !owns_weights_) throw ValueError("step: expected to be shown the weights");
     if (!open(rules, guard, weights, importer)) return false;
-    borrow(gradients, importer, Use::kRead);
+    listing_.borrow(gradients, importer, Use::kRead, views_);
     launch(importer, {.skip = skip});
     return true;
   }
@@ -104,13 +92,13 @@ class OptimizerHandle {
     const auto check_the_rest = [&] {
       const py::gil_scoped_acquire gil;
       const auto negated = [&](py::handle gradient) { return importer.negated(gradient); };
-      confirmed = confirm().cast<bool>() && compare(weights, importer) == Change::kNone &&
+      confirmed = confirm().cast<bool>() && listing_.compare(weights, importer) == Change::kNone &&
                   std::none_of(gradients.begin(), gradients.end(), negated);
       if (!confirmed) throw Error("step: called off");
     };
     try {
       open(rules, guard, std::nullopt, importer);
-      borrow(gradients, importer, Use::kPeek);
+      listing_.borrow(gradients, importer, Use::kPeek, views_);
       launch(importer, {.skip = skip, .confirm = check_the_rest});
     } catch (const Error&) {
       if (confirmed) throw;
@@ -125,7 +113,7 @@ class OptimizerHandle {
     const Turn turn(busy_);
     Importer importer("accumulate", stream);
     if (!open(rules, guard, weights, importer)) return false;
-    borrow(gradients, importer, Use::kRead);
+    listing_.borrow(gradients, importer, Use::kRead, views_);
     const Count value = py::isinstance<py::int_>(count)
                             ? Count(count.cast<std::int64_t>())
                             : importer.borrow(count, {"count"}, Use::kRead);
@@ -147,6 +135,7 @@ class OptimizerHandle {
   }
 
   void check_options() const { optimizer_->check_options(); }
+  void set_defined(bool defined) { optimizer_->set_defined(defined); }
   std::vector<std::string> trained() const { return optimizer_->trained(); }
 
   ProgressSpec progress() {
@@ -247,43 +236,12 @@ class OptimizerHandle {
   }
 
  private:
-  Device device() const { return listed_.empty() ? Device{} : listed_.front().weight.device(); }
-
-  struct Converted {
-    std::vector<Group> groups;
-    std::vector<Parameter> listed;
-    Producer producer;
-    Stream stream;
-  };
-
-  Converted convert(const std::vector<GroupSpec>& specs, const py::object& stream) const {
-    Importer importer("Optimizer", stream);
-    Converted result;
-    for (const auto& [rule, parameters] : specs) {
-      Group group{.parameters = {}, .rule = rule_from("Optimizer", rule, result.groups.size())};
-      for (const auto& [name, object, state, part, interval] : parameters) {
-        const Label label{"weight", &name};
-        Parameter parameter{name, owns_weights_
-                                      ? importer.own(object, label, Use::kWrite).tensor
-                                      : Tensor(importer.borrow(object, label, Use::kWrite))};
-        if (!result.producer.known()) result.producer = importer.last_producer();
-        result.listed.push_back(parameter);
-        for (const auto& [key, value] : state)
-          parameter.state.emplace(key, importer.own(value, {"state of", &name}, Use::kRead).tensor);
-        if (part) parameter.part = {std::get<0>(*part), std::get<1>(*part), std::get<2>(*part)};
-        parameter.state_interval = interval;
-        group.parameters.push_back(std::move(parameter));
-      }
-      result.groups.push_back(std::move(group));
-    }
-    result.stream = importer.stream();
-    return result;
-  }
+  Device device() const { return listing_.device(); }
 
   template <class Build>
   void install(Converted converted, Build build) {
     without_gil([&] { build(std::move(converted.groups), converted.stream); });
-    listed_ = std::move(converted.listed);
+    listing_ = std::move(converted.listing);
     producer_ = converted.producer;
   }
 
@@ -316,16 +274,6 @@ class OptimizerHandle {
     return rates_in_graphs_.emplace_back(importer.own(rate, {"lr"}, Use::kRead).tensor).view();
   }
 
-  void borrow(const py::list& gradients, Importer& importer, Use use) {
-    check_length(gradients);
-    views_.assign(listed_.size(), std::nullopt);
-    for (std::size_t i = 0; i < listed_.size(); ++i) {
-      const py::handle gradient = PyList_GET_ITEM(gradients.ptr(), i);
-      if (!gradient.is_none())
-        views_[i] = importer.borrow(gradient, {"gradient of", &listed_[i].name}, use);
-    }
-  }
-
   void launch(Importer& importer, StepOptions options) {
     options.stream = importer.stream();
     options.rates = rates_;
@@ -333,52 +281,21 @@ class OptimizerHandle {
     in_use_ = importer.in_use(device(), options.stream);
   }
 
-  void check_length(const py::list& tensors) const {
-    if (tensors.size() != listed_.size())
-      throw ValueError("step: expected one entry for each parameter");
-  }
-
-  TensorView look(const py::list& weights, std::size_t i, Importer& importer, Use use) const {
-    return importer.borrow(PyList_GET_ITEM(weights.ptr(), i), {"weight", &listed_[i].name}, use);
-  }
-
-  enum class Change : std::uint8_t { kNone, kMemory, kKind };
-
-  Change compare(const py::list& weights, Importer& importer) const {
-    check_length(weights);
-    bool moved = false;
-    for (std::size_t i = 0; i < listed_.size(); ++i) {
-      const TensorView now = look(weights, i, importer, Use::kPeek);
-      const Tensor& known = listed_[i].weight;
-      if (now.dtype != known.dtype() || now.device != known.device() ||
-          !std::ranges::equal(now.shape, known.shape())) {
-        return Change::kKind;
-      }
-      moved |= now.data != known.data() || !std::ranges::equal(now.strides, known.strides());
-    }
-    return moved ? Change::kMemory : Change::kNone;
-  }
-
   // Points the optimizer at the memory that the weights have now.
   bool follow(const py::list& weights, Importer& importer) {
-    if (const Change change = compare(weights, importer); change != Change::kMemory)
+    if (const Change change = listing_.compare(weights, importer); change != Change::kMemory)
       return change == Change::kNone;
-    std::vector<Tensor> found;
-    found.reserve(listed_.size());
-    std::set<void*> addresses;
-    for (std::size_t i = 0; i < listed_.size(); ++i) {
-      const Tensor& weight = found.emplace_back(look(weights, i, importer, Use::kWrite));
-      if (weight.size() > 0 && !addresses.insert(weight.data()).second) return false;
-    }
+    std::optional<std::vector<Tensor>> found = listing_.locate(weights, importer);
+    if (!found) return false;
     const Stream on = importer.stream();
-    without_gil([&] { optimizer_->rebind(found, on); });
-    for (std::size_t i = 0; i < listed_.size(); ++i) listed_[i].weight = found[i];
+    without_gil([&] { optimizer_->rebind(*found, on); });
+    listing_.weights = std::move(*found);
     return true;
   }
 
   bool owns_weights_;
   std::atomic<bool> busy_ = false;
-  std::vector<Parameter> listed_;
+  Listing listing_;
   Producer producer_;
   std::vector<std::optional<TensorView>> views_;
   std::vector<std::optional<TensorView>> rates_;
@@ -405,6 +322,7 @@ void bind_optimizer(py::module_& module) {
       .def("refresh", &OptimizerHandle::refresh, "call"_a, "rules"_a, "guard"_a, "weights"_a,
            "stream"_a)
       .def("check_options", &OptimizerHandle::check_options)
+      .def("set_defined", &OptimizerHandle::set_defined, "defined"_a)
       .def("trained", &OptimizerHandle::trained)
       .def("progress", &OptimizerHandle::progress)
       .def("pending", &OptimizerHandle::pending, "name"_a)
@@ -420,7 +338,10 @@ void bind_optimizer(py::module_& module) {
       .def("dynamic_scale", &OptimizerHandle::dynamic_scale)
       .def("set_dynamic_scale", &OptimizerHandle::set_dynamic_scale, "scale"_a)
       .def("dynamic_scale_view", &OptimizerHandle::dynamic_scale_view)
-      .def("take_warnings", &OptimizerHandle::take_warnings);
+      .def("take_warnings", &OptimizerHandle::take_warnings)
+      .def("__reduce__", [](const OptimizerHandle&) {
+        throw TypeError("an Optimizer cannot be pickled or deep-copied; use save and load");
+      });
 }
 
 }  // namespace shardstep::python

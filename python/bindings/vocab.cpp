@@ -46,7 +46,7 @@ std::tuple<TensorHandle, std::int64_t, std::int64_t> own_rows(
 class Output {
  public:
   Output(Importer& importer, py::object given, const char* role, const TensorView& like,
-         Shape shape)  // NOLINT(performance-unnecessary-value-param): a few integers.
+         const Shape& shape)
       : object_(std::move(given)) {
     if (object_.is_none()) {
       const Producer producer = importer.last_producer();
@@ -76,7 +76,7 @@ py::tuple forward(VocabRows& rows, const py::object& weight, const py::object& i
   const TensorView given = importer.borrow(ids, {"ids"}, Use::kRead);
   Shape shape(given.shape.begin(), given.shape.end());
   shape.push_back(table.shape.empty() ? 0 : table.shape.back());
-  const Output output(importer, out, "out", table, std::move(shape));
+  const Output output(importer, out, "out", table, shape);
   const Stream on = importer.stream();
   without_gil([&] { rows.forward(table, given, output.view(), on); });
   return output.finish(importer, on);
@@ -163,7 +163,7 @@ void bind_vocab(py::module_& module) {
            "table"_a, "comm"_a, "padding_idx"_a)
       .def("start", &VocabRows::start)
       .def("stop", &VocabRows::stop)
-      .def("check", &VocabRows::check, py::call_guard<py::gil_scoped_release>())
+      .def("check", &VocabRows::check, Waits())
       .def("scratch_bytes", &VocabRows::scratch_bytes, "tokens"_a)
       .def("saved_floats", &VocabRows::saved_floats, "tokens"_a)
       .def("forward", forward, "weight"_a, "ids"_a, "out"_a, "stream"_a)

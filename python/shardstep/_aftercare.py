@@ -44,9 +44,12 @@ def deliver_warnings(core: _core.Optimizer) -> None:
         warn(message)
 
 
-def skip_counts(core: _core.Optimizer) -> tuple[int, int]:
-    """Wait for the last step, and return all skips and the bad steps in a row."""
-    counts = core.skip_counts()
+def skip_counts(core: _core.Optimizer, to_save: bool = False) -> tuple[int, int]:
+    """Wait for the last step, and return all skips and the bad steps in a row.
+
+    With `to_save` it raises if weights and state are undefined.
+    """
+    counts = core.progress()[0] if to_save else core.skip_counts()
     deliver_warnings(core)
     return counts
 

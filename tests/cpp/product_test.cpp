@@ -139,8 +139,7 @@ class ProductTest : public OnEachDevice {
   }
 };
 
-INSTANTIATE_TEST_SUITE_P(, ProductTest, testing::Values(Device::cuda()),
-                         [](const auto&) { return "cuda"; });
+INSTANTIATE_TEST_SUITE_P(, ProductTest, testing::Values(Device::cuda()), device_name);
 
 TEST_P(ProductTest, ASymmetricResultOfAnySize) {
   for (int layout = 0; layout < 3; ++layout) {

@@ -31,9 +31,12 @@ class OnEachDevice : public testing::TestWithParam<Device> {
   }
 };
 
-#define SHARDSTEP_ON_EACH_DEVICE(suite)                                             \
-  using suite = OnEachDevice;                                                       \
-  INSTANTIATE_TEST_SUITE_P(, suite, testing::Values(Device::cpu(), Device::cuda()), \
-                           [](const auto& each) { return each.param.is_cuda() ? "cuda" : "cpu"; })
+inline std::string device_name(const testing::TestParamInfo<Device>& info) {
+  return info.param.is_cuda() ? "cuda" : "cpu";
+}
+
+#define SHARDSTEP_ON_EACH_DEVICE(suite) \
+  using suite = OnEachDevice;           \
+  INSTANTIATE_TEST_SUITE_P(, suite, testing::Values(Device::cpu(), Device::cuda()), device_name)
 
 }  // namespace shardstep

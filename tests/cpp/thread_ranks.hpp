@@ -25,8 +25,9 @@ class ThreadTransport final : public Transport {
     std::barrier<> together;
   };
 
-  ThreadTransport(Board& board, int rank, Device device)
-      : board_(&board), rank_(rank), device_(device) {}
+  // Its collective of number `failing` throws, counted from 1.
+  ThreadTransport(Board& board, int rank, Device device, int failing)
+      : board_(&board), rank_(rank), device_(device), failing_(failing) {}
 
   int rank() const override { return rank_; }
   int world_size() const override { return static_cast<int>(board_->posts.size()); }
@@ -70,6 +71,7 @@ class ThreadTransport final : public Transport {
   }
 
   std::vector<Bytes> post(const Flat& flat) {
+    if (--failing_ == 0) throw CommunicationError("a rank is lost");
     Bytes& own = board_->posts[rank_] = Bytes(flat.bytes());
     bytes_at(own.data(), flat.bytes(), {})
         .copy_from(bytes_at(flat.data, flat.bytes(), flat.device));
@@ -102,15 +104,17 @@ class ThreadTransport final : public Transport {
   Board* board_;
   int rank_;
   Device device_;
+  int failing_;
 };
 
-inline void on_ranks(int ranks, Device device,
-                     const std::function<void(const Communicator&)>& body) {
+inline void on_ranks(int ranks, Device device, const std::function<void(const Communicator&)>& body,
+                     int failing = 0) {
   ThreadTransport::Board board(ranks);
   std::vector<std::jthread> threads;
   for (int rank = 0; rank < ranks; ++rank) {
-    threads.emplace_back(
-        [&, rank] { body(Communicator(std::make_shared<ThreadTransport>(board, rank, device))); });
+    threads.emplace_back([&, rank] {
+      body(Communicator(std::make_shared<ThreadTransport>(board, rank, device, failing)));
+    });
   }
 }
 

@@ -18,6 +18,12 @@ import shardstep.torch as sst
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
 _teams = {}
 
+# Ranks are forked from a process that has made the slow imports, and has not touched a GPU.
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(
+    ["pytest", "shardstep.torch", "torch.distributed.checkpoint", "torch.distributed.fsdp"]
+)
+
 
 def serve(pipe, device, rank, world_size, folder):
     # NCCL lets ranks share a card if each seems to be on a host of its own.
@@ -44,12 +50,11 @@ def serve(pipe, device, rank, world_size, folder):
 
 class Team:
     def __init__(self, device, world_size):
-        context = multiprocessing.get_context("spawn")
         self.folder = tempfile.TemporaryDirectory()
         self.pipes, self.processes = [], []
         for rank in range(world_size):
-            ours, theirs = context.Pipe()
-            process = context.Process(
+            ours, theirs = _context.Pipe()
+            process = _context.Process(
                 target=serve, args=(theirs, device, rank, world_size, self.folder.name), daemon=True
             )
             process.start()

@@ -1,5 +1,6 @@
 """What several test files need."""
 
+import gc
 import subprocess
 import sys
 
@@ -53,6 +54,14 @@ def relative_error(actual, expected):
 def delay():
     """Keeps the current stream busy for a tenth of a second."""
     torch.cuda._sleep(200_000_000)
+
+
+def used_outside_torch():
+    """Bytes of the whole card, so other processes must leave it alone meanwhile."""
+    gc.collect()
+    torch.cuda.synchronize()
+    free, total = torch.cuda.mem_get_info()
+    return total - free - torch.cuda.memory_reserved()
 
 
 def run_python(*arguments, env=None):

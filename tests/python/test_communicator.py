@@ -1,17 +1,14 @@
 """Collectives, broadcasts and failing together."""
 
-import datetime
 import os
-import time
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch import nn
 
 import shardstep as ss
 import shardstep.torch as sst
-from ranks import LOOPBACK
+from ranks import LOOPBACK, run_on_ranks
 from support import bits, plain_adamw, run_python
 
 WORLDS = pytest.mark.parametrize("world", [2, 3, 4])
@@ -167,36 +164,6 @@ def test_set_up_fails_on_every_rank_before_any_payload_moves(on_ranks):
     on_ranks(3, disagreements)
 
 
-def with_short_deadline(comm):
-    if not isinstance(comm, ss.NcclCommunicator):
-        group = dist.new_group(timeout=datetime.timedelta(seconds=8))
-        return sst.communicator(group)
-    ids = [ss.nccl_unique_id() if comm.rank == 0 else None]
-    dist.broadcast_object_list(ids, device=torch.device("cpu"))
-    return ss.NcclCommunicator(ids[0], comm.rank, comm.world_size, "cuda:0", timeout=8)
-
-
-def loses_a_rank(comm, how):
-    comm = with_short_deadline(comm)
-    opt, gradients = adamw_of(comm, [64, 64]), {"a": torch.ones(64)}
-    assert not opt.step(gradients).skipped
-    dist.all_reduce(torch.zeros(1, device="cpu"))
-    if comm.rank == comm.world_size - 1:
-        time.sleep(13 if how == "stalls" else 0)
-        os._exit(0)
-    start = time.monotonic()
-    with pytest.raises(ss.CommunicationError):
-        _ = opt.step(gradients).skipped
-    waited = time.monotonic() - start
-    assert torch.ones(1).item() == 1  # The stream is free.
-    return waited
-
-
-@pytest.mark.parametrize(("world", "how"), [(3, "exits"), (2, "stalls")])
-def test_the_others_raise_within_the_deadline_when_a_rank_is_lost(on_ranks, world, how):
-    assert max(on_ranks(world, loses_a_rank, how, exits=1)[:-1]) < 12
-
-
 def closes(comm):
     own = sst.communicator()
     opt = adamw_of(own.bounded(64), [8])
@@ -209,6 +176,27 @@ def closes(comm):
 
 def test_a_closed_communicator_says_so(on_ranks):
     on_ranks(2, closes)
+
+
+def against_nccls_rules(comm):
+    whole = torch.full((4,), float(comm.rank))
+    own, other = whole.view(2, 2)[comm.rank], whole.view(2, 2)[1 - comm.rank]
+    with pytest.raises(ValueError, match=f"overlap.* part {comm.rank}"):
+        comm.all_gather(other, whole)
+    with pytest.raises(ValueError, match="overlap"):
+        comm.reduce_scatter(whole, whole[1:3])
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        whole.add_(1)
+        with pytest.raises(ValueError, match="CUDA graph cannot capture"):
+            comm.all_reduce(whole)
+    comm.all_gather(own, whole)
+    assert whole.tolist() == [0, 0, 1, 1]
+
+
+@pytest.mark.gpu
+def test_what_nccl_leaves_undefined_is_refused():
+    run_on_ranks("cuda", 2, against_nccls_rules)
 
 
 @pytest.mark.gpu

@@ -1,12 +1,16 @@
-"""Host memory running out, forks, and long runs. SHARDSTEP_STEPS sets how long."""
+"""Host memory running out, and calls that Ctrl-C cuts short."""
 
-import gc
-import os
+import copy
+import warnings
+from unittest import mock
 
 import pytest
 import torch
 
+import shardstep as ss
 import shardstep.torch as sst
+from shardstep._checkpoint import load
+from shardstep.torch._communicator import _Callbacks
 from support import run_python
 
 SHORT_OF_MEMORY = """
@@ -54,44 +58,66 @@ def test_running_out_of_host_memory_leaves_the_optimizer_usable(tmp_path, call):
     assert "allocate" in printed or "memory" in printed
 
 
-@pytest.mark.filterwarnings("ignore:.*fork")
-def test_a_data_loader_may_fork_after_our_threads_have_started(device):
-    model = torch.nn.Linear(600, 600)
-    opt = sst.Muon([model.weight])
-    with torch.device("cpu"):
-        loader = torch.utils.data.DataLoader(
-            torch.ones(2, 600), num_workers=2, multiprocessing_context="fork", timeout=60
-        )
-        norms = []
-        for _ in range(3):
-            for x in loader:
-                model(x.to(device)).sum().backward()
-                opt.step()
-                opt.zero_grad()
-                norms.append(opt.report.grad_norm)
-    assert norms == [600] * 6
+def trained(comm, folder):
+    weight = torch.nn.Parameter(torch.ones(8))
+    opt, weight.grad = sst.AdamW([weight], zero=bool(comm), comm=comm), torch.ones(8)
+    opt.save(folder)
+    opt.step()
+    return opt, weight
 
 
-def resident_bytes():
-    gc.collect()
-    with open("/proc/self/statm") as file:
-        return int(file.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+def assert_undefined_until_loaded(opt, weight, folder):
+    for call in opt.step, opt.accumulate, opt.state_dict, lambda: opt.save(folder):
+        with warnings.catch_warnings(), pytest.raises(ss.Error, match=r"cut short.* undefined"):  # noqa: PT012
+            warnings.simplefilter("ignore")
+            call()
+    opt.load(folder)
+    assert weight.tolist() == [1] * 8
+    opt.step()
+    assert opt.state[weight]["step"] == 1
 
 
-@pytest.mark.filterwarnings("ignore:shardstep skipped")
-def test_host_memory_is_flat_over_a_long_run(device):
-    model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Linear(8, 2))
-    opt = sst.Muon.for_model(model, max_grad_norm=1, loss_scale="dynamic")
-    assert opt.loss_scale == 65536
-    sets = [[torch.randn_like(param) for param in model.parameters()] for _ in range(2)]
-    steps, readings = int(os.environ.get("SHARDSTEP_STEPS", 20_000)), []
-    for count in 2000, steps:
-        for step in range(count):
-            for param, gradient in zip(model.parameters(), sets[step % 2], strict=True):
-                param.grad = gradient
-            if step % 7 == 0:
-                opt.accumulate()
-            opt.step(skip=step % 100 == 0)
-        readings.append(resident_bytes())
-    assert opt.skipped_steps == 20 + -(-steps // 100)
-    assert readings[1] - readings[0] < 256 << 10
+def interrupted_step(_, folder):
+    opt, weight = trained(sst.communicator(native=False), folder)
+
+    def interrupt(collective):
+        with (
+            mock.patch.object(_Callbacks, collective, side_effect=KeyboardInterrupt),
+            pytest.raises(KeyboardInterrupt),
+        ):
+            opt.step()
+
+    interrupt("reduce_scatter")  # Nothing has been written by then.
+    opt.step()
+    assert opt.state[weight]["step"] == 2
+    interrupt("all_gather")
+    assert_undefined_until_loaded(opt, weight, folder)
+
+
+def test_half_a_step_is_neither_trained_on_nor_saved(on_ranks, tmp_path):
+    on_ranks(2, interrupted_step, tmp_path)
+
+
+def test_half_a_load_is_neither_trained_on_nor_saved(device, tmp_path):
+    opt, weight = trained(None, tmp_path)
+    with (
+        mock.patch.object(load, "_copy", side_effect=KeyboardInterrupt),
+        pytest.raises(KeyboardInterrupt),
+    ):
+        opt.load(tmp_path)
+    assert_undefined_until_loaded(opt, weight, tmp_path)
+
+
+def test_half_a_state_dict_is_not_trained_on(device, tmp_path):
+    opt, _ = trained(None, tmp_path)
+    saved = copy.deepcopy(opt.state_dict())
+    with (
+        mock.patch.object(torch.Tensor, "copy_", side_effect=KeyboardInterrupt),
+        pytest.raises(KeyboardInterrupt),
+    ):
+        opt.load_state_dict(saved)
+    with pytest.raises(ss.Error, match="undefined"):
+        opt.step()
+    opt.load_state_dict(saved)
+    opt.step()
+    assert not opt.report.skipped

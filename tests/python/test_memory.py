@@ -1,6 +1,5 @@
 """Device memory, as the driver counts it."""
 
-import gc
 from unittest import mock
 
 import pytest
@@ -10,16 +9,9 @@ import reference
 import shardstep as ss
 import shardstep.torch as sst
 from shardstep._checkpoint import load
-from support import plain_adamw, relative_error
+from support import plain_adamw, relative_error, used_outside_torch
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("cuda")]
-
-
-def used_outside_torch():
-    gc.collect()
-    torch.cuda.synchronize()
-    free, total = torch.cuda.mem_get_info()
-    return total - free - torch.cuda.memory_reserved()
 
 
 def test_memory_is_flat_over_200_steps():

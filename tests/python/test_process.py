@@ -1,16 +1,18 @@
 """Imports, the command, threads and forks."""
 
+import copy
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
 
+import numpy as np
 import pytest
 import torch
 
 import shardstep as ss
 import shardstep.torch as sst
-from support import all_bits, run_python
+from support import all_bits, plain_adamw, run_python
 
 TRAIN = """
 import hashlib, numpy as np, shardstep as ss
@@ -74,6 +76,46 @@ if os.fork() == 0:
 print(os.wait()[1])
 """
     assert run_python("-c", TRAIN + code).stdout.strip() == "0"
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_data_loader_may_fork_after_our_threads_have_started(device):
+    model = torch.nn.Linear(600, 600)
+    opt = sst.Muon([model.weight])
+    with torch.device("cpu"):
+        loader = torch.utils.data.DataLoader(
+            torch.ones(2, 600), num_workers=2, multiprocessing_context="fork", timeout=60
+        )
+        norms = []
+        for _ in range(3):
+            for x in loader:
+                model(x.to(device)).sum().backward()
+                opt.step()
+                opt.zero_grad()
+                norms.append(opt.report.grad_norm)
+    assert norms == [600] * 6
+
+
+def test_exiting_while_a_daemon_thread_is_in_a_call_is_clean():
+    code = """
+import threading, time, numpy as np, shardstep as ss
+class Slow:
+    def __del__(self, sleep=time.sleep):  # Keeps the interpreter in its shutdown.
+        sleep(0.5)
+weight = np.ones(1 << 22, np.float32)
+def measure():
+    while True:
+        ss.gradient_stats({"w": weight})
+threading.Thread(target=measure, daemon=True).start()
+time.sleep(0.2)
+time.slow = Slow()
+"""
+    assert not run_python("-c", code).stderr
+
+
+def test_the_core_optimizer_says_that_it_cannot_be_copied():
+    with pytest.raises(TypeError, match="use save and load"):
+        copy.deepcopy(plain_adamw({"w": np.ones(1, np.float32)}))
 
 
 def test_exiting_with_work_in_flight_is_clean_and_warns(device):

@@ -162,6 +162,9 @@ class Optimizer {
   // one's sums are zero. Collective, with the same arguments on every rank.
   void resume(std::vector<Rule> rules, const GuardOptions& guard, const Progress& progress,
               Stream stream = {});
+  // A step or accumulate that fails between two writes leaves weights and state undefined, and
+  // until `resume` those calls and `progress` throw. This tells of the caller's own writing.
+  void set_defined(bool defined);
 
   // Told of the 1st, 10th, 100th... bad step in a row, from inside a later call of step or
   // skip_counts and at most eight steps late. By default it prints to standard error.

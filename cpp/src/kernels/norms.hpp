@@ -11,8 +11,9 @@ namespace shardstep {
 // Double precision holds the square of any float32, so `squares` is finite exactly when every
 // value was. `peak` means something only then.
 struct alignas(16) Magnitude {
-  double squares;
-  float peak;
+  double squares = 0;
+  float peak = 0;
+  float padding = 0;  // As in Update.
 
   SHARDSTEP_INLINE void merge(const Magnitude& other) {
     squares += other.squares;

@@ -47,6 +47,7 @@ struct alignas(16) Update {
   float eps = 0;
   bool nesterov = false;
   bool active = false;
+  std::uint16_t padding = 0;  // Kernels load it with the rest, so it is written too.
 
   SHARDSTEP_INLINE float gradient(float raw) const { return clip.times(raw * unscale); }
   bool operator==(const Update&) const = default;

@@ -148,7 +148,7 @@ class GuardedOptimizer(Guarded, torch.optim.Optimizer):
             )
         if ranks.comm is None:  # With other ranks, to catch up with a change would be collective.
             self._binding.refresh("state_dict", self._rules(), self.state, self._guard(), None)
-        counts = _aftercare.skip_counts(self._binding.core)
+        counts = _aftercare.skip_counts(self._binding.core, to_save=True)
         live, own = self.state, self._binding.exported(self.state)
         listed = [
             param for group in self.param_groups for param in group["params"] if live.get(param)
@@ -188,11 +188,13 @@ class GuardedOptimizer(Guarded, torch.optim.Optimizer):
 
         def install(_: object) -> None:
             self.state = state
+            self._binding.core.set_defined(False)
             _state_dict.write(
                 saved.entries, state, self._binding.weights, self._binding.memory.intervals
             )
             self._binding.publish(self._rules(), state)
             self._binding.core.set_skip_counts(*saved.skip_counts)
+            self._binding.core.set_defined(True)
             if saved.loss_scale is not None:
                 was_dynamic = is_dynamic(self._loss_scale)
                 self._take_scaler(saved.loss_scale, saved.good_steps)
@@ -223,7 +225,7 @@ class GuardedOptimizer(Guarded, torch.optim.Optimizer):
         return {
             **super().__getstate__(),
             **own,
-            "skip_counts": _aftercare.skip_counts(self._binding.core),
+            "skip_counts": _aftercare.skip_counts(self._binding.core, to_save=True),
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:

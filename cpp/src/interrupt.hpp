@@ -1,0 +1,12 @@
+// When the user last pressed Ctrl-C.
+#pragma once
+
+#include <atomic>
+#include <chrono>
+
+namespace shardstep {
+
+inline std::atomic<std::chrono::steady_clock::time_point> last_interrupt;
+static_assert(decltype(last_interrupt)::is_always_lock_free, "a signal handler writes it");
+
+}  // namespace shardstep
