@@ -49,46 +49,43 @@ class NcclTransport final : public Transport {
     const ncclRedOp_t op = reduction == Reduction::kSum   ? ncclSum
                            : reduction == Reduction::kMax ? ncclMax
                                                           : ncclMin;
-    comm_.submit("all_reduce", stream, [&](ncclComm_t comm) {
-      return nccl_->AllReduce(data.data, data.data, data.count, type_of(data.dtype), op, comm,
-                              native(stream));
+    comm_.submit("all_reduce", stream, [&](ncclComm_t comm, cudaStream_t on) {
+      return nccl_->AllReduce(data.data, data.data, data.count, type_of(data.dtype), op, comm, on);
     });
   }
 
   void reduce_scatter(const Flat& full, const Flat& out, Stream stream) override {
     for (const Flat& each : {full, out}) check_aligned("reduce_scatter", each);
     check_overlap("reduce_scatter", full, out, rank());
-    comm_.submit("reduce_scatter", stream, [&](ncclComm_t comm) {
+    comm_.submit("reduce_scatter", stream, [&](ncclComm_t comm, cudaStream_t on) {
       return nccl_->ReduceScatter(full.data, out.data, out.count, type_of(out.dtype), ncclSum, comm,
-                                  native(stream));
+                                  on);
     });
   }
 
   void all_gather(const Flat& local, const Flat& out, Stream stream) override {
     check_overlap("all_gather", out, local, rank());
-    comm_.submit("all_gather", stream, [&](ncclComm_t comm) {
-      return nccl_->AllGather(local.data, out.data, local.count, ncclUint8, comm, native(stream));
+    comm_.submit("all_gather", stream, [&](ncclComm_t comm, cudaStream_t on) {
+      return nccl_->AllGather(local.data, out.data, local.count, ncclUint8, comm, on);
     });
   }
 
   void broadcast(const Flat& data, int root, Stream stream) override {
-    comm_.submit("broadcast", stream, [&](ncclComm_t comm) {
-      return nccl_->Broadcast(data.data, data.data, data.count, ncclUint8, root, comm,
-                              native(stream));
+    comm_.submit("broadcast", stream, [&](ncclComm_t comm, cudaStream_t on) {
+      return nccl_->Broadcast(data.data, data.data, data.count, ncclUint8, root, comm, on);
     });
   }
 
   void all_to_all(const Flat& send, std::span<const std::int64_t> sent, const Flat& receive,
                   std::span<const std::int64_t> received, Stream stream) override {
-    comm_.submit("all_to_all", stream, [&](ncclComm_t comm) {
+    comm_.submit("all_to_all", stream, [&](ncclComm_t comm, cudaStream_t on) {
       auto* out = static_cast<char*>(send.data);
       auto* in = static_cast<char*>(receive.data);
       // An error inside a group is returned by its end.
       nccl_->GroupStart();
       for (int peer = 0; peer < world_size(); out += sent[peer], in += received[peer], ++peer) {
-        if (sent[peer] > 0) nccl_->Send(out, sent[peer], ncclUint8, peer, comm, native(stream));
-        if (received[peer] > 0)
-          nccl_->Recv(in, received[peer], ncclUint8, peer, comm, native(stream));
+        if (sent[peer] > 0) nccl_->Send(out, sent[peer], ncclUint8, peer, comm, on);
+        if (received[peer] > 0) nccl_->Recv(in, received[peer], ncclUint8, peer, comm, on);
       }
       return nccl_->GroupEnd();
     });

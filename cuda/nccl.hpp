@@ -20,6 +20,7 @@ struct Nccl {
   SHARDSTEP_IMPORT(nccl, AllReduce);
   SHARDSTEP_IMPORT(nccl, Broadcast);
   SHARDSTEP_IMPORT(nccl, CommAbort);
+  SHARDSTEP_IMPORT(nccl, CommCount);
   SHARDSTEP_IMPORT(nccl, CommDestroy);
   SHARDSTEP_IMPORT(nccl, CommFinalize);
   SHARDSTEP_IMPORT(nccl, CommGetAsyncError);

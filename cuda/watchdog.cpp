@@ -64,16 +64,19 @@ std::shared_ptr<Event> WatchedComm::mark(Stream stream) {
   return event;
 }
 
-void WatchedComm::submit(const char* what, Stream stream,
-                         const std::function<ncclResult_t(ncclComm_t)>& call) {
+void WatchedComm::submit(const char* what, Stream stream, const Call& call) {
   const DeviceScope scope(options_.device.index);
   if (backend_->capturing(stream)) {
     throw ValueError(
         cat(what, ": a CUDA graph cannot capture it, since its replays would have no deadline"));
   }
+  // NCCL may launch from a thread of its own, whose per-thread stream is another. The legacy stream
+  // is the same everywhere, and each of the two waits for the other.
+  if (native(stream) == cudaStreamPerThread) stream = {};
   Pending pending{what, Clock::now(), mark(stream), nullptr};
   ncclResult_t result = ncclInvalidUsage;
-  if (const std::scoped_lock lock(nccl_mutex_); ncclComm_t comm = comm_) result = call(comm);
+  if (const std::scoped_lock lock(nccl_mutex_); ncclComm_t comm = comm_)
+    result = call(comm, native(stream));
   settle(what, result, pending.queued);
   pending.done = mark(stream);
   const std::scoped_lock lock(mutex_);
@@ -93,6 +96,11 @@ void WatchedComm::settle(const char* what, ncclResult_t result, Clock::time_poin
   } else if (result != ncclSuccess) {
     abort(cat("NCCL's ", what, " failed: ", nccl_->GetErrorString(result), "; ",
               nccl_->GetLastError(nullptr)));
+  } else if (const std::scoped_lock lock(nccl_mutex_); ncclComm_t comm = comm_) {
+    // Older releases keep a finished call's state on this thread, where it would meet the next call
+    // on any communicator, until this one is asked something.
+    int ranks = 0;
+    nccl_->CommCount(comm, &ranks);
   }
   check();
 }

@@ -17,11 +17,13 @@ namespace shardstep::cuda {
 
 class WatchedComm : Pinned {
  public:
+  using Call = std::function<ncclResult_t(ncclComm_t, cudaStream_t)>;
+
   explicit WatchedComm(const NcclOptions& options);
   ~WatchedComm();
 
   // Queues one NCCL call on `stream`, and watches it until the stream has passed it.
-  void submit(const char* what, Stream stream, const std::function<ncclResult_t(ncclComm_t)>& call);
+  void submit(const char* what, Stream stream, const Call& call);
   void check() const;
   void close();
 

@@ -101,8 +101,13 @@ void broadcast(const Communicator& comm,
   Communicator::Named views;
   const Stream on = refusing(comm, [&] {
     importer.emplace("broadcast", stream);
-    for (const auto& [name, tensor] : tensors)
-      views.emplace_back(name, importer->borrow(tensor, {"tensor", &name}, Use::kWrite));
+    for (const auto& [name, tensor] : tensors) {
+      // The bits under a conjugated view mean the same wherever it is one, and names are compared.
+      const bool lazy = Importer::conjugated(tensor) && !importer->negated(tensor);
+      views.emplace_back(
+          lazy ? name + ".conj()" : name,
+          importer->borrow(tensor, {"tensor", &name}, lazy ? Use::kPeek : Use::kWrite));
+    }
     return importer->stream();
   });
   without_gil([&] { comm.broadcast(views, root, on); });

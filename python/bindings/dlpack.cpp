@@ -113,6 +113,10 @@ bool Importer::negated(py::handle object) {
   return answer.ptr() == Py_True;
 }
 
+bool Importer::conjugated(py::handle object) {
+  return py::hasattr(object, "is_conj") && object.attr("is_conj")().ptr() == Py_True;
+}
+
 Stream Importer::stream() const {
   const Stream stream = streams_.settle();
   for (const Tensor& tensor : ours_) tensor.order_before(stream);
@@ -148,14 +152,18 @@ TensorView Importer::import(py::handle object, const Label& label, Use use, bool
     return handle.tensor.view();
   }
   try {
-    if (use != Use::kPeek && negated(object)) {
+    const auto resolve = [&](const char* how, const char* method) {
       if (use == Use::kWrite)
-        throw ValueError(subject(label) + " is a lazily negated view, expected a plain tensor");
-      temporaries_.append(object.attr("resolve_neg")());
+        throw ValueError(subject(label) + " is a lazily " + how + " view, expected a plain tensor");
+      temporaries_.append(object.attr(method)());
       object = temporaries_[temporaries_.size() - 1].ptr();
-    }
-    return producer_.api != nullptr ? from_exchange(object, label, lasting)
-                                    : from_protocol(object, label);
+    };
+    if (use != Use::kPeek && negated(object)) resolve("negated", "resolve_neg");
+    if (producer_.api == nullptr) return from_protocol(object, label);
+    const TensorView view = from_exchange(object, label, lasting);
+    if (view.dtype.code != kDLComplex || use == Use::kPeek || !conjugated(object)) return view;
+    resolve("conjugated", "resolve_conj");
+    return from_exchange(object, label, lasting);
   } catch (py::error_already_set& error) {
     const std::string layout = py::str(py::getattr(object, "layout", py::none()));
     const bool sparse = layout.find("sparse") != std::string::npos;

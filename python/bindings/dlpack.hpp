@@ -26,7 +26,7 @@ class Importer {
   enum class Use : std::uint8_t {
     kRead,
     kWrite,
-    kPeek,  // The memory as it lies, even if it is `negated`.
+    kPeek,  // The memory as it lies, even if it is `negated` or `conjugated`.
   };
 
   Importer(const char* call, py::handle stream) : call_(call), streams_(call, stream) {}
@@ -38,6 +38,8 @@ class Importer {
 
   // torch exports the memory under a lazily negated view, which holds the opposite values.
   bool negated(py::handle object);
+  // Likewise, for complex values.
+  static bool conjugated(py::handle object);
 
   const char* call() const { return call_; }
   StreamChoice& streams() { return streams_; }

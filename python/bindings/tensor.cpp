@@ -36,6 +36,11 @@ TensorHandle from_dlpack(const py::object& array, const py::object& dtype,
                          const py::object& stream) {
   Importer importer("from_dlpack", stream);
   TensorHandle handle = importer.own(array, {"array"}, Use::kWrite);
+  if (handle.tensor.data() == nullptr && handle.tensor.size() > 0) {
+    throw ValueError(
+        "from_dlpack: array has elements but no memory of its own, like a DTensor or a fake "
+        "tensor; expected a plain tensor");
+  }
   importer.stream();
   if (!dtype.is_none()) handle.tensor = handle.tensor.reinterpret(dtype_from(dtype));
   return handle;

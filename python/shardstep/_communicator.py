@@ -1,6 +1,7 @@
 """Collectives over a fixed set of ranks."""
 
 import contextlib
+import os
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -115,6 +116,11 @@ class NcclCommunicator(Communicator):
         if not isinstance(unique_id, bytes | bytearray) or not isinstance(timeout, int | float):
             raise _core.BadTypeError(
                 "NcclCommunicator: expected the id as bytes, and the timeout as a number"
+            )
+        if os.environ.get("NCCL_COMM_BLOCKING") == "1":
+            _aftercare.warn(
+                "NcclCommunicator: NCCL_COMM_BLOCKING=1 lets a rank that is lost while connections "
+                "are made hang the others past the timeout; unset it"
             )
         index = getattr(device, "id", device)  # CuPy's devices have an id.
         core = _core.nccl_communicator(

@@ -2,6 +2,7 @@
 
 from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -67,3 +68,15 @@ def from_another_root(comm):
 
 def test_a_module_comes_from_the_root_except_for_its_shards(on_ranks):
     assert on_ranks(2, from_another_root) == [[1, 1, 1, 0], [1, 1, 1, 1]]
+
+
+def conjugated(comm):
+    plain = torch.tensor([comm.rank + 2j])
+    with pytest.raises(ValueError, match="conj"):
+        comm.broadcast(plain.conj() if comm.rank else plain)
+    comm.broadcast(lazy := plain.conj())
+    assert lazy.tolist() == [-2j]
+
+
+def test_a_lazily_conjugated_view_must_be_one_on_every_rank(on_ranks):
+    on_ranks(2, conjugated)

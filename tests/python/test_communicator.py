@@ -9,7 +9,7 @@ from torch import nn
 import shardstep as ss
 import shardstep.torch as sst
 from ranks import LOOPBACK, run_on_ranks
-from support import bits, plain_adamw, run_python
+from support import bits, delay, plain_adamw, run_python
 
 WORLDS = pytest.mark.parametrize("world", [2, 3, 4])
 
@@ -197,6 +197,29 @@ def against_nccls_rules(comm):
 @pytest.mark.gpu
 def test_what_nccl_leaves_undefined_is_refused():
     run_on_ranks("cuda", 2, against_nccls_rules)
+
+
+def on_the_per_thread_stream(_):
+    comm, x = sst.communicator(), torch.zeros(1 << 20)  # NCCL's own thread makes a first call.
+    x.fill_(0).mul_(1)
+    with torch.cuda.stream(torch.cuda.ExternalStream(2)):
+        for total in 4, 16:
+            delay()
+            x.fill_(total / 4)
+            comm.all_reduce(x)
+            assert x.mul_(2).unique().tolist() == [total]
+    comm.close()
+
+
+@pytest.mark.gpu
+def test_a_collective_keeps_its_place_on_the_per_thread_stream():
+    run_on_ranks("cuda", 2, on_the_per_thread_stream)
+
+
+def test_a_setting_that_lifts_the_deadline_warns(monkeypatch):
+    monkeypatch.setenv("NCCL_COMM_BLOCKING", "1")
+    with pytest.warns(RuntimeWarning, match="unset it"), pytest.raises(ValueError, match="the id"):
+        ss.NcclCommunicator(b"", 0, 1, "cuda:0")
 
 
 @pytest.mark.gpu

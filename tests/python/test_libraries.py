@@ -49,6 +49,34 @@ def with_stand_in(tmp_path, soname, source, code):
 INFO = "import sys, shardstep._cli as cli; sys.argv[1:] = ['info']; cli.main()"
 
 
+FUSSY_BLAS = """
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <unistd.h>
+static atomic_int inside;
+static _Thread_local int threads = 4;
+int openblas_get_parallel(void) { return PARALLEL; }
+int openblas_get_num_threads(void) { return 1; }
+void openblas_set_num_threads(int count) { if (inside) abort(); }
+int omp_get_max_threads(void) { return threads; }
+void omp_set_num_threads(int count) { threads = count; }
+void cblas_sgemm() {
+  const int others = inside++;
+  if (PARALLEL ? threads != 1 : others) abort();
+  usleep(1000);
+  --inside;
+}
+"""
+
+
+@pytest.mark.parametrize("parallel", [0, 2], ids=["serial", "openmp"])
+def test_each_build_of_openblas_is_called_as_it_allows(tmp_path, monkeypatch, parallel):
+    monkeypatch.setenv("SHARDSTEP_NUM_THREADS", "4")
+    code = "ss.orthogonalize(ss.zeros((600, 600))); print(ss.build_info()['libraries']['openblas'])"
+    source = f"#define PARALLEL {parallel}{FUSSY_BLAS}"
+    assert str(tmp_path) in with_stand_in(tmp_path, "libopenblas.so.0", source, code)
+
+
 @needs_cuda
 @pytest.mark.parametrize("version", [21205, 30000])
 def test_an_nccl_of_another_version_is_refused(tmp_path, version):

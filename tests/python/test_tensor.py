@@ -160,3 +160,18 @@ def test_state_outlives_its_optimizer(device):
     del opt
     gc.collect()
     assert_close(np.asarray(first), 0.1)
+
+
+def test_a_lazily_conjugated_view_is_read_as_its_values_and_never_written(device):
+    lazy, plain = torch.tensor([1 + 2j]).conj(), torch.zeros(1, dtype=torch.complex64)
+    ss.from_dlpack(plain).copy_from(lazy)
+    assert plain.tolist() == [1 - 2j]
+    with pytest.raises(ValueError, match="lazily conjugated"):
+        ss.from_dlpack(lazy)
+
+
+def test_a_tensor_without_memory_is_refused(device):
+    freed = torch.ones(4)
+    freed.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="no memory of its own"):
+        ss.from_dlpack(freed)

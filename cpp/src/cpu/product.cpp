@@ -34,8 +34,20 @@ struct Blas {
       "Muon on the CPU needs OpenBLAS; install scipy-openblas32 or the system's package"};
   std::string prefix = library.has("scipy_cblas_sgemm") ? "scipy_" : "";
   Sgemm* sgemm = library.get<Sgemm>(prefix + "cblas_sgemm");
-  int (*get_threads)() = library.get<int()>(prefix + "openblas_get_num_threads");
-  void (*set_threads)(int) = library.get<void(int)>(prefix + "openblas_set_num_threads");
+
+  enum class Threads : std::uint8_t { kNone, kOwn, kOpenMp };
+  Threads threads{
+      static_cast<std::uint8_t>(library.get<int()>(prefix + "openblas_get_parallel")())};
+  // Over OpenMP the count is each thread's, and OpenBLAS's own setter frees buffers under others.
+  bool counts_each_thread = threads == Threads::kOpenMp && library.has("omp_set_num_threads");
+  // A build without threads has no locks either.
+  bool reentrant = threads == Threads::kOwn || counts_each_thread;
+  int (*get_threads)() = library.get<int()>(counts_each_thread
+                                                ? "omp_get_max_threads"
+                                                : prefix + "openblas_get_num_threads");
+  void (*set_threads)(int) = library.get<void(int)>(counts_each_thread
+                                                        ? "omp_set_num_threads"
+                                                        : prefix + "openblas_set_num_threads");
 };
 
 class TiledProduct final : public PlannedProduct {
@@ -50,14 +62,15 @@ class TiledProduct final : public PlannedProduct {
   }
 
   void run(Stream /*stream*/) override {
-    // The thread count is the whole process's, so products take turns to change it.
+    // The thread count may be the whole process's, so products take turns to change it.
     static std::mutex mutex;
     const std::scoped_lock lock(mutex);
     const int threads = blas_->get_threads();
     blas_->set_threads(1);
     const auto each = static_cast<std::int64_t>(tiles_.size());
     const std::int64_t work = tiles_.front().rows * tiles_.front().cols * product_.k;
-    parallel_for(product_.batch * each, 1 + (1 << 21) / work,
+    const std::int64_t tasks = product_.batch * each;
+    parallel_for(tasks, blas_->reentrant ? 1 + (1 << 21) / work : tasks,
                  [&](std::int64_t task) { compute(task / each, tiles_[task % each]); });
     blas_->set_threads(threads);
   }
@@ -80,8 +93,7 @@ class TiledProduct final : public PlannedProduct {
       const float* added = static_cast<const float*>(c) + matrix * m * n;
       std::copy_n(added + corner + i * n, tile.cols, whole + corner + i * n);
     }
-    // A build of OpenBLAS over OpenMP keeps the count for each thread.
-    blas_->set_threads(1);
+    if (blas_->counts_each_thread) blas_->set_threads(1);
     blas_->sgemm(Blas::kRowMajor, a.transposed ? Blas::kTransposed : Blas::kAsIs,
                  b.transposed ? Blas::kTransposed : Blas::kAsIs, static_cast<int>(tile.rows),
                  static_cast<int>(tile.cols), static_cast<int>(k), alpha,

@@ -130,8 +130,7 @@ def _tensor(subject: Subject, where: str, value: Any) -> tuple[_core.Elements, s
     """Return a tensor of a value, and its home."""
     if isinstance(value, np.ndarray):
         return subject.elements(where, np.require(value, requirements=["C", "A", "W"])), "numpy"
-    # torch would export the memory under a lazily conjugated view.
-    elements = subject.elements(where, value.resolve_conj() if hasattr(value, "is_conj") else value)
+    elements = subject.elements(where, value)
     if not dtypes.is_named(elements.dtype):
         raise _core.BadTypeError(f"save: {where} has dtype {elements.dtype}; view it as integers")
     return elements, elements.device.partition(":")[0]
