@@ -8,6 +8,7 @@ import adamw
 import checkpoint
 import loss
 import muon
+import scale
 import sharding
 import shardstep as ss
 import training
@@ -29,6 +30,7 @@ def main() -> None:
             "muon": muon.table,
             "training": training.table,
             "vocab": vocab.table,
+            "scale": scale.table,
             "ranks": sharding.real_table,
             **tables,
         }

@@ -201,3 +201,19 @@ def test_an_optimizer_made_in_inference_mode_loads(device):
         opt = both_rules(params)
     opt.load_state_dict(source.state_dict())
     assert [entry for _, entry in everything(opt)] == [entry for _, entry in everything(source)]
+
+
+def opens_a_zero_part(comm):
+    path = Path(__file__).parent / "data" / "state_dict_1_zero.pt"
+    saved = torch.load(path, weights_only=True)[comm.rank]
+    params = [nn.Parameter(torch.ones(shape, dtype=torch.bfloat16)) for shape in [(5, 7), (9,)]]
+    opt = sst.AdamW(params, zero=True, comm=comm)
+    opt.load_state_dict(saved)
+    for param, entry in zip(params, saved["state"].values(), strict=True):
+        for key in "step", "exp_avg", "exp_avg_sq", "master_remainder":
+            assert opt.state[param][key].tolist() == entry[key].tolist()
+    return sum(opt.state[param]["exp_avg"].count_nonzero().item() for param in params)
+
+
+def test_format_1_still_opens_under_zero(on_ranks):
+    assert sum(on_ranks(2, opens_a_zero_part)) == 44

@@ -34,6 +34,7 @@ class GuardedOptimizer(Guarded, torch.optim.Optimizer):
     _algorithms: ClassVar[tuple[str, ...]]
 
     _scale_seen = False
+    _ids: set[int] | None = None  # The parameters', while the constructor adds groups.
 
     profile_hook_step = staticmethod(wrap_when_watched)
 
@@ -47,7 +48,9 @@ class GuardedOptimizer(Guarded, torch.optim.Optimizer):
     ) -> None:
         self.max_grad_norm, self.nonfinite, self._loss_scale = guard
         with refusing(comm):
+            self._ids = set()
             super().__init__(params, defaults)
+            del self._ids
             ranks = choose_ranks(named_params(self.param_groups), zero, comm)
         with refusing(ranks.comm):
             rules = self._rules()
@@ -257,12 +260,20 @@ class GuardedOptimizer(Guarded, torch.optim.Optimizer):
 
     def _add(self, group: dict[str, Any]) -> None:
         """Append a group, filled in with the defaults."""
-        super().add_param_group(group)
+        # torch would search every earlier group for repeats, and they have been dropped.
+        groups = self.param_groups
+        self.param_groups = groups[:1]
+        try:
+            super().add_param_group(group)
+        finally:
+            self.param_groups = groups
+        groups.append(group)
 
     def _drop_repeats(self, group: dict[str, Any]) -> None:
         given = group["params"]
         items = [given] if isinstance(given, torch.Tensor) else list(given)
-        listed = {id(param) for each in self.param_groups for param in each["params"]}
+        if (listed := self._ids) is None:
+            listed = {id(param) for each in self.param_groups for param in each["params"]}
         kept = []
         for position, item in enumerate(items):
             param = item[1] if isinstance(item, tuple) else item
