@@ -29,7 +29,12 @@ MuonUpdate::MuonUpdate(Device device, const std::vector<MatrixSet>& sets, Stream
       ordered_(*backend_, in_order(plan_), stream, plan_.order),
       arrivals_(*backend_, plan_.arrivals, stream),
       outbox_(*backend_, plan_.outbox_elements),
-      inbox_(*backend_, plan_.inbox_elements) {}
+      inbox_(*backend_, plan_.inbox_elements) {
+  // The gaps that align pieces travel with them.
+  for (const DeviceArray<Float16>* box : {&outbox_, &inbox_})
+    backend_->clear(box->data(), bytes_of<Float16>(box->size()), stream);
+  backend_->synchronize(stream);
+}
 
 void MuonUpdate::prepare() {
   if (prepared_ || plan_.scratch_elements == 0) return;

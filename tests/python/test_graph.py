@@ -148,6 +148,7 @@ def test_a_whole_iteration_with_a_dynamic_scale():
     x = torch.randn(8, 16)
     (model, opt, iterate), (twin, expected, plainly) = make(), make()
     torch.cuda.synchronize()
+    torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
         iterate()
     torch.cuda.synchronize()

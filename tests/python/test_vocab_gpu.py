@@ -60,6 +60,7 @@ def test_logits_of_more_than_2_31_elements_take_only_their_gradient():
 def test_no_call_waits_for_the_device_and_all_follow_the_stream():
     module, ids, side = Embedding(1 << 18, 64), torch.randint(100, (300,)), torch.cuda.Stream()
     expected, late = step(module, ids), torch.zeros_like(ids)
+    side.wait_stream(torch.cuda.default_stream())
     with torch.cuda.stream(side):
         step(module, late)
         torch.cuda.synchronize()
