@@ -40,10 +40,16 @@ Library::Library(const std::string& name, const std::vector<std::string>& soname
   const Finder finder = exchange_finder({});
   const std::string found = handle_ == nullptr && finder ? finder(name) : "";
   // What the finder has found counts only if it then answers to the name, which has the version.
-  if (open_first({found}, 0) != nullptr) handle_ = open_first(sonames, RTLD_NOLOAD);
+  std::string why;
+  if (open_first({found}, 0) != nullptr) {
+    handle_ = open_first(sonames, RTLD_NOLOAD);
+  } else if (const char* said = dlerror()) {  // NOLINT(concurrency-mt-unsafe): it is per thread.
+    why = cat(": ", said);
+  }
   if (handle_ == nullptr) handle_ = open_first(sonames, 0);
   if (handle_ == nullptr) {
-    const std::string other = found.empty() ? "" : cat(" (", quote(found), " will not do)");
+    const std::string other =
+        found.empty() ? "" : cat(" (", quote(found), " will not do", why, ")");
     throw Error(cat("cannot open ", sonames.back(), other, ": ", remedy));
   }
 }

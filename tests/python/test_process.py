@@ -78,6 +78,31 @@ print(os.wait()[1])
     assert run_python("-c", TRAIN + code).stdout.strip() == "0"
 
 
+def test_a_child_that_is_forked_during_another_threads_step_can_step():
+    code = """
+import os, signal, threading, time, numpy as np, shardstep as ss
+def stepper():
+    weight, gradient = np.ones((2, 256, 512), np.float32)
+    opt = ss.Optimizer([ss.Group({"w": weight}, ss.Muon())])
+    return lambda: opt.step({"w": gradient})
+def run(step=stepper()):
+    while step():
+        started.set()
+started = threading.Event()
+threading.Thread(target=run, daemon=True).start()
+started.wait()
+for _ in range(6):
+    time.sleep(0.02)
+    if os.fork() == 0:
+        signal.alarm(20)
+        os._exit(stepper()().skipped)
+    assert os.wait()[1] == 0
+print("done", flush=True)
+os._exit(0)
+"""
+    assert run_python("-c", code).stdout == "done\n"
+
+
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_data_loader_may_fork_after_our_threads_have_started(device):
     model = torch.nn.Linear(600, 600)

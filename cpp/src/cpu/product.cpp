@@ -1,5 +1,7 @@
 // Matrix products as fixed tiles, each one call of a single-threaded OpenBLAS. Its own threads
 // would cut the work by their number, and the result's last bits would follow.
+#include <pthread.h>
+
 #include <algorithm>
 #include <limits>
 #include <mutex>
@@ -16,12 +18,21 @@ namespace {
 
 constexpr std::int64_t kTile = 256;
 
+// The thread count may be the whole process's, so products take turns to change it.
+std::mutex turn;
+
 struct Blas {
   static constexpr int kRowMajor = 101;
   static constexpr int kAsIs = 111;
   static constexpr int kTransposed = 112;
   using Sgemm = void(int, int, int, int, int, int, float, const float*, int, const float*, int,
                      float, float*, int);
+
+  // A fork takes a turn too, or the child would find our lock and OpenBLAS's held for ever. These
+  // handlers are registered after OpenBLAS's own, so they run around them.
+  Blas() {
+    pthread_atfork([] { turn.lock(); }, [] { turn.unlock(); }, [] { turn.unlock(); });
+  }
 
   static const Blas& get() {
     static const Blas blas;
@@ -62,9 +73,7 @@ class TiledProduct final : public PlannedProduct {
   }
 
   void run(Stream /*stream*/) override {
-    // The thread count may be the whole process's, so products take turns to change it.
-    static std::mutex mutex;
-    const std::scoped_lock lock(mutex);
+    const std::scoped_lock lock(turn);
     const int threads = blas_->get_threads();
     blas_->set_threads(1);
     const auto each = static_cast<std::int64_t>(tiles_.size());
