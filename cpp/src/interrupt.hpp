@@ -6,7 +6,8 @@
 
 namespace shardstep {
 
-inline std::atomic<std::chrono::steady_clock::time_point> last_interrupt;
+// NOLINTNEXTLINE(bugprone-throwing-static-initialization): the compiler initialises it.
+inline constinit std::atomic<std::chrono::steady_clock::time_point> last_interrupt;
 static_assert(decltype(last_interrupt)::is_always_lock_free, "a signal handler writes it");
 
 }  // namespace shardstep

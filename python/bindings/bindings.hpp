@@ -24,6 +24,7 @@ void bind_optimizer(py::module_& module);
 void bind_checkpoint(py::module_& module);
 void bind_vocab(py::module_& module);
 void bind_snapshot(py::module_& module);
+void bind_interrupt(py::module_& module);
 
 // Raises our TypeError, caused by `cause` and ending in its first line.
 [[noreturn]] void raise_type_error(const std::string& message, py::error_already_set& cause);

@@ -12,4 +12,5 @@ PYBIND11_MODULE(_core, module) {
   shardstep::python::bind_checkpoint(module);
   shardstep::python::bind_vocab(module);
   shardstep::python::bind_snapshot(module);
+  shardstep::python::bind_interrupt(module);
 }

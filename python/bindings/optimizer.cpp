@@ -169,6 +169,7 @@ class OptimizerHandle {
     if (window) progress.window = {window->first, window->second};
     const Stream on = importer.stream();
     without_gil([&] { optimizer_->resume(std::move(rules), options, progress, on); });
+    optimizer_->set_defined(false);  // Until the caller has copied weights and state.
   }
 
   bool window_open() const { return optimizer_->window_open(); }

@@ -142,8 +142,9 @@ class Optimizer(Guarded):
         A weight without a gradient is left alone. `skip=True` counts the step and changes nothing.
         """
         gradients = self._in_order("step", {} if grads is None else grads)
-        self._core.step(self._rules("step"), self._guard(), gradients, None, bool(skip), stream)
-        _aftercare.keep(self._core.take_in_use(), gradients)
+        with _core.HeldInterrupt():
+            self._core.step(self._rules("step"), self._guard(), gradients, None, bool(skip), stream)
+            _aftercare.keep(self._core.take_in_use(), gradients)
         report = self._core.report()
         assert report is not None
         _aftercare.deliver_warnings(self._core)
@@ -161,10 +162,11 @@ class Optimizer(Guarded):
         Under ZeRO this is collective, and `count` is this rank's own.
         """
         gradients = self._in_order("accumulate", grads)
-        self._core.accumulate(
-            self._rules("accumulate"), self._guard(), gradients, None, count_of(count), stream
-        )
-        _aftercare.keep(self._core.take_in_use(), gradients, count)
+        with _core.HeldInterrupt():
+            self._core.accumulate(
+                self._rules("accumulate"), self._guard(), gradients, None, count_of(count), stream
+            )
+            _aftercare.keep(self._core.take_in_use(), gradients, count)
 
     def state(self, name: str) -> dict[str, _core.Tensor]:
         """Return live views of a weight's state, under torch's keys. A frozen weight has none."""
@@ -179,7 +181,8 @@ class Optimizer(Guarded):
         from ._checkpoint.save import save
         from ._subject import CoreSubject
 
-        save(CoreSubject("save", self, stream), Team("save", [self._comm]), path, extra)
+        with _core.HeldInterrupt():
+            save(CoreSubject("save", self, stream), Team("save", [self._comm]), path, extra)
 
     def load(self, path: PathLike, *, stream: StreamLike = None) -> Any:
         """Go on from a checkpoint of any world size, placement and device, and return its `extra`.
@@ -189,7 +192,8 @@ class Optimizer(Guarded):
         from ._checkpoint.load import load
         from ._subject import CoreSubject
 
-        return load(CoreSubject("load", self, stream), Team("load", [self._comm]), path)
+        with _core.HeldInterrupt():
+            return load(CoreSubject("load", self, stream), Team("load", [self._comm]), path)
 
     def _in_order(
         self, call: str, grads: Mapping[str, TensorLike | None]

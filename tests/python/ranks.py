@@ -5,6 +5,7 @@ import contextlib
 import datetime
 import multiprocessing
 import os
+import signal
 import tempfile
 import time
 import traceback
@@ -29,6 +30,7 @@ def serve(pipe, device, rank, world_size, folder):
     # NCCL lets ranks share a card if each seems to be on a host of its own.
     os.environ.update(LOOPBACK, NCCL_HOSTID=f"rank{rank}", OMP_NUM_THREADS="1")
     torch.set_num_threads(1)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
     warnings.simplefilter("error", RuntimeWarning)
     dist.init_process_group(
         "gloo" if device == "cpu" else "cpu:gloo,cuda:nccl",

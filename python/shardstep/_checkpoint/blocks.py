@@ -1,5 +1,6 @@
 """Cuts the work on a file into runs of whole blocks, and shares them among threads."""
 
+import contextlib
 import os
 import threading
 import zlib
@@ -65,6 +66,7 @@ class Crew:
     """Threads with a tray each. These bound the host memory that a checkpoint takes."""
 
     def __init__(self, device: str = "cpu", meter: Meter | None = None) -> None:
+        self.interruptible = True  # Whether a Ctrl-C that is held ends the work between two runs.
         self._device, self._meter = device, meter
         self._size = min(max(len(os.sched_getaffinity(0)), 2), MOST_THREADS)
         self._trays: dict[int, _core.Tray] = {}
@@ -87,6 +89,8 @@ class Crew:
         longest = max((run.size for _, run in tasks), default=0)
 
         def one(task: tuple[T, Run[S]], worker: int) -> None:
+            if self.interruptible:
+                _core.HeldInterrupt.deliver()
             tray, view = self.tray(longest, worker)
             body(*task, tray, view[: task[1].size])
             if self._meter:
@@ -98,31 +102,32 @@ class Crew:
     def each(self, tasks: Sequence[T], body: Callable[[T, int], None]) -> None:
         """Call `body(task, worker)`. After a failure, wait for the others and raise the first."""
         waiting, failures = iter(tasks), list[BaseException]()
+        # Each is locked while its worker serves. `Thread.join` forgets a thread once interrupted.
+        busy = [threading.Lock() for _ in range(min(self._size, len(tasks)) or 1)]
 
         def serve(worker: int) -> None:
-            try:
-                for task in waiting:
-                    if not failures:
-                        body(task, worker)
-            except BaseException as error:
-                failures.append(error)
+            with busy[worker]:
+                try:
+                    for task in waiting:
+                        if not failures:
+                            body(task, worker)
+                except BaseException as error:
+                    failures.append(error)
 
-        helpers = []
         try:
-            for worker in range(1, min(self._size, len(tasks))):
-                thread = threading.Thread(target=serve, args=(worker,), name="shardstep")
-                thread.start()
-                helpers.append(thread)
-        except RuntimeError:
-            pass  # An exiting interpreter starts no threads, and a last save must still work.
+            # An exiting interpreter starts no threads, and a last save must still work.
+            with contextlib.suppress(RuntimeError):
+                for worker in range(1, len(busy)):
+                    threading.Thread(target=serve, args=(worker,), name="shardstep").start()
+            serve(0)
         except BaseException as error:
             failures.append(error)
-        serve(0)
-        for thread in helpers:
-            while thread.is_alive():
-                try:
-                    thread.join()
-                except KeyboardInterrupt as error:  # The files must stay open until it is done.
-                    failures.append(error)
+        left = list(busy)
+        while left:
+            try:
+                with left[-1]:
+                    left.pop()
+            except BaseException as error:  # The files must stay open until all are done.
+                failures.append(error)
         if failures:
             raise failures[0]

@@ -59,7 +59,7 @@ class Folder:
             raise BadValueError(f"{call}: path is {quoted(text)}, expected a directory's")
         self.path = Path(text)
         self.manifest = self.path / MANIFEST
-        self._replaced = False  # Whether `commit` got as far as the new manifest.
+        self._renaming = False  # Whether `commit` may have made the draft the manifest.
 
     def read(self) -> Manifest:
         if os.path.isfile(self.path):
@@ -86,11 +86,13 @@ class Folder:
                 self._draft(save_id).touch(exist_ok=False)
             yield
         finally:
-            if not self._replaced:
-                self._sweep(set(), f"shardstep-{save_id}")
-            with contextlib.suppress(OSError):  # A child forked meanwhile shares the lock.
-                fcntl.flock(descriptor, fcntl.LOCK_UN)
-            os.close(descriptor)
+            try:
+                if not self._renaming or os.path.exists(self._draft(save_id)):
+                    self._sweep(set(), f"shardstep-{save_id}")
+            finally:
+                with contextlib.suppress(OSError):  # A child forked meanwhile shares the lock.
+                    fcntl.flock(descriptor, fcntl.LOCK_UN)
+                os.close(descriptor)
 
     def join(self, save_id: str) -> None:
         """Check that this is the directory which another rank has claimed."""
@@ -120,10 +122,8 @@ class Folder:
                 file.flush()
                 os.fsync(file.fileno())
             sync_directory(self.path)
-            try:
-                draft.replace(self.manifest)
-            finally:  # An interrupt may come just after the rename.
-                self._replaced = not draft.exists()
+            self._renaming = True
+            draft.replace(self.manifest)
             sync_directory(self.path)
         self._sweep({each.name for each in manifest.files})
 

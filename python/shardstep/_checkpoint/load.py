@@ -39,10 +39,10 @@ def load(subject: Subject, team: Team, path: object) -> Any:
 
         with team.together(subject.undo_refresh), _unfit(reader):
             _resume(subject, manifest, groups, pairs)
-            subject.core.set_defined(False)
             subject.adopt(groups, frozen)
 
         with team.together():
+            crew.interruptible = False
             # The rules decide the state's entries, and under ZeRO its intervals.
             _copy(reader, subject, _paired(manifest, groups, subject.members()), crew)
         subject.core.set_defined(True)

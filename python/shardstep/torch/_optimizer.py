@@ -1,5 +1,6 @@
 """What the two torch optimizers share."""
 
+import copy
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, TypeVar, overload
@@ -97,7 +98,8 @@ class GuardedOptimizer(Guarded, torch.optim.Optimizer):
             with torch.enable_grad():
                 loss = closure()
         self._warn_if_unscaled()
-        self._binding.step(self._rules(), self.state, self._guard(), bool(skip), stream)
+        with _core.HeldInterrupt():
+            self._binding.step(self._rules(), self.state, self._guard(), bool(skip), stream)
         return loss
 
     def accumulate(self, count: int | torch.Tensor = 1, *, stream: StreamLike = None) -> None:
@@ -106,7 +108,10 @@ class GuardedOptimizer(Guarded, torch.optim.Optimizer):
         Under ZeRO this is collective, and `count` is this rank's own.
         """
         self._warn_if_unscaled()
-        self._binding.accumulate(self._rules(), self.state, self._guard(), count_of(count), stream)
+        with _core.HeldInterrupt():
+            self._binding.accumulate(
+                self._rules(), self.state, self._guard(), count_of(count), stream
+            )
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a group, as torch does. A parameter that is already listed stays where it is."""
@@ -117,13 +122,14 @@ class GuardedOptimizer(Guarded, torch.optim.Optimizer):
                     "give it to the constructor"
                 )
             self._drop_repeats(param_group)
-        self._add(param_group)
-        if hasattr(self, "_binding"):
-            try:
-                self._binding.rebuild(self._rules(), self.state)
-            except BaseException:
-                self.param_groups.pop()
-                raise
+        with _core.HeldInterrupt():
+            self._add(param_group)
+            if hasattr(self, "_binding"):
+                try:
+                    self._binding.rebuild(self._rules(), self.state)
+                except BaseException:
+                    self.param_groups.pop()
+                    raise
 
     def save(self, path: PathLike, extra: object = None, *, stream: StreamLike = None) -> None:
         """Write the weights, state, options, any open window and rank 0's `extra` to a directory.
@@ -132,7 +138,8 @@ class GuardedOptimizer(Guarded, torch.optim.Optimizer):
         directory holds the old checkpoint or the new one.
         """
         subject = TorchSubject("save", self, stream)
-        save(subject, subject.team(), path, extra)
+        with _core.HeldInterrupt():
+            save(subject, subject.team(), path, extra)
 
     def load(self, path: PathLike, *, stream: StreamLike = None) -> Any:
         """Go on from a checkpoint of any world size, placement and device, and return its `extra`.
@@ -140,7 +147,8 @@ class GuardedOptimizer(Guarded, torch.optim.Optimizer):
         Collective, as `save` is. One that is damaged or does not fit raises, and changes nothing.
         """
         subject = TorchSubject("load", self, stream)
-        return load(subject, subject.team(), path)
+        with _core.HeldInterrupt():
+            return load(subject, subject.team(), path)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the state under torch's keys. As in torch, it may share the live memory."""
@@ -149,28 +157,8 @@ class GuardedOptimizer(Guarded, torch.optim.Optimizer):
             _aftercare.warn(
                 "state_dict: under zero=True this is one rank's part; use save, or keep all parts"
             )
-        if ranks.comm is None:  # With other ranks, to catch up with a change would be collective.
-            self._binding.refresh("state_dict", self._rules(), self.state, self._guard(), None)
-        counts = _aftercare.skip_counts(self._binding.core, to_save=True)
-        live, own = self.state, self._binding.exported(self.state)
-        listed = [
-            param for group in self.param_groups for param in group["params"] if live.get(param)
-        ]
-        self.state = defaultdict(
-            dict,
-            {
-                p: _state_dict.portable(
-                    live[p], own.get(p, {}), p, self._binding.memory.intervals.get(p)
-                )
-                for p in listed
-            },
-        )
-        try:
-            packed = super().state_dict()
-        finally:
-            self.state = live
-        _state_dict.add_counters(packed, counts, *self._scaler())
-        return packed
+        with _core.HeldInterrupt():
+            return self._packed()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load our state dict or torch's. One that does not fit raises, and changes nothing."""
@@ -187,27 +175,29 @@ class GuardedOptimizer(Guarded, torch.optim.Optimizer):
             saved = _state_dict.read(packed, self.param_groups, self._algorithms[0], wanted)
             self._binding.rebuild(self._rules(saved.groups), state)
             groups = [{**group, "params": range(len(group["params"]))} for group in saved.groups]
+            groups = copy.deepcopy(groups)  # torch's own copy must not be the first to fail.
+            self._binding.core.set_defined(False)
             return {"state": {}, "param_groups": groups}
 
         def install(_: object) -> None:
             self.state = state
-            self._binding.core.set_defined(False)
             _state_dict.write(
                 saved.entries, state, self._binding.weights, self._binding.memory.intervals
             )
             self._binding.publish(self._rules(), state)
             self._binding.core.set_skip_counts(*saved.skip_counts)
-            self._binding.core.set_defined(True)
+            was_dynamic = is_dynamic(self._loss_scale)
             if saved.loss_scale is not None:
-                was_dynamic = is_dynamic(self._loss_scale)
                 self._take_scaler(saved.loss_scale, saved.good_steps)
-                if was_dynamic and saved.good_steps is None:
-                    _aftercare.warn(
-                        f"load_state_dict: loss_scale was 'dynamic', and is now the saved "
-                        f"{saved.loss_scale}; set it again to keep it dynamic"
-                    )
+            self._binding.core.set_defined(True)
+            if was_dynamic and not is_dynamic(self._loss_scale):
+                _aftercare.warn(
+                    f"load_state_dict: loss_scale was 'dynamic', and is now the saved "
+                    f"{saved.loss_scale}; set it again to keep it dynamic"
+                )
 
         with (
+            _core.HeldInterrupt(),
             self.register_load_state_dict_pre_hook(withhold),
             self.register_load_state_dict_post_hook(install, prepend=True),
         ):
@@ -238,6 +228,30 @@ class GuardedOptimizer(Guarded, torch.optim.Optimizer):
             self._binding.core.set_skip_counts(*state["skip_counts"])
         if "scaler" in state:
             self._take_scaler(*state["scaler"])
+
+    def _packed(self) -> dict[str, Any]:
+        if self._binding.ranks.comm is None:  # With other ranks, catching up is collective.
+            self._binding.refresh("state_dict", self._rules(), self.state, self._guard(), None)
+        counts = _aftercare.skip_counts(self._binding.core, to_save=True)
+        live, own = self.state, self._binding.exported(self.state)
+        listed = [
+            param for group in self.param_groups for param in group["params"] if live.get(param)
+        ]
+        self.state = defaultdict(
+            dict,
+            {
+                p: _state_dict.portable(
+                    live[p], own.get(p, {}), p, self._binding.memory.intervals.get(p)
+                )
+                for p in listed
+            },
+        )
+        try:
+            packed = super().state_dict()
+        finally:
+            self.state = live
+        _state_dict.add_counters(packed, counts, *self._scaler())
+        return packed
 
     def _note_scale_seen(self) -> None:
         self._scale_seen = True
