@@ -4,13 +4,11 @@
 set -euo pipefail
 tests=$1
 shift
+# cuBLASLt's own Hopper kernels crash under racecheck, so ours take all its products.
+export SHARDSTEP_PRODUCTS=hopper SHARDSTEP_REQUIRE_GPU=1
+# The tests that are left out would take minutes, and launch no kernel of ours that others do not.
+filter='*/cuda-*OffsetsPass2To31*:*CublasGivesTheSame*:FaultsTest.*'
 for tool in ${@:-memcheck racecheck initcheck}; do
-  # cuBLASLt's own Hopper kernels crash under racecheck, so ours take all its products.
-  products=hopper kernels=(--kernel-name kernel_substring=shardstep)
-  # initcheck must see every write, and misses the tensor copies with which our products store.
-  [[ $tool == initcheck ]] && products=cublas kernels=()
-  # The tests that are left out would take minutes, and launch no kernel of ours that others do not.
-  SHARDSTEP_PRODUCTS=$products SHARDSTEP_REQUIRE_GPU=1 \
-    compute-sanitizer --tool "$tool" --error-exitcode 1 "${kernels[@]}" "$tests" --gtest_brief=1 \
-    --gtest_filter='*/cuda-*OffsetsPass2To31*:*CublasGivesTheSame*:FaultsTest.*'
+  compute-sanitizer --tool "$tool" --error-exitcode 1 --force-blocking-launches \
+    "$tests" --gtest_filter="$filter"
 done

@@ -90,7 +90,7 @@ class Engine : Pinned {
   // Returns false if the host already knows that the step is skipped.
   bool decide(StepTables& tables, const StepQueue::Slot& slot, const GuardOptions& guard,
               const StepOptions& options, Unscale unscale, Staging& staging);
-  void update(const Tables& tables, Stream stream) const;
+  void update(const Tables& tables, Stream stream);
   std::shared_ptr<Report::Outcome> capture(const GuardOptions& guard, const StepOptions& options);
 
   std::vector<Group> groups_;

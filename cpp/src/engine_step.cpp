@@ -166,7 +166,7 @@ bool Engine::decide(StepTables& tables, const StepQueue::Slot& slot, const Guard
   return known == Reason::kNone;
 }
 
-void Engine::update(const Tables& tables, Stream stream) const {
+void Engine::update(const Tables& tables, Stream stream) {
   {
     const Phase phase("shardstep: AdamW");
     backend_->adamw({adamw_chunks_.all(), tables}, stream);

@@ -1,6 +1,7 @@
 #include "muon_update.hpp"
 
 #include <numeric>
+#include <utility>
 
 #include "phase.hpp"
 
@@ -50,7 +51,13 @@ void MuonUpdate::prepare() {
   prepared_ = true;
 }
 
-void MuonUpdate::run(const Tables& tables, Stream stream) const {
+void MuonUpdate::run(const Tables& tables, Stream stream) {
+  // No result depends on this. initcheck does not see the tensor copies with which Hopper's
+  // products store, ours or cuBLASLt's, and would report every read of them.
+  if (scratch_ && !std::exchange(cleared_, true) && !backend_->capturing(stream)) {
+    const DType dtype = backend_->traits().scratch_dtype;
+    backend_->clear(scratch_.get(), plan_.scratch_elements * dtype.bytes(), stream);
+  }
   MuonArgs args{norms_.chunks().all(), tables, matrices_.data(), norms_.partials(),
                 norms_.totals().data()};
   backend_->muon_momentum(args, stream);

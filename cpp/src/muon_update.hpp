@@ -19,7 +19,7 @@ class MuonUpdate {
   // Opens the BLAS, takes the scratch and plans the products, once. It is apart from run so that
   // whatever can fail does so before the step has written anything.
   void prepare();
-  void run(const Tables& tables, Stream stream) const;
+  void run(const Tables& tables, Stream stream);
 
  private:
   void run_wave(const Wave& wave, std::size_t index, MuonArgs args, Stream stream) const;
@@ -39,6 +39,7 @@ class MuonUpdate {
   Buffer scratch_;
   std::vector<NewtonSchulz> iterations_;  // One for each wave of each round.
   bool prepared_ = false;
+  bool cleared_ = false;
 };
 
 }  // namespace shardstep

@@ -6,6 +6,7 @@
 #include <barrier>
 #include <cstring>
 #include <functional>
+#include <mutex>
 #include <numeric>
 #include <thread>
 #include <vector>
@@ -23,6 +24,7 @@ class ThreadTransport final : public Transport {
     std::vector<Bytes> posts;
     std::vector<Shape> sizes;
     std::barrier<> together;
+    std::mutex turn;  // On a GPU one rank runs at a time: racecheck cannot follow several threads.
   };
 
   // Its collective of number `failing` throws, counted from 1.
@@ -45,7 +47,8 @@ class ThreadTransport final : public Transport {
     write(out, joined.data());
   }
   void broadcast(const Flat& data, int root, Stream /*stream*/) override {
-    write(data, post(data)[root].data());
+    const Flat nothing{data.data, 0, data.dtype, data.device};
+    write(data, post(rank_ == root ? data : nothing)[root].data());
   }
   void all_to_all(const Flat& send, std::span<const std::int64_t> sent, const Flat& receive,
                   std::span<const std::int64_t> received, Stream /*stream*/) override {
@@ -58,7 +61,7 @@ class ThreadTransport final : public Transport {
       const auto begin = posts[peer].begin() + std::reduce(sizes.begin(), sizes.begin() + rank_);
       joined.insert(joined.end(), begin, begin + sizes[rank_]);
     }
-    board_->together.arrive_and_wait();
+    meet();
     write(receive, joined.data());
   }
 
@@ -70,14 +73,20 @@ class ThreadTransport final : public Transport {
     bytes_at(flat.data, flat.bytes(), flat.device).copy_from(bytes_at(from, flat.bytes(), {}));
   }
 
+  void meet() {
+    if (device_.is_cuda()) board_->turn.unlock();
+    board_->together.arrive_and_wait();
+    if (device_.is_cuda()) board_->turn.lock();
+  }
+
   std::vector<Bytes> post(const Flat& flat) {
     if (--failing_ == 0) throw CommunicationError("a rank is lost");
     Bytes& own = board_->posts[rank_] = Bytes(flat.bytes());
     bytes_at(own.data(), flat.bytes(), {})
         .copy_from(bytes_at(flat.data, flat.bytes(), flat.device));
-    board_->together.arrive_and_wait();
+    meet();
     std::vector<Bytes> all = board_->posts;
-    board_->together.arrive_and_wait();
+    meet();
     return all;
   }
 
@@ -113,6 +122,8 @@ inline void on_ranks(int ranks, Device device, const std::function<void(const Co
   std::vector<std::jthread> threads;
   for (int rank = 0; rank < ranks; ++rank) {
     threads.emplace_back([&, rank] {
+      std::unique_lock turn(board.turn, std::defer_lock);
+      if (device.is_cuda()) turn.lock();
       body(Communicator(std::make_shared<ThreadTransport>(board, rank, device, failing)));
     });
   }
