@@ -4,13 +4,12 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 from scikit_build_core import build
 from scikit_build_core.build import (
-    build_editable,
     build_sdist,
-    build_wheel,
     get_requires_for_build_sdist,
     prepare_metadata_for_build_editable,
     prepare_metadata_for_build_wheel,
@@ -73,6 +72,31 @@ def get_requires_for_build_editable(config_settings: Settings | None = None) -> 
     return build.get_requires_for_build_editable(config_settings) + header_requirements(
         config_settings
     )
+
+
+def show_cmake_the_wheels() -> None:
+    """pip installs the wheels asked for above in a folder where scikit-build-core does not look."""
+    folders = [folder for folder in sys.path if Path(folder, "nvidia").is_dir()]
+    given = os.environ.get("CMAKE_PREFIX_PATH")
+    os.environ["CMAKE_PREFIX_PATH"] = os.pathsep.join(filter(None, [given, *folders]))
+
+
+def build_wheel(
+    wheel_directory: str,
+    config_settings: Settings | None = None,
+    metadata_directory: str | None = None,
+) -> str:
+    show_cmake_the_wheels()
+    return build.build_wheel(wheel_directory, config_settings, metadata_directory)
+
+
+def build_editable(
+    wheel_directory: str,
+    config_settings: Settings | None = None,
+    metadata_directory: str | None = None,
+) -> str:
+    show_cmake_the_wheels()
+    return build.build_editable(wheel_directory, config_settings, metadata_directory)
 
 
 if __name__ == "__main__":
