@@ -2,7 +2,7 @@ include(CMakePackageConfigHelpers)
 include(GNUInstallDirs)
 find_package(Threads REQUIRED)
 
-file(GLOB sources CONFIGURE_DEPENDS src/*.cpp src/cpu/*.cpp)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
 if(SHARDSTEP_HAS_CUDA)
   list(FILTER sources EXCLUDE REGEX "no_cuda\\.cpp$")
 endif()
@@ -13,7 +13,7 @@ target_compile_features(shardstep PUBLIC cxx_std_20)
 target_include_directories(shardstep PRIVATE src
   PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 target_link_libraries(shardstep PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
-set_source_files_properties(src/build_info.cpp PROPERTIES
+set_source_files_properties(src/base/build_info.cpp PROPERTIES
   COMPILE_DEFINITIONS SHARDSTEP_VERSION="${PROJECT_VERSION}")
 # Without contraction every vector width rounds alike. The other two flags let loops vectorise.
 target_compile_options(shardstep PRIVATE

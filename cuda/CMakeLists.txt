@@ -1,7 +1,7 @@
 include(cublas)
 include(nccl)
 
-file(GLOB sources CONFIGURE_DEPENDS *.cpp *.cu hopper/*.cpp hopper/*.cu)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp *.cu)
 add_library(shardstep_cuda OBJECT ${sources})
 set_target_properties(shardstep_cuda PROPERTIES
   CUDA_STANDARD 20 CUDA_STANDARD_REQUIRED ON CUDA_VISIBILITY_PRESET hidden)

@@ -3,14 +3,14 @@
 #include <mutex>
 #include <tuple>
 
-#include "cuda_backend.hpp"
+#include "base/library.hpp"
+#include "base/table.hpp"
+#include "base/text.hpp"
 #include "hopper/main_loop.cuh"
 #include "hopper/product.hpp"
 #include "hopper/schedule.hpp"
-#include "library.hpp"
+#include "runtime/cuda_backend.hpp"
 #include "shardstep/error.hpp"
-#include "table.hpp"
-#include "text.hpp"
 
 namespace shardstep::cuda::hopper {
 namespace {

@@ -2,7 +2,7 @@
 // boxes, and stores each with its mirror.
 #pragma once
 
-#include "backend.hpp"
+#include "base/backend.hpp"
 
 namespace shardstep::cuda::hopper {
 

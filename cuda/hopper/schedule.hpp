@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "backend.hpp"
+#include "base/backend.hpp"
 #include "hopper/shapes.hpp"
 
 namespace shardstep::cuda::hopper {

@@ -1,9 +1,9 @@
-#include "muon_plan.hpp"
-
 #include <gtest/gtest.h>
 
 #include <random>
 #include <set>
+
+#include "rules/muon/waves.hpp"
 
 namespace shardstep {
 namespace {

@@ -1,8 +1,8 @@
 // The GPU's products against a plain one, on small integers, whose sums are exact in any order.
 #include <random>
 
+#include "base/table.hpp"
 #include "support.hpp"
-#include "table.hpp"
 
 namespace shardstep {
 namespace {

@@ -6,10 +6,10 @@
 #include <cstdlib>
 #include <cstring>
 
+#include "base/library.hpp"
+#include "base/text.hpp"
 #include "cpu/threads.hpp"
-#include "library.hpp"
 #include "shardstep/error.hpp"
-#include "text.hpp"
 
 namespace shardstep::cpu {
 namespace {

@@ -1,7 +1,7 @@
 // The CPU back end. Its kernels are defined in the files named after them.
 #pragma once
 
-#include "backend.hpp"
+#include "base/backend.hpp"
 
 namespace shardstep::cpu {
 

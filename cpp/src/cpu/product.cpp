@@ -7,11 +7,11 @@
 #include <mutex>
 #include <vector>
 
+#include "base/library.hpp"
+#include "base/text.hpp"
 #include "cpu/cpu_backend.hpp"
 #include "cpu/threads.hpp"
-#include "library.hpp"
 #include "shardstep/error.hpp"
-#include "text.hpp"
 
 namespace shardstep::cpu {
 namespace {

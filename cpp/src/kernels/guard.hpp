@@ -6,8 +6,8 @@
 #include <cmath>
 #include <cstdint>
 
-#include "kernels/consensus.hpp"
 #include "kernels/norms.hpp"
+#include "kernels/reduced_stats.hpp"
 #include "kernels/tables.hpp"
 #include "shardstep/guard.hpp"
 

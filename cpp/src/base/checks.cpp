@@ -1,0 +1,117 @@
+#include "base/checks.hpp"
+
+#include <algorithm>
+#include <limits>
+
+#include "shardstep/error.hpp"
+
+namespace shardstep {
+namespace {
+
+constexpr double kFloatMax = std::numeric_limits<float>::max();
+
+// A broadcast view can claim any size, and its list of chunks would take all memory.
+void check_size(const Subject& subject, std::int64_t size) {
+  if (size > std::int64_t{1} << 38)
+    throw ValueError(cat(subject, " has ", size, " elements, expected at most 2^38"));
+}
+
+}  // namespace
+
+void check_memory(const Subject& subject, const TensorView& tensor) {
+  if (!tensor.strides.empty() && tensor.strides.size() != tensor.shape.size()) {
+    throw ValueError(cat(subject, " has shape ", shape_text(tensor.shape), " but strides ",
+                         shape_text(tensor.strides)));
+  }
+  std::int64_t bytes = tensor.dtype.bytes();
+  for (const std::int64_t size : tensor.shape) {
+    if (size < 0 || __builtin_mul_overflow(bytes, std::max<std::int64_t>(size, 1), &bytes)) {
+      throw ValueError(cat(subject, " has shape ", shape_text(tensor.shape),
+                           ", expected sizes that are not negative and under 2^63 bytes in all"));
+    }
+  }
+  if (tensor.size() == 0) return;
+  if (tensor.data == nullptr) {
+    throw ValueError(cat(subject,
+                         " has elements but no memory of its own, like a DTensor or a fake "
+                         "tensor; expected a plain tensor"));
+  }
+  const bool floating = tensor.dtype.code == kFloat32.code || tensor.dtype == kBFloat16;
+  const auto mask = static_cast<std::uintptr_t>(tensor.dtype.bits / 8 - 1);
+  if (floating && (reinterpret_cast<std::uintptr_t>(tensor.data) & mask) != 0) {
+    throw ValueError(
+        cat(subject, " is not aligned to its ", tensor.dtype.bytes(), "-byte elements"));
+  }
+}
+
+void check_one_element(const Subject& subject, const TensorView& tensor) {
+  check_memory(subject, tensor);
+  if (tensor.size() != 1)
+    throw ValueError(
+        cat(subject, " has shape ", shape_text(tensor.shape), ", expected one element"));
+}
+
+void check_operand(const Subject& subject, const TensorView& tensor) {
+  if (tensor.dtype != kFloat32 && tensor.dtype != kBFloat16 && tensor.dtype != kFloat16) {
+    throw TypeError(cat(subject, " has dtype ", to_string(tensor.dtype),
+                        ", expected float32, bfloat16 or float16"));
+  }
+  check_memory(subject, tensor);
+  check_size(subject, tensor.size());
+}
+
+std::int64_t checked_size(const Subject& subject, std::span<const std::int64_t> shape) {
+  float somewhere = 0;
+  const TensorView tensor{.data = &somewhere, .shape = shape};
+  check_operand(subject, tensor);
+  return tensor.size();
+}
+
+void check_shape(const Subject& subject, const TensorView& tensor,
+                 std::span<const std::int64_t> expected) {
+  if (!std::ranges::equal(tensor.shape, expected)) {
+    throw ValueError(
+        cat(subject, " has shape ", shape_text(tensor.shape), ", expected ", shape_text(expected)));
+  }
+}
+
+void check_device(const Subject& subject, const TensorView& tensor, Device expected) {
+  if (tensor.device != expected) {
+    throw ValueError(cat(subject, " is on device ", to_string(tensor.device), ", expected ",
+                         to_string(expected), " like the other tensors"));
+  }
+}
+
+std::ostream& operator<<(std::ostream& out, const Scope& scope) {
+  out << scope.call << ": ";
+  if (scope.group >= 0) out << "group " << scope.group << ": ";
+  return out;
+}
+
+void check_amount(const Scope& scope, std::string_view option, double value) {
+  if (value >= 0 && value <= kFloatMax) return;
+  throw ValueError(cat(scope, option, " is ", value,
+                       ", expected a number that is not negative and is finite in float32"));
+}
+
+void check_fraction(const Scope& scope, std::string_view option, double value) {
+  if (value >= 0 && value < 1) return;
+  throw ValueError(cat(scope, option, " is ", value, ", expected a number in [0, 1)"));
+}
+
+std::optional<double> fixed_scale(const GuardOptions& guard) {
+  return guard.dynamic_scale ? std::nullopt : std::optional(guard.loss_scale);
+}
+
+std::string scale_text(std::optional<double> fixed) { return fixed ? cat(*fixed) : "'dynamic'"; }
+
+float check_loss_scale(std::string_view call, double loss_scale) {
+  if (loss_scale > 0 && loss_scale <= kFloatMax && 1 / loss_scale <= kFloatMax) {
+    return static_cast<float>(1 / loss_scale);
+  }
+  throw ValueError(
+      cat(call, ": loss_scale is ", loss_scale,
+          ", expected a positive number that, like its reciprocal, is finite in float32"));
+}
+
+}  // namespace shardstep

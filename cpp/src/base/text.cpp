@@ -1,0 +1,36 @@
+#include "base/text.hpp"
+
+namespace shardstep {
+
+std::string quote(std::string_view name) {
+  constexpr std::string_view kDigits = "0123456789abcdef";
+  std::string out = "\"";
+  unsigned previous = 0;
+  for (const char c : name) {
+    const unsigned byte = static_cast<unsigned char>(c);
+    // UTF-8 spells the controls U+0080 to U+009F as 0xC2 and then the code itself.
+    const bool wide_control = previous == 0xC2 && byte >= 0x80 && byte < 0xA0;
+    if (wide_control) out.pop_back();
+    if (wide_control || byte < 0x20 || byte == 0x7F) {
+      out += {'\\', 'x', kDigits[byte >> 4U], kDigits[byte & 15U]};
+    } else {
+      out += c;
+    }
+    previous = byte;
+  }
+  return out + '"';
+}
+
+std::string shape_text(std::span<const std::int64_t> shape) {
+  std::string out;
+  for (const std::int64_t size : shape) out += (out.empty() ? "" : ", ") + std::to_string(size);
+  return "(" + out + (shape.size() == 1 ? ",)" : ")");
+}
+
+std::ostream& operator<<(std::ostream& out, const Subject& subject) {
+  out << subject.call << ": " << subject.role;
+  if (subject.name != nullptr) out << ' ' << quote(*subject.name);
+  return out;
+}
+
+}  // namespace shardstep

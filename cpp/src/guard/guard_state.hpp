@@ -1,0 +1,43 @@
+// The guard's counters, and the event that ends the latest step. An optimizer's engines on one
+// device share a ledger, so a graph that holds an earlier engine's step keeps it true as well.
+#pragma once
+
+#include "base/table.hpp"
+
+namespace shardstep {
+
+class Ledger : Pinned {
+ public:
+  Ledger(Backend& backend, const Counters& counters, Stream stream)
+      : last_step_(backend.make_event()),
+        device_(backend, 1),
+        shown_(backend.allocate_shared(bytes_of<Counters>(1))) {
+    write(counters, stream);
+  }
+
+  const std::shared_ptr<Event>& last_step() const { return last_step_; }
+  Counters* on_device() const { return device_.data(); }
+  // A copy in host memory, which the guard keeps up.
+  Counters* shown() const { return static_cast<Counters*>(shown_.get()); }
+
+  // Both wait for the last step.
+  Counters read() const {
+    last_step_->wait();
+    return *shown();
+  }
+  void write(const Counters& counters, Stream stream) {
+    last_step_->wait();
+    device_.write({counters}, stream);
+    *shown() = counters;
+  }
+
+  bool in_graphs = false;  // Steps may then run without the host's knowing.
+  bool defined = true;     // False from a call's first write to its last.
+
+ private:
+  std::shared_ptr<Event> last_step_;
+  DeviceArray<Counters> device_;
+  Buffer shown_;
+};
+
+}  // namespace shardstep

@@ -1,0 +1,128 @@
+#include "guard/report.hpp"
+
+#include <limits>
+
+#include "base/text.hpp"
+#include "shardstep/error.hpp"
+
+namespace shardstep {
+namespace {
+
+double infinite_if_nan(double norm) {
+  return is_finite(norm) ? norm : std::numeric_limits<double>::infinity();
+}
+
+std::string list_some(const std::vector<std::string>& names) {
+  constexpr std::size_t kMost = 8;
+  std::string text;
+  for (std::size_t i = 0; i < std::min(names.size(), kMost); ++i) {
+    text += (i == 0 ? "" : ", ") + quote(names[i]);
+  }
+  return names.size() > kMost ? cat(text, " and ", names.size() - kMost, " more") : text;
+}
+
+}  // namespace
+
+std::string to_string(Reason reason) {
+  switch (reason) {
+    case Reason::kRequested:
+      return "requested";
+    case Reason::kMismatch:
+      return "mismatch";
+    case Reason::kEmpty:
+      return "empty";
+    case Reason::kNonFinite:
+      return "nonfinite";
+    case Reason::kOverflow:
+      return "overflow";
+    case Reason::kNone:
+      break;
+  }
+  return "none";
+}
+
+void check_health(const Ranks& ranks) {
+  if (ranks.comm) ranks.comm->check();
+  if (ranks.replicas) ranks.replicas->check();
+}
+
+Report::Outcome::Outcome(std::shared_ptr<const std::vector<std::string>> names, Source source)
+    : names_(std::move(names)), source_(std::move(source)) {}
+
+void Report::Outcome::fetch() {
+  if (!source_) return;
+  source_->done->wait();
+  check_health(source_->ranks);
+  if (!source_->decision->made)
+    throw ValueError("the report is of a step in a CUDA graph that has not been replayed yet");
+  decision_ = *source_->decision;
+  findings_.assign(source_->findings, source_->findings + names_->size());
+  if (!source_->replayed) source_.reset();
+}
+
+Decision Report::Outcome::decision() {
+  const std::scoped_lock lock(mutex_);
+  fetch();
+  return decision_;
+}
+
+std::vector<Finding> Report::Outcome::findings() {
+  const std::scoped_lock lock(mutex_);
+  fetch();
+  return findings_;
+}
+
+std::vector<std::string> Report::Outcome::offenders() {
+  const std::vector<Finding> all = findings();
+  std::vector<std::string> names;
+  for (std::size_t i = 0; i < all.size(); ++i) {
+    if (all[i].offends) names.push_back((*names_)[i]);
+  }
+  return names;
+}
+
+std::optional<std::string> Report::Outcome::complaint() {
+  const Decision made = decision();
+  if (made.routine) return std::nullopt;
+  const Reason reason = made.reason;
+  if (reason == Reason::kMismatch) {
+    return "the ranks differ in their window's count, which without ZeRO is to be the total over "
+           "all ranks, or in which whole weights have a gradient";
+  }
+  if (reason == Reason::kNonFinite) {
+    if (is_finite(made.norm)) return "a learning rate on the device is negative or not finite";
+    return "non-finite values in the gradient of " + list_some(offenders());
+  }
+  if (reason == Reason::kOverflow) {
+    return "overflow: AdamW cannot square the gradient of " + list_some(offenders()) +
+           " in float32 (max_grad_norm prevents this)";
+  }
+  return std::nullopt;
+}
+
+void Report::wait() const { outcome_->decision(); }
+
+Reason Report::reason() const { return outcome_->decision().reason; }
+
+std::optional<double> Report::grad_norm() const {
+  const Decision decision = outcome_->decision();
+  if (decision.reason == Reason::kNonFinite) return std::numeric_limits<double>::infinity();
+  if (decision.reason != Reason::kNone && decision.reason != Reason::kOverflow) return std::nullopt;
+  return decision.norm;
+}
+
+double Report::clip() const { return skipped() ? 1.0 : outcome_->decision().clip; }
+
+std::vector<std::string> Report::nonfinite_names() const { return outcome_->offenders(); }
+
+std::vector<std::pair<std::string, double>> Report::grad_norms() const {
+  const std::vector<Finding> findings = outcome_->findings();
+  std::vector<std::pair<std::string, double>> norms;
+  norms.reserve(findings.size());
+  for (std::size_t i = 0; i < findings.size(); ++i) {
+    norms.emplace_back(outcome_->names()[i], infinite_if_nan(findings[i].norm));
+  }
+  return norms;
+}
+
+}  // namespace shardstep

@@ -1,0 +1,51 @@
+// The host's side of one step's decision.
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/backend.hpp"
+#include "shardstep/optimizer.hpp"
+
+namespace shardstep {
+
+void check_health(const Ranks& ranks);
+
+// Reads the decision from memory that a later step will reuse, and so copies it on first use.
+class Report::Outcome {
+ public:
+  // The device writes a Decision and then a Finding for each name, all before `done`.
+  struct Source {
+    Buffer memory;
+    const Decision* decision;
+    const Finding* findings;
+    std::shared_ptr<Event> done;
+    Ranks ranks;            // If one of its communicators has failed, the decision means nothing.
+    bool replayed = false;  // A graph writes it again and again, and it is never copied for good.
+  };
+
+  Outcome(std::shared_ptr<const std::vector<std::string>> names, Source source);
+
+  const std::vector<std::string>& names() const { return *names_; }
+  // These wait for the step.
+  Decision decision();
+  std::vector<Finding> findings();
+  std::vector<std::string> offenders();
+  // What went wrong and in which tensors, if the gradients' values caused a skip.
+  std::optional<std::string> complaint();
+
+ private:
+  // With the mutex held.
+  void fetch();
+
+  std::shared_ptr<const std::vector<std::string>> names_;
+  std::mutex mutex_;
+  std::optional<Source> source_;
+  Decision decision_{};
+  std::vector<Finding> findings_;
+};
+
+}  // namespace shardstep

@@ -1,0 +1,88 @@
+#include "guard/step_queue.hpp"
+
+#include "base/text.hpp"
+
+namespace shardstep {
+namespace {
+
+bool is_power_of_ten(std::int64_t count) {
+  while (count >= 10 && count % 10 == 0) count /= 10;
+  return count == 1;
+}
+
+}  // namespace
+
+StepQueue::StepQueue(Backend& backend, std::vector<std::string> names, std::int64_t staging_bytes)
+    : names_(std::make_shared<const std::vector<std::string>>(std::move(names))) {
+  const std::int64_t findings_at = bytes_of<Decision>(1);
+  const std::int64_t staging_at = findings_at + bytes_of<Finding>(names_->size());
+  const std::int64_t slot_bytes = round_up(staging_at + staging_bytes, 256);
+  memory_ = backend.allocate_shared(slot_bytes * std::ssize(slots_));
+  void* base = memory_.get();
+  for (Slot& slot : slots_) {
+    slot = {advance(base, staging_at), static_cast<Decision*>(base),
+            static_cast<Finding*>(advance(base, findings_at)), backend.make_event()};
+    base = advance(base, slot_bytes);
+  }
+}
+
+const StepQueue::Slot& StepQueue::acquire() {
+  if (pending_.size() == kDepth) retire_oldest();
+  return slots_.at(next_);
+}
+
+std::shared_ptr<Report::Outcome> StepQueue::submit(bool warn_if_bad, const Ranks& ranks,
+                                                   Stream stream) {
+  const Slot& slot = slots_.at(next_);
+  slot.done->record(stream);
+  auto outcome = std::make_shared<Report::Outcome>(
+      names_, Report::Outcome::Source{memory_, slot.decision, slot.findings, slot.done, ranks});
+  pending_.push_back({outcome, slot.done.get(), warn_if_bad});
+  next_ = (next_ + 1) % kDepth;
+  return outcome;
+}
+
+std::shared_ptr<Report::Outcome> StepQueue::hand_to_graph(std::shared_ptr<Event> done) {
+  const Slot& slot = slots_.at(next_);
+  *slot.decision = {};
+  return std::make_shared<Report::Outcome>(
+      names_,
+      Report::Outcome::Source{memory_, slot.decision, slot.findings, std::move(done), {}, true});
+}
+
+void StepQueue::abandon(Stream stream) {
+  const Slot& slot = slots_.at(next_);
+  slot.done->record(stream);
+  pending_.push_back({nullptr, slot.done.get(), false});
+  next_ = (next_ + 1) % kDepth;
+}
+
+void StepQueue::poll() {
+  while (!pending_.empty() && pending_.front().done->passed()) retire_oldest();
+}
+
+void StepQueue::drain() {
+  while (!pending_.empty()) retire_oldest();
+}
+
+void StepQueue::retire_oldest() {
+  const Pending& oldest = pending_.front();
+  if (!oldest.outcome) {
+    oldest.done->wait();
+    pending_.pop_front();
+    return;
+  }
+  const SkipCounts counts = oldest.outcome->decision().counts;
+  const std::int64_t run = counts.bad_in_a_row;
+  if (oldest.warn_if_bad && is_power_of_ten(run)) {
+    if (const auto complaint = oldest.outcome->complaint()) {
+      const std::string steps = run == 1 ? "a step" : cat(run, " steps in a row");
+      // The total keeps messages distinct: Python shows a repeated warning only once.
+      warnings_.push_back(
+          cat("shardstep skipped ", steps, " (", counts.total, " in all): ", *complaint));
+    }
+  }
+  pending_.pop_front();
+}
+
+}  // namespace shardstep

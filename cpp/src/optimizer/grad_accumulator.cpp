@@ -1,0 +1,102 @@
+#include "optimizer/grad_accumulator.hpp"
+
+#include "base/checks.hpp"
+#include "shardstep/error.hpp"
+
+namespace shardstep {
+namespace {
+
+// As in this rank's lane. The last is the end.
+std::vector<std::int64_t> offsets_of(const Roster& roster) {
+  std::vector<std::int64_t> offsets{0};
+  for (const Entry& entry : roster.entries()) {
+    offsets.push_back(offsets.back() +
+                      Lanes::room(entry.interval, kFloat32.bytes()) / kFloat32.bytes());
+  }
+  return offsets;
+}
+
+PieceList pieces_of(const Roster& roster, const std::vector<std::int64_t>& offsets) {
+  PieceList list;
+  for (std::size_t i = 0; i < roster.entries().size(); ++i) {
+    list.add({static_cast<std::int32_t>(i), offsets[i]}, {0, roster.entries()[i].interval.size()});
+  }
+  list.end_batch();
+  return list;
+}
+
+std::int64_t host_value(const TensorView& scalar) {
+  return scalar.dtype == kInt32 ? *static_cast<const std::int32_t*>(scalar.data)
+                                : *static_cast<const std::int64_t*>(scalar.data);
+}
+
+}  // namespace
+
+Sums::Sums(const Roster& roster, const Zero* zero, Stream stream)
+    : device_(roster.device()),
+      backend_(&backend_for(device_)),
+      offsets_(offsets_of(roster)),
+      // One more, so that even an empty interval has an address.
+      memory_(*backend_, (zero != nullptr ? zero->lane_elements() : offsets_.back()) + 1),
+      counts_(*backend_, {0, 0}, stream),
+      shown_(backend_->allocate_shared(kInt64.bytes())),
+      moves_(*backend_, zero != nullptr ? PieceList{} : pieces_of(roster, offsets_), stream),
+      present_(roster.entries().size()) {}
+
+void Sums::add(const View* table, const std::vector<const TensorView*>& given, bool first,
+               const Zero* zero, Stream stream) {
+  for (std::size_t i = 0; i < given.size(); ++i)
+    present_[i] = given[i] != nullptr || (present_[i] && !first);
+  if (zero != nullptr) {
+    zero->reduce(table, memory_.data(), !first, stream);
+  } else {
+    moves_.run(
+        0, {.tensors = table, .flat = memory_.data(), .move = first ? Move::kGather : Move::kAdd},
+        stream);
+  }
+}
+
+void Sums::add_count(const Count& count, bool first, const Communicator* summed_over,
+                     Stream stream) {
+  CountArgs args{counts_.data(), first, 0, nullptr, nullptr};
+  const auto* scalar = std::get_if<TensorView>(&count);
+  if (scalar == nullptr || !scalar->device.is_cuda()) {
+    args.constant = scalar != nullptr ? host_value(*scalar) : std::get<std::int64_t>(count);
+  } else if (scalar->dtype == kInt32) {
+    args.narrow = static_cast<const std::int32_t*>(scalar->data);
+  } else {
+    args.wide = static_cast<const std::int64_t*>(scalar->data);
+  }
+  backend_->add_count(args, stream);
+  backend_->transfer(counts_.data() + 1, counts_.data(), kInt64.bytes(), stream);
+  if (summed_over != nullptr)
+    summed_over->all_reduce({counts_.data() + 1, 1, kInt64, device_}, Reduction::kSum, stream);
+  backend_->transfer(shown_.get(), total_count(), kInt64.bytes(), stream);
+}
+
+void Sums::restart(std::int64_t count, bool own, std::vector<bool> present, Stream stream) {
+  const std::int64_t total = count < 0 ? kSpoiledCount : count;
+  backend_->clear(memory_.data(), bytes_of<float>(memory_.size()), stream);
+  counts_.write({own ? total : 0, total}, stream);
+  *static_cast<std::int64_t*>(shown_.get()) = total;
+  present_ = std::move(present);
+}
+
+void check_count(const Count& count, Device device) {
+  const Subject subject{"accumulate", "count"};
+  const auto* scalar = std::get_if<TensorView>(&count);
+  if (scalar != nullptr) {
+    if (scalar->dtype != kInt64 && scalar->dtype != kInt32) {
+      throw TypeError(
+          cat(subject, " has dtype ", to_string(scalar->dtype), ", expected int64 or int32"));
+    }
+    check_one_element(subject, *scalar);
+    if (scalar->device.is_cuda()) return check_device(subject, *scalar, device);
+  }
+  const std::int64_t value =
+      scalar != nullptr ? host_value(*scalar) : std::get<std::int64_t>(count);
+  if (value < 0)
+    throw ValueError(cat(subject, " is ", value, ", expected a number that is not negative"));
+}
+
+}  // namespace shardstep

@@ -1,0 +1,261 @@
+#include "shardstep/optimizer.hpp"
+
+#include <algorithm>
+#include <cstdio>
+#include <utility>
+
+#include "optimizer/engine.hpp"
+#include "shardstep/error.hpp"
+
+namespace shardstep {
+namespace {
+
+std::vector<Rule> rules_of(const std::vector<Group>& groups) {
+  std::vector<Rule> rules;
+  rules.reserve(groups.size());
+  for (const Group& group : groups) rules.push_back(group.rule);
+  return rules;
+}
+
+std::vector<Group> with_rules(const Engine& engine, const std::vector<Rule>& rules) {
+  std::vector<Group> groups = engine.snapshot();
+  for (std::size_t group = 0; group < groups.size(); ++group) groups[group].rule = rules[group];
+  return groups;
+}
+
+std::vector<std::optional<TensorView>> listed(std::string_view call, const Roster& roster,
+                                              const NamedGradients& gradients) {
+  std::vector<std::optional<TensorView>> places(roster.entry_of().size());
+  for (const auto& [name, gradient] : gradients) {
+    std::optional<TensorView>& place = places[roster.listing_of(call, name)];
+    if (place)
+      throw ValueError(cat(call, ": got two gradients of ", quote(name), ", expected one"));
+    place = gradient;
+  }
+  return places;
+}
+
+std::size_t trained_entry(std::string_view call, const Roster& roster, const std::string& name) {
+  const std::size_t entry = roster.entry_of()[roster.listing_of(call, name)];
+  if (entry == Roster::kNoEntry)
+    throw ValueError(cat(call, ": ", quote(name), " is frozen, and has no pending sums"));
+  return entry;
+}
+
+void check_counts(const SkipCounts& counts) {
+  if (counts.total < 0 || counts.bad_in_a_row < 0) {
+    throw ValueError(cat("skip counts are ", counts.total, " and ", counts.bad_in_a_row,
+                         ", expected numbers that are not negative"));
+  }
+}
+
+void check_scale(const DynamicScale& given) {
+  const auto [scale, good_steps] = given;
+  if (scale >= 1 && scale <= kLargestScale && good_steps >= 0 && good_steps < kStepsToDouble)
+    return;
+  throw ValueError(cat("the dynamic scale is ", scale, " after ", good_steps,
+                       " good steps, expected 1 to 2^126 after fewer than ", kStepsToDouble));
+}
+
+void print_warning(const std::string& message) { std::fprintf(stderr, "%s\n", message.c_str()); }
+
+}  // namespace
+
+Optimizer::Optimizer(std::vector<Group> groups, const GuardOptions& guard, Stream stream,
+                     const Ranks& ranks)
+    : guard_(guard), rules_(rules_of(groups)), warn_(print_warning) {
+  engine_ = Engine::make({"Optimizer", std::move(groups), guard, ranks, stream}, nullptr);
+}
+
+Optimizer::Optimizer(Optimizer&&) noexcept = default;
+Optimizer& Optimizer::operator=(Optimizer&&) noexcept = default;
+Optimizer::~Optimizer() = default;
+
+Report Optimizer::step(Gradients gradients, const StepOptions& options) {
+  check_guard("step", guard_);
+  if (engine_->fits(rules_)) {
+    engine_->check(rules_, guard_, gradients, options);
+  } else {
+    auto next = successor("step", with_rules(*engine_, rules_), options.stream);
+    next->check(rules_, guard_, gradients, options);
+    adopt(std::move(next));
+  }
+
+  const auto outcome = engine_->launch(guard_, options);
+  Report report = last_report_.emplace(outcome);
+  if (guard_.nonfinite == NonFinite::kError) {
+    if (const auto complaint = outcome->complaint()) throw NonFiniteError("step: " + *complaint);
+  }
+  deliver_warnings();
+  return report;
+}
+
+Report Optimizer::step(const NamedGradients& gradients, const StepOptions& options) {
+  return step(listed("step", engine_->roster(), gradients), options);
+}
+
+void Optimizer::accumulate(Gradients gradients, const Count& count, Stream stream) {
+  check_guard("accumulate", guard_);
+  // Rules cannot change their structure under an open window, so they do it before it opens.
+  refit("accumulate", stream);
+  engine_->accumulate(gradients, count, guard_, stream);
+}
+
+void Optimizer::accumulate(const NamedGradients& gradients, const Count& count, Stream stream) {
+  accumulate(listed("accumulate", engine_->roster(), gradients), count, stream);
+}
+
+bool Optimizer::window_open() const { return engine_->micro_batches() > 0; }
+
+std::optional<Window> Optimizer::window() const {
+  if (!window_open()) return std::nullopt;
+  return Window{std::max<std::int64_t>(engine_->window_count(), 0), engine_->micro_batches()};
+}
+
+void Optimizer::rebind(std::vector<Tensor> weights, Stream stream) {
+  const std::size_t expected = engine_->roster().entry_of().size();
+  if (weights.size() != expected) {
+    throw ValueError(cat("rebind: got ", weights.size(), " weights, expected ", expected));
+  }
+  std::vector<Group> groups = engine_->snapshot();
+  auto weight = weights.begin();
+  for (Group& group : groups) {
+    for (Parameter& parameter : group.parameters) {
+      const Subject subject{"rebind", "weight", &parameter.name};
+      check_shape(subject, weight->view(), parameter.weight.shape());
+      check_device(subject, weight->view(), parameter.weight.device());
+      if (weight->dtype() != parameter.weight.dtype()) {
+        throw TypeError(cat(subject, " has dtype ", to_string(weight->dtype()), ", expected ",
+                            to_string(parameter.weight.dtype())));
+      }
+      parameter.weight = std::move(*weight++);
+    }
+  }
+  if (!engine_->rebind(groups)) adopt(successor("rebind", std::move(groups), stream));
+}
+
+void Optimizer::regroup(std::vector<Group> groups, Stream stream) {
+  std::vector<Rule> rules = rules_of(groups);
+  adopt(successor("Optimizer", std::move(groups), stream));
+  rules_ = std::move(rules);
+}
+
+std::unique_ptr<Engine> Optimizer::successor(std::string_view call, std::vector<Group> groups,
+                                             Stream stream) const {
+  return Engine::make({call, std::move(groups), guard_, engine_->ranks(), stream}, engine_.get());
+}
+
+void Optimizer::refit(std::string_view call, Stream stream) {
+  if (!engine_->fits(rules_)) adopt(successor(call, with_rules(*engine_, rules_), stream));
+}
+
+void Optimizer::adopt(std::unique_ptr<Engine> engine) {
+  engine_->queue().drain();
+  for (std::string& warning : engine_->queue().take_warnings())
+    warnings_.push_back(std::move(warning));
+  if (engine_->captured()) in_graphs_.push_back(std::move(engine_));
+  engine_ = std::move(engine);
+}
+
+const State& Optimizer::state(const std::string& name) const {
+  static const State none;
+  const Roster& roster = engine_->roster();
+  const std::size_t entry = roster.entry_of()[roster.listing_of("state", name)];
+  return entry == Roster::kNoEntry ? none : engine_->state(entry);
+}
+
+std::pair<std::int64_t, std::int64_t> Optimizer::interval(const std::string& name) const {
+  const Roster& roster = engine_->roster();
+  const std::size_t entry = roster.entry_of()[roster.listing_of("interval", name)];
+  const Interval held = entry == Roster::kNoEntry ? Interval{} : roster.entries()[entry].interval;
+  return {held.start, held.stop};
+}
+
+SkipCounts Optimizer::skip_counts() {
+  const SkipCounts counts = engine_->counters().skips;
+  deliver_warnings();
+  return counts;
+}
+
+void Optimizer::set_skip_counts(const SkipCounts& counts, Stream stream) {
+  check_counts(counts);
+  engine_->set_counters({dynamic_scale(), counts}, stream);
+}
+
+DynamicScale Optimizer::dynamic_scale() { return engine_->counters().scale; }
+
+void Optimizer::set_dynamic_scale(const DynamicScale& scale, Stream stream) {
+  check_scale(scale);
+  engine_->set_counters({scale, engine_->counters().skips}, stream);
+}
+
+Tensor Optimizer::dynamic_scale_view() const { return engine_->scale_view(); }
+
+void Optimizer::refresh(Stream stream) { refit("Optimizer", stream); }
+
+void Optimizer::check_options() const {
+  check_guard("Optimizer", guard_);
+  engine_->check_rules("Optimizer", rules_);
+}
+
+std::vector<std::string> Optimizer::trained() const { return engine_->roster().names(); }
+
+Progress Optimizer::progress() {
+  Progress progress{.skips = skip_counts(), .scale = dynamic_scale()};
+  if (!engine_->defined()) throw Error(std::string(kUndefined));
+  if (!window_open()) return progress;
+  progress.window = {engine_->window_count(), engine_->micro_batches()};
+  const std::vector<Entry>& entries = engine_->roster().entries();
+  for (std::size_t entry = 0; entry < entries.size(); ++entry) {
+    if (engine_->has_pending(entry)) progress.pending.push_back(entries[entry].name);
+  }
+  return progress;
+}
+
+Tensor Optimizer::pending(const std::string& name, Stream stream) {
+  return engine_->pending(trained_entry("pending", engine_->roster(), name), stream);
+}
+
+void Optimizer::resume(std::vector<Rule> rules, const GuardOptions& guard, const Progress& progress,
+                       Stream stream) {
+  if (rules.size() != rules_.size())
+    throw ValueError(cat("resume: got ", rules.size(), " rules, expected ", rules_.size()));
+  if (progress.window ? progress.window->micro_batches < 1 : !progress.pending.empty())
+    throw ValueError("resume: expected a window of one or more micro-batches, or nothing pending");
+  check_counts(progress.skips);
+  check_scale(progress.scale);
+  check_guard("resume", guard);
+  std::unique_ptr<Engine> next;
+  if (!engine_->fits(rules)) {
+    next =
+        Engine::make({"resume", with_rules(*engine_, rules), guard, engine_->ranks(), stream, true},
+                     engine_.get());
+  }
+  Engine& engine = next ? *next : *engine_;
+  engine.check_rules("resume", rules);
+  std::vector<bool> pending(engine.roster().entries().size());
+  for (const std::string& name : progress.pending)
+    pending[trained_entry("resume", engine.roster(), name)] = true;
+
+  engine.set_window(progress.window, std::move(pending), guard, stream);
+  if (next) adopt(std::move(next));
+  engine_->set_counters({progress.scale, progress.skips}, stream);
+  rules_ = std::move(rules);
+  guard_ = guard;
+  last_report_.reset();
+  set_defined(true);
+}
+
+void Optimizer::set_defined(bool defined) { engine_->set_defined(defined); }
+
+void Optimizer::on_warning(std::function<void(const std::string&)> handler) {
+  warn_ = handler ? std::move(handler) : print_warning;
+}
+
+void Optimizer::deliver_warnings() {
+  engine_->queue().poll();
+  for (const std::string& warning : std::exchange(warnings_, {})) warn_(warning);
+  for (const std::string& warning : engine_->queue().take_warnings()) warn_(warning);
+}
+
+}  // namespace shardstep

@@ -1,0 +1,48 @@
+// The tables through which kernels find every tensor, kept in step with the host.
+#pragma once
+
+#include <vector>
+
+#include "base/table.hpp"
+#include "params/param_table.hpp"
+
+namespace shardstep {
+
+class StepTables {
+ public:
+  StepTables(Backend& backend, const Roster& roster, const std::vector<State>& states,
+             std::size_t groups);
+
+  void set_weights(const Roster& roster);
+  // Each from its first element, with `absent` for a null one.
+  void set_gradients(const std::vector<const TensorView*>& gradients, const View& absent = {});
+  void set_gradient(std::size_t entry, const View& view) { gradients_.set(entry, view); }
+  void set_rules(const std::vector<RuleRow>& rules);
+
+  // The most that two flushes of the gradients and one of the rest take from one Staging.
+  std::int64_t staging_bytes() const;
+  // What measuring needs goes first, so that the device can start while the rest is sent.
+  void flush_gradients(Staging& staging);
+  void flush_rest(Staging& staging);
+
+  Tables tables() const { return {gradients_.data(), tensors_.data(), updates_.data()}; }
+  // Under ZeRO: the weights from their first element, not from their interval's.
+  const View* whole_weights() const { return whole_weights_.data(); }
+  const RuleRow* rules() const { return rules_.data(); }
+  Update* updates() const { return updates_.data(); }
+
+ private:
+  View view_of(const TensorView& tensor, std::int64_t start, std::size_t first_axis);
+
+  // Each entry has room for the axes of its weight and then of its gradient, whatever their
+  // strides.
+  std::vector<std::size_t> first_axis_;
+  Table<Axis> axes_;
+  Table<View> gradients_;
+  Table<View> whole_weights_;
+  Table<TensorRow> tensors_;
+  Table<RuleRow> rules_;
+  DeviceArray<Update> updates_;
+};
+
+}  // namespace shardstep

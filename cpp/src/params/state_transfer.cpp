@@ -1,0 +1,128 @@
+#include "params/state_transfer.hpp"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/checks.hpp"
+#include "base/interval_copy.hpp"
+#include "comm/handshake.hpp"
+#include "shardstep/error.hpp"
+
+namespace shardstep {
+namespace {
+
+Interval overlap(Interval a, Interval b) {
+  const std::int64_t start = std::max(a.start, b.start);
+  return {start, std::max(start, std::min(a.stop, b.stop))};
+}
+
+// Where each rank's state of one tensor lies, and where it is to lie.
+struct Journey {
+  std::vector<Interval> from;
+  const Bounds* to;
+
+  bool local() const {
+    for (int rank = 0; rank < std::ssize(from); ++rank) {
+      if (overlap(from[rank], interval_of(*to, rank)).size() != interval_of(*to, rank).size())
+        return false;
+    }
+    return true;
+  }
+
+  bool tiles() const {
+    std::int64_t end = 0;
+    for (const Interval& each : from)
+      end = each.size() == 0 ? end : each.start == end ? each.stop : -1;
+    return end == to->back();
+  }
+
+  Tensor carry(const Tensor& given, const Communicator& comm, Device device, Stream stream) const {
+    const Interval had = from[comm.rank()];
+    const Interval wanted = interval_of(*to, comm.rank());
+    const Tensor source = given.to(device, given.dtype(), stream);
+    const auto copy_of = [&](Interval elements) {
+      Tensor copy = Tensor::zeros({elements.size()}, given.dtype(), device, stream);
+      copy_interval(copy, 0, source, {elements.start - had.start, elements.stop - had.start},
+                    stream);
+      return copy;
+    };
+    if (local()) return copy_of(wanted);
+
+    std::vector<std::int64_t> sent;
+    std::vector<std::int64_t> received;
+    for (int rank = 0; rank < comm.world_size(); ++rank) {
+      sent.push_back(overlap(had, interval_of(*to, rank)).size() * given.dtype().bytes());
+      received.push_back(overlap(from[rank], wanted).size() * given.dtype().bytes());
+    }
+    const Tensor packed = copy_of(had);
+    Tensor result = Tensor::zeros({wanted.size()}, given.dtype(), device, stream);
+    comm.all_to_all(flat_of("state", packed.view(), false), sent,
+                    flat_of("state", result.view(), true), received, stream);
+    backend_for(device).synchronize(stream);
+    comm.check();
+    return result;
+  }
+};
+
+// Checks the state against the interval that it claims, and names it for the ranks to compare.
+Interval describe_state(std::string_view call, const Parameter& parameter, std::int64_t size,
+                        Fields& fields) {
+  const auto [start, stop] = parameter.state_interval.value_or(std::pair{std::int64_t{0}, size});
+  std::string keys;
+  for (const auto& [key, tensor] : parameter.state) {
+    keys += cat(keys.empty() ? "" : ", ", to_string(tensor.dtype()), " ", quote(key));
+    const std::string role = key + " of";
+    const Subject subject{call, role, &parameter.name};
+    check_memory(subject, tensor.view());
+    if (key != "step" && (tensor.size() != stop - start || start < 0 || stop > size)) {
+      throw ValueError(cat(subject, " has ", tensor.size(), " elements, expected those from ",
+                           start, " to ", stop, " of ", size));
+    }
+  }
+  fields.emplace_back("the state of " + quote(parameter.name), keys.empty() ? "empty" : keys);
+  return {start, stop};
+}
+
+}  // namespace
+
+void move_state(std::string_view call, std::vector<Group>& groups, const Roster& roster,
+                const Communicator& comm, const Partition& partition, Stream stream) {
+  std::vector<Parameter*> listed;
+  for (Group& group : groups) {
+    for (Parameter& parameter : group.parameters) listed.push_back(&parameter);
+  }
+  const Handshake handshake(comm, call, stream);
+  Fields fields;
+  std::vector<std::int64_t> own;
+  handshake.attempt([&] {
+    for (const Entry& entry : roster.entries()) {
+      const Interval held = describe_state(call, *listed[entry.listing], entry.size(), fields);
+      own.insert(own.end(), {held.start, held.stop});
+    }
+  });
+  handshake.agree(fields);
+  const std::vector<std::int64_t> all = handshake.gather(own);
+
+  for (std::size_t index = 0; index < partition.size(); ++index) {
+    Parameter& parameter = *listed[roster.entries()[index].listing];
+    Journey journey{{}, &partition[index]};
+    for (std::size_t at = 2 * index; at < all.size(); at += own.size())
+      journey.from.push_back({all[at], all[at + 1]});
+    if (!parameter.state.empty() && !journey.local() && !journey.tiles()) {
+      throw ValueError(cat(call, ": the ranks' parts of the state of ", quote(parameter.name),
+                           " do not tile it in rank order"));
+    }
+    // All is copied, even a step count, so that the old state's one allocation can go.
+    for (auto& [key, tensor] : parameter.state) {
+      if (key == "step") {
+        const Tensor old =
+            std::exchange(tensor, Tensor::zeros(tensor.shape(), tensor.dtype(), Device::cpu()));
+        tensor.copy_from(old, stream);
+      } else {
+        tensor = journey.carry(tensor, comm, roster.device(), stream);
+      }
+    }
+  }
+}
+
+}  // namespace shardstep

@@ -1,0 +1,43 @@
+// Muon's iteration alone: an update without momentum, which adds X to a weight of zeros.
+#include "rules/muon/updater.hpp"
+#include "shardstep/error.hpp"
+
+namespace shardstep {
+namespace {
+
+MatrixSet matrix_set(const Subject& subject, const Shape& shape, const Schedule& schedule) {
+  const Interval whole{0, TensorView{.shape = shape}.size()};
+  MatrixSet set{schedule, matrices_of(subject, shape, whole, {.matrices = Muon::Matrices::kBatch})};
+  for (Matrix& matrix : set.matrices) matrix.lr_scale = 1;
+  return set;
+}
+
+}  // namespace
+
+Tensor orthogonalize(const TensorView& x, const Schedule& schedule, double eps, Stream stream) {
+  const Subject subject{"orthogonalize", "x"};
+  check_operand(subject, x);
+  if (x.shape.size() < 2) {
+    throw ValueError(
+        cat(subject, " has shape ", shape_text(x.shape), ", expected two axes or more"));
+  }
+  check_schedule({subject.call}, schedule);
+  check_amount({subject.call}, "eps", eps);
+
+  const Shape shape(x.shape.begin(), x.shape.end());
+  Backend& backend = backend_for(x.device);
+  MuonUpdate muon(x.device, {matrix_set(subject, shape, schedule)}, stream);
+  muon.prepare();
+
+  const Tensor result = Tensor::zeros(shape, kFloat32, x.device, stream);
+  const OwnedView input(x, stream);
+  const DeviceArray<View> gradients(backend, {input.get()}, stream);
+  const DeviceArray<TensorRow> tensors(backend, {{.weight = {.data = result.data()}}}, stream);
+  const Update update{.rate = -1, .eps = static_cast<float>(eps), .active = true};
+  const DeviceArray<Update> updates(backend, {update}, stream);
+  muon.run({gradients.data(), tensors.data(), updates.data()}, stream);
+  backend.synchronize(stream);
+  return result.to(x.device, x.dtype, stream);
+}
+
+}  // namespace shardstep

@@ -1,0 +1,29 @@
+// Which interval of each tensor each rank is responsible for, and ZeRO's choice of them.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "base/layout.hpp"
+
+namespace shardstep {
+
+// Rank r has [bounds[r], bounds[r + 1]). Empty for a tensor that every rank has whole.
+using Bounds = std::vector<std::int64_t>;
+using Partition = std::vector<Bounds>;
+
+inline Interval interval_of(const Bounds& bounds, int rank) {
+  return {bounds[rank], bounds[rank + 1]};
+}
+
+struct ZeroTensor {
+  std::int64_t size;
+  int kind;         // Tensors of one kind cost the same bytes an element, in state and in traffic.
+  double work = 0;  // Muon's operations; none under AdamW.
+  std::int64_t units = 1;  // How many equal pieces it falls into without cutting a matrix.
+};
+
+// Gives each rank an even share of each kind, and cuts as few matrices as that allows.
+Partition plan_zero(const std::vector<ZeroTensor>& tensors, int world_size);
+
+}  // namespace shardstep

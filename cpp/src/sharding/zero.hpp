@@ -1,0 +1,67 @@
+// ZeRO's two exchanges. Each rank's intervals, laid end to end, make its lane; a bucket holds the
+// same stretch of every lane, which is what a reduce-scatter and an all-gather want.
+#pragma once
+
+#include <vector>
+
+#include "base/moves.hpp"
+#include "sharding/partition.hpp"
+#include "shardstep/communicator.hpp"
+
+namespace shardstep {
+
+// Sizes and offsets are in bytes.
+class Lanes {
+ public:
+  // `widths` has each tensor's bytes an element.
+  Lanes(const Partition& partition, std::vector<std::int64_t> widths, int world_size);
+
+  std::int64_t length() const { return length_; }
+  std::int64_t stretch() const { return stretch_; }
+  std::int64_t buckets() const { return round_up(length_, stretch_) / stretch_; }
+  Interval bucket(std::int64_t index) const {
+    return {index * stretch_, std::min(length_, (index + 1) * stretch_)};
+  }
+
+  // A batch for each bucket: all of it, or one rank's stretch alone.
+  PieceList pieces(const Partition& partition, std::optional<int> only = {}) const;
+  // The room that an interval takes in its lane.
+  static std::int64_t room(Interval interval, std::int64_t width) {
+    return round_up(interval.size() * width, 16);
+  }
+
+ private:
+  std::vector<std::int64_t> widths_;
+  int world_size_;
+  std::int64_t length_ = 0;
+  std::int64_t stretch_;
+};
+
+class Zero {
+ public:
+  Zero(Device device, Communicator comm, const Partition& partition,
+       std::vector<std::int64_t> weight_widths, Stream stream);
+
+  // The float32 elements that `reduce` writes: this rank's lane, padded to the longest.
+  std::int64_t lane_elements() const { return gradient_lanes_.length() / kFloat32.bytes(); }
+
+  // Sums whole gradients over the ranks into `lane`, or onto it.
+  void reduce(const View* gradients, float* lane, bool onto, Stream stream) const;
+  // Hands every rank's intervals of the whole weights to all.
+  void gather(const View* weights, Stream stream) const;
+
+ private:
+  Device device_;
+  Backend* backend_;
+  Communicator comm_;
+  Lanes gradient_lanes_;
+  Lanes weight_lanes_;
+  Moves gradients_;
+  Moves sums_;
+  Moves own_weights_;
+  Moves weights_;
+  Buffer stretch_;
+  Buffer bucket_;
+};
+
+}  // namespace shardstep

@@ -1,0 +1,93 @@
+// The CUDA back end, one for each device. Its kernels are defined in the files named after them.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "base/backend.hpp"
+#include "base/library.hpp"
+
+namespace shardstep::cuda {
+
+// Throws unless `status` is success. `doing` completes "CUDA failed while ...".
+void check(cudaError_t status, std::string_view doing);
+
+inline cudaStream_t native(Stream stream) { return static_cast<cudaStream_t>(stream.handle); }
+
+// Makes a device current, and afterwards puts back the thread's context, even if it had none.
+// Meanwhile the thread may allocate and wait, which would otherwise break any capture of a graph.
+class DeviceScope : Pinned {
+ public:
+  explicit DeviceScope(int index);
+  ~DeviceScope();
+
+ private:
+  void* previous_ = nullptr;
+  bool switched_ = false;
+  cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
+};
+
+class CudaBackend final : public Backend {
+ public:
+  explicit CudaBackend(int index) : index_(index) {}
+
+  Traits traits() const override;
+
+  Buffer allocate(std::int64_t bytes) override;
+  Buffer allocate_shared(std::int64_t bytes) override;
+  std::shared_ptr<Event> make_event() override;
+  void synchronize(Stream stream) override;
+  bool capturing(Stream stream) override;
+
+  void clear(void* data, std::int64_t bytes, Stream stream) override;
+  void transfer(void* to, const void* from, std::int64_t bytes, Stream stream) override;
+  void copy(const CopyArgs& args, Stream stream) override;
+
+  void move(const MoveArgs& args, Stream stream) override;
+  void add_count(const CountArgs& args, Stream stream) override;
+
+  void measure(const MeasureArgs& args, Stream stream) override;
+  void fold(const FoldArgs& args, Stream stream) override;
+  void vote(const VoteArgs& args, Stream stream) override;
+  void guard(const DecideArgs& args, Stream stream) override;
+  void adamw(const AdamWArgs& args, Stream stream) override;
+
+  void muon_momentum(const MuonArgs& args, Stream stream) override;
+  void muon_pack(const MuonArgs& args, Stream stream) override;
+  void muon_apply(const MuonArgs& args, Stream stream) override;
+  void add_diagonal(const DiagonalArgs& args, Stream stream) override;
+  std::unique_ptr<PlannedProduct> plan_product(const Product& product, void* workspace) override;
+
+  void lookup(const LookupArgs& args, Stream stream) override;
+  std::int64_t vocab_scratch_bytes(std::int64_t tokens, std::int64_t width) override;
+  void vocab_gradient(const VocabGradientArgs& args, Stream stream) override;
+  void summarise_logits(const CrossEntropyArgs& args, Stream stream) override;
+  void cross_entropy(const CrossEntropyArgs& args, Stream stream) override;
+  void logit_gradient(const LogitGradientArgs& args, Stream stream) override;
+
+ private:
+  // Runs `blocks` blocks of kThreads threads, if there are any.
+  template <class Args>
+  void launch(void (*kernel)(Args), std::int64_t blocks, Args args, Stream stream) const {
+    launch_erased(reinterpret_cast<const void*>(kernel), blocks, &args, stream);
+  }
+  void launch_erased(const void* kernel, std::int64_t blocks, void* args, Stream stream) const;
+
+  int index_;
+};
+
+inline constexpr int kThreads = 256;
+
+const Library& driver();
+
+std::unique_ptr<PlannedProduct> plan_with_blas(int index, const Product& product, void* workspace,
+                                               std::int64_t workspace_bytes);
+
+// These open the library, or throw.
+std::string blas_path();
+std::string nccl_path();
+
+}  // namespace shardstep::cuda

@@ -1,0 +1,153 @@
+// How CUDA kernels reach tensors. A block takes a chunk, and each thread takes quads of four
+// neighbouring elements. A quad's place is a Run where one vector access reaches it, and Lanes
+// elsewhere. Both give a thread the same elements, so layout and alignment change no result.
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/master.hpp"
+#include "runtime/cuda_backend.hpp"
+
+namespace shardstep::cuda {
+
+inline constexpr int kQuadsPerThread = kChunkSize / kThreads / 4;
+
+template <class T>
+struct alignas(4 * sizeof(T)) Quad {
+  T values[4];
+
+  __device__ T& operator[](int lane) { return values[lane]; }
+  __device__ const T& operator[](int lane) const { return values[lane]; }
+};
+
+struct Run {
+  std::int64_t begin;
+  int count;  // Four, or none past the end of the chunk.
+
+  __device__ static Run at(std::int64_t begin, int left) { return {begin, left > 0 ? 4 : 0}; }
+
+  template <class Mapping>
+  __device__ Run map(Mapping mapping) const {
+    return {mapping(begin), count};
+  }
+  __device__ Run in(const View& /*contiguous*/) const { return *this; }
+
+  template <class T>
+  __device__ Quad<T> load(const void* data) const {
+    if (count == 0) return {};
+    return *reinterpret_cast<const Quad<T>*>(static_cast<const T*>(data) + begin);
+  }
+
+  template <class T>
+  __device__ void store(void* data, const Quad<T>& quad) const {
+    if (count != 0) *reinterpret_cast<Quad<T>*>(static_cast<T*>(data) + begin) = quad;
+  }
+};
+
+// Out of line, because its divisions would swell every kernel.
+inline __device__ __noinline__ std::int64_t strided_offset(View view, std::int64_t index) {
+  return view.offset(index);
+}
+
+struct Lanes {
+  std::int64_t index[4];
+  int count;
+
+  __device__ static Lanes at(std::int64_t begin, int left) {
+    return {{begin, begin + 1, begin + 2, begin + 3}, left};
+  }
+
+  template <class Mapping>
+  __device__ Lanes map(Mapping mapping) const {
+    return {{mapping(index[0]), mapping(index[1]), mapping(index[2]), mapping(index[3])}, count};
+  }
+  __device__ Lanes in(const View& view) const {
+    if (view.contiguous()) return *this;
+    return map([&](std::int64_t i) { return strided_offset(view, i); });
+  }
+
+  template <class T>
+  __device__ Quad<T> load(const void* data) const {
+    Quad<T> quad{};
+#pragma unroll
+    for (int lane = 0; lane < 4; ++lane) {
+      if (lane < count) quad[lane] = static_cast<const T*>(data)[index[lane]];
+    }
+    return quad;
+  }
+
+  template <class T>
+  __device__ void store(void* data, const Quad<T>& quad) const {
+#pragma unroll
+    for (int lane = 0; lane < 4; ++lane) {
+      if (lane < count) static_cast<T*>(data)[index[lane]] = quad[lane];
+    }
+  }
+};
+
+// This thread's quad number `quad`.
+template <class Place>
+__device__ Place place_of(const Chunk& chunk, int quad) {
+  const int offset = (quad * kThreads + static_cast<int>(threadIdx.x)) * 4;
+  return Place::at(chunk.begin + offset, chunk.count - offset);
+}
+
+__device__ inline int quads_in(const Chunk& chunk) {
+  return (chunk.count + 4 * kThreads - 1) / (4 * kThreads);
+}
+
+template <class T>
+__device__ bool aligned(const T* data) {
+  return reinterpret_cast<std::uintptr_t>(data) % sizeof(Quad<T>) == 0;
+}
+
+__device__ inline bool has_runs(const Chunk& chunk) { return (chunk.begin | chunk.count) % 4 == 0; }
+
+template <class T>
+__device__ bool has_runs(const View& view) {
+  return view.contiguous() && aligned(static_cast<const T*>(view.data));
+}
+
+__device__ inline bool state_has_runs(const TensorRow& row) {
+  return aligned(row.first_moment) && aligned(row.second_moment) &&
+         aligned(row.max_second_moment) && aligned(static_cast<const float*>(row.extra));
+}
+
+// Calls `body` with a value of the type of place to use.
+template <class Body>
+__device__ auto dispatch_place(bool runs, Body body) {
+  return runs ? body(Run{}) : body(Lanes{});
+}
+
+// A quad of weights with their extra state, between a load and a store.
+template <class W, class Place>
+class Weights {
+ public:
+  Weights() = default;
+  __device__ Weights(const TensorRow& row, const Place& place)
+      : place_(place),
+        in_weight_(place.in(row.weight)),
+        stored_(in_weight_.template load<W>(row.weight.data)) {
+    if constexpr (Master<W>::kHasExtra) extra_ = place.template load<Extra>(row.extra);
+  }
+
+  __device__ float get(int lane) const { return Master<W>::join(stored_[lane], extra_[lane]); }
+  __device__ void set(int lane, float master) {
+    Master<W>::split(master, stored_[lane], extra_[lane]);
+  }
+
+  __device__ void store(const TensorRow& row) const {
+    in_weight_.store(row.weight.data, stored_);
+    if constexpr (Master<W>::kHasExtra) place_.store(row.extra, extra_);
+  }
+
+ private:
+  using Extra = typename Master<W>::Extra;
+
+  Place place_;
+  Place in_weight_;
+  Quad<W> stored_;
+  Quad<Extra> extra_{};
+};
+
+}  // namespace shardstep::cuda

@@ -1,0 +1,44 @@
+// The guard's decision and what it is made from, each by one block.
+#include "step/norms.cuh"
+
+namespace shardstep::cuda {
+namespace {
+
+__global__ __launch_bounds__(kThreads) void guard_kernel(DecideArgs args) {
+  Magnitude total{};
+  for (std::int64_t i = threadIdx.x; i < args.tensor_count; i += kThreads)
+    total.merge(tally(args, i));
+  total = block_total(total);
+
+  // As bytes, because shared memory takes no type with initialisers.
+  __shared__ alignas(Decision) unsigned char shared[sizeof(Decision)];
+  auto& decision = *reinterpret_cast<Decision*>(shared);
+  if (threadIdx.x == 0) decision = decide(args, total);
+  __syncthreads();
+  for (std::int64_t i = threadIdx.x; i < args.tensor_count; i += kThreads)
+    settle(args, decision, i);
+}
+
+__global__ void count_kernel(CountArgs args) {
+  if (threadIdx.x == 0) count_in(args);
+}
+
+__global__ void vote_kernel(VoteArgs args) {
+  for (std::int64_t i = threadIdx.x; i < args.ballot.tensors + 2; i += kThreads) cast_vote(args, i);
+}
+
+}  // namespace
+
+void CudaBackend::add_count(const CountArgs& args, Stream stream) {
+  launch(count_kernel, 1, args, stream);
+}
+
+void CudaBackend::vote(const VoteArgs& args, Stream stream) {
+  launch(vote_kernel, 1, args, stream);
+}
+
+void CudaBackend::guard(const DecideArgs& args, Stream stream) {
+  launch(guard_kernel, 1, args, stream);
+}
+
+}  // namespace shardstep::cuda

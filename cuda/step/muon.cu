@@ -1,0 +1,174 @@
+// Muon's passes over memory, before and after its matrix products.
+#include "step/access.cuh"
+#include "step/norms.cuh"
+
+namespace shardstep::cuda {
+namespace {
+
+// A thread loads this many quads before it stores any, to keep enough reads in flight.
+constexpr int kTogether = 2;
+
+// One chunk of one matrix, with its rows of the tables.
+struct Portion {
+  __device__ Portion(const MuonArgs& args, std::int64_t index)
+      : chunk(args.chunks.list[index]),
+        matrix(args.matrices[chunk.item]),
+        row(args.tables.tensors[matrix.tensor]),
+        gradient(args.tables.gradients[matrix.tensor]),
+        update(args.tables.updates[matrix.tensor]) {}
+
+  // Calls `body` with values of the type of `view`'s elements and of the type of place to use.
+  template <class Body>
+  __device__ void dispatch_on(const View& view, Body body) const {
+    const bool runs = has_runs(chunk) && state_has_runs(row) &&
+                      (matrix.origin | matrix.scratch_origin | matrix.cols | matrix.pitch) % 4 == 0;
+    dispatch(view.scalar, [&]<class T>(T type) {
+      dispatch_place(runs && has_runs<T>(view), [&](auto place) { body(type, place); });
+    });
+  }
+
+  template <class Place>
+  __device__ Place in_tensor(int quad) const {
+    return place_of<Place>(chunk, quad).map([&](std::int64_t i) { return matrix.in_tensor(i); });
+  }
+
+  template <class Place>
+  __device__ Place in_scratch(int quad) const {
+    return place_of<Place>(chunk, quad).map([&](std::int64_t i) { return matrix.in_scratch(i); });
+  }
+
+  // Computes U for the quads from `first` on, after folding the gradient into the momentum if
+  // `kAdvance`. Past the end of the chunk it is zero.
+  template <bool kAdvance, class G, class Place>
+  __device__ void direction(int first, float (&out)[4 * kTogether]) const {
+    const bool has_momentum = row.first_moment != nullptr;
+    Place places[kTogether];
+    Quad<G> raw[kTogether];
+    Quad<float> momenta[kTogether]{};
+#pragma unroll
+    for (int quad = 0; quad < kTogether; ++quad) {
+      places[quad] = in_tensor<Place>(first + quad);
+      raw[quad] = places[quad].in(gradient).template load<G>(gradient.data);
+      if (has_momentum) momenta[quad] = places[quad].template load<float>(row.first_moment);
+    }
+#pragma unroll
+    for (int i = 0; i < 4 * kTogether; ++i) {
+      float& momentum = momenta[i / 4][i % 4];
+      const float given = widen(raw[i / 4][i % 4]);
+      const float value = update.gradient(given);
+      if constexpr (kAdvance) momentum = update.first.mix(momentum, value);
+      out[i] = has_momentum ? muon_direction(update, value, momentum) : given;
+    }
+#pragma unroll
+    for (int quad = 0; quad < kTogether; ++quad) {
+      if (kAdvance && has_momentum) places[quad].store(row.first_moment, momenta[quad]);
+    }
+  }
+
+  Chunk chunk;
+  MuonMatrix matrix;
+  TensorRow row;
+  View gradient;
+  Update update;
+};
+
+__global__ __launch_bounds__(kThreads, 4) void momentum_kernel(MuonArgs args) {
+  // Backwards, so that what is packed first is what is left in the cache.
+  const std::int64_t index = gridDim.x - 1 - blockIdx.x;
+  const Portion portion(args, index);
+  Magnitude own{};
+  if (portion.update.active) {
+    portion.dispatch_on(portion.gradient, [&]<class G, class Place>(G, Place) {
+#pragma unroll 1
+      for (int first = 0; first < quads_in(portion.chunk); first += kTogether) {
+        float direction[4 * kTogether];
+        portion.direction<true, G, Place>(first, direction);
+        own.merge(magnitude_of(direction));
+      }
+    });
+  }
+  own = block_total(own);
+  if (threadIdx.x == 0) args.partials[index] = own;
+}
+
+__global__ __launch_bounds__(kThreads, 4) void pack_kernel(MuonArgs args) {
+  const Portion portion(args, blockIdx.x);
+  __shared__ float shared[2];
+  if (threadIdx.x == 0) {
+    const Factor once = muon_normaliser(portion.update, args.norms[portion.chunk.item]);
+    shared[0] = once.rest;
+    shared[1] = once.power;
+  }
+  __syncthreads();
+  const Factor normaliser{shared[0], shared[1]};
+  portion.dispatch_on(portion.gradient, [&]<class G, class Place>(G, Place) {
+#pragma unroll 1
+    for (int first = 0; first < quads_in(portion.chunk); first += kTogether) {
+      float direction[4 * kTogether]{};
+      if (portion.update.active) portion.direction<false, G, Place>(first, direction);
+#pragma unroll
+      for (int quad = 0; quad < kTogether; ++quad) {
+        Quad<Float16> packed;
+#pragma unroll
+        for (int lane = 0; lane < 4; ++lane)
+          packed[lane] = narrow<Float16>(normaliser.times(direction[4 * quad + lane]));
+        portion.in_scratch<Place>(first + quad).store(args.scratch.data, packed);
+      }
+    }
+  });
+}
+
+__global__ __launch_bounds__(kThreads, 4) void apply_kernel(MuonArgs args) {
+  // Backwards, since the last product has just written the end of the scratch.
+  const Portion portion(args, gridDim.x - 1 - blockIdx.x);
+  if (!portion.update.active) return;
+  portion.dispatch_on(portion.row.weight, [&]<class W, class Place>(W, Place) {
+#pragma unroll 1
+    for (int first = 0; first < quads_in(portion.chunk); first += kTogether) {
+      Quad<Float16> stored[kTogether];
+      Weights<W, Place> weights[kTogether];
+#pragma unroll
+      for (int quad = 0; quad < kTogether; ++quad) {
+        stored[quad] =
+            portion.in_scratch<Place>(first + quad).template load<Float16>(args.scratch.data);
+        weights[quad] = {portion.row, portion.in_tensor<Place>(first + quad)};
+      }
+#pragma unroll
+      for (int quad = 0; quad < kTogether; ++quad) {
+#pragma unroll
+        for (int lane = 0; lane < 4; ++lane) {
+          weights[quad].set(lane, muon_weight(portion.update, portion.matrix.lr_scale,
+                                              weights[quad].get(lane), widen(stored[quad][lane])));
+        }
+        weights[quad].store(portion.row);
+      }
+    }
+  });
+}
+
+__global__ __launch_bounds__(kThreads) void diagonal_kernel(DiagonalArgs args) {
+  const std::int64_t row = std::int64_t{blockIdx.x} * kThreads + threadIdx.x;
+  if (row >= args.batch * args.n) return;
+  Float16& element = static_cast<Float16*>(args.matrices)[row * args.n + row % args.n];
+  element = narrow<Float16>(widen(element) + args.value);
+}
+
+}  // namespace
+
+void CudaBackend::muon_momentum(const MuonArgs& args, Stream stream) {
+  launch(momentum_kernel, args.chunks.count, args, stream);
+}
+
+void CudaBackend::muon_pack(const MuonArgs& args, Stream stream) {
+  launch(pack_kernel, args.chunks.count, args, stream);
+}
+
+void CudaBackend::muon_apply(const MuonArgs& args, Stream stream) {
+  launch(apply_kernel, args.chunks.count, args, stream);
+}
+
+void CudaBackend::add_diagonal(const DiagonalArgs& args, Stream stream) {
+  launch(diagonal_kernel, (args.batch * args.n + kThreads - 1) / kThreads, args, stream);
+}
+
+}  // namespace shardstep::cuda

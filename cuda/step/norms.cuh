@@ -1,0 +1,43 @@
+// Sums of squares within a thread and a block, in a fixed order and without atomics.
+#pragma once
+
+#include "kernels/norms.hpp"
+#include "runtime/cuda_backend.hpp"
+
+namespace shardstep::cuda {
+
+// Most cards are slow in double precision, so the values are summed in float32, scaled by a power
+// of two that keeps their squares in range.
+template <int kCount>
+__device__ Magnitude magnitude_of(const float (&values)[kCount]) {
+  float peak = 0;
+#pragma unroll
+  for (const float value : values) peak = fmaxf(peak, fabsf(value));
+  const int exponent = min(max(static_cast<int>(bits_of(peak) >> 23U), 1), 253) - 127;
+  const float scale = __int_as_float((127 - exponent) << 23);
+  float squares = 0;
+#pragma unroll
+  for (const float value : values) squares = fmaf(value * scale, value * scale, squares);
+  return {squares * __hiloint2double((1023 + 2 * exponent) << 20, 0), peak};
+}
+
+// Every thread calls this once, and the first gets the block's total.
+__device__ inline Magnitude block_total(Magnitude own) {
+  __shared__ double squares[kThreads / 32];
+  __shared__ float peaks[kThreads / 32];
+  for (int distance = 16; distance > 0; distance /= 2) {
+    own.merge(
+        {__shfl_down_sync(~0U, own.squares, distance), __shfl_down_sync(~0U, own.peak, distance)});
+  }
+  if (threadIdx.x % 32 == 0) {
+    squares[threadIdx.x / 32] = own.squares;
+    peaks[threadIdx.x / 32] = own.peak;
+  }
+  __syncthreads();
+  if (threadIdx.x == 0) {
+    for (int warp = 1; warp < kThreads / 32; ++warp) own.merge({squares[warp], peaks[warp]});
+  }
+  return own;
+}
+
+}  // namespace shardstep::cuda
