@@ -39,7 +39,7 @@ class Epilogue {
   }
 
   template <int kBoxes>
-  __device__ __forceinline__ void hold(const Sums& sums, const Strip& strip) {
+  __device__ __forceinline__ void hold(const GradAccumulator& sums, const Strip& strip) {
     const auto round = [&](auto added) {
 #pragma unroll
       for (int i = 0; i < kBoxes * kPairsPerBox; ++i) {

@@ -101,7 +101,7 @@ class Consumer {
   int index_;
   int a_ = 0;  // Which of a stage's boxes is this strip's part of a.
   Turn turn_;
-  Sums sums_{};
+  GradAccumulator sums_{};
   Epilogue epilogue_;
 };
 

@@ -7,7 +7,7 @@
 namespace shardstep::cuda::hopper {
 
 // A thread has 32 for each box of columns.
-using Sums = float[32 * kTileBoxes];
+using GradAccumulator = float[32 * kTileBoxes];
 
 // Describes the `slice`-th 16 along k of boxes that lie one after another, in the copy engine's
 // 128-byte swizzle. With `kAcross`, k counts a box's rows, and otherwise its columns.
@@ -30,7 +30,7 @@ __device__ void wait_for_products() {
 }
 
 // Keeps the compiler from moving a use of the sums above the wait for them.
-__device__ inline void pin(Sums& sums) {
+__device__ inline void pin(GradAccumulator& sums) {
 #pragma unroll
   for (float& sum : sums) asm volatile("" : "+f"(sum)::"memory");
 }
@@ -62,7 +62,7 @@ __device__ inline void pin(Sums& sums) {
 
 // sums = a b, plus the sums if `keep`.
 template <bool kAcrossA, bool kAcrossB, int kBoxes>
-__device__ void multiply(Sums& sums, std::uint64_t a, std::uint64_t b, int keep) {
+__device__ void multiply(GradAccumulator& sums, std::uint64_t a, std::uint64_t b, int keep) {
   if constexpr (kBoxes == 1) {
     SHARDSTEP_WGMMA(64, SHARDSTEP_NAMES_0, "%35, %36", SHARDSTEP_SUMS(0));
   } else if constexpr (kBoxes == 2) {

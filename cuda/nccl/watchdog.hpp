@@ -15,7 +15,7 @@
 
 namespace shardstep::cuda {
 
-class WatchedComm : Pinned {
+class WatchedComm : NonCopyable {
  public:
   using Call = std::function<ncclResult_t(ncclComm_t, cudaStream_t)>;
 

@@ -19,7 +19,7 @@ inline cudaStream_t native(Stream stream) { return static_cast<cudaStream_t>(str
 
 // Makes a device current, and afterwards puts back the thread's context, even if it had none.
 // Meanwhile the thread may allocate and wait, which would otherwise break any capture of a graph.
-class DeviceScope : Pinned {
+class DeviceScope : NonCopyable {
  public:
   explicit DeviceScope(int index);
   ~DeviceScope();
@@ -51,7 +51,7 @@ class CudaBackend final : public Backend {
 
   void measure(const MeasureArgs& args, Stream stream) override;
   void fold(const FoldArgs& args, Stream stream) override;
-  void vote(const VoteArgs& args, Stream stream) override;
+  void pack_stats(const PackStatsArgs& args, Stream stream) override;
   void guard(const DecideArgs& args, Stream stream) override;
   void adamw(const AdamWArgs& args, Stream stream) override;
 

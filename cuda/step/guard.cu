@@ -23,8 +23,9 @@ __global__ void count_kernel(CountArgs args) {
   if (threadIdx.x == 0) count_in(args);
 }
 
-__global__ void vote_kernel(VoteArgs args) {
-  for (std::int64_t i = threadIdx.x; i < args.ballot.tensors + 2; i += kThreads) cast_vote(args, i);
+__global__ void pack_stats_kernel(PackStatsArgs args) {
+  for (std::int64_t i = threadIdx.x; i < args.reduced.tensors + 2; i += kThreads)
+    pack_stat(args, i);
 }
 
 }  // namespace
@@ -33,8 +34,8 @@ void CudaBackend::add_count(const CountArgs& args, Stream stream) {
   launch(count_kernel, 1, args, stream);
 }
 
-void CudaBackend::vote(const VoteArgs& args, Stream stream) {
-  launch(vote_kernel, 1, args, stream);
+void CudaBackend::pack_stats(const PackStatsArgs& args, Stream stream) {
+  launch(pack_stats_kernel, 1, args, stream);
 }
 
 void CudaBackend::guard(const DecideArgs& args, Stream stream) {

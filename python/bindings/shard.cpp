@@ -48,7 +48,7 @@ py::dict forecast(const std::vector<std::tuple<Shape, std::string, py::object>>&
     planned.push_back({shape, parse_dtype(dtype),
                        Options("forecast", py::dict("matrices"_a = "batch")).rule(algorithm)});
   }
-  const detail::Forecast result =
+  const detail::CostEstimate result =
       without_gil([&] { return detail::forecast(planned, world_size, zero); });
   return py::dict("elements"_a = result.elements, "state_bytes"_a = result.state_bytes,
                   "bytes_sent"_a = result.bytes_sent, "work"_a = result.work,

@@ -16,7 +16,7 @@ struct Planned {
 };
 
 // The vectors have one value for each rank.
-struct Forecast {
+struct CostEstimate {
   std::vector<std::int64_t> elements;
   std::vector<std::int64_t> state_bytes;
   std::vector<std::int64_t> bytes_sent;
@@ -26,6 +26,6 @@ struct Forecast {
 };
 
 // Under ZeRO, or else with every tensor in a FlatLayout.
-Forecast forecast(const std::vector<Planned>& tensors, int world_size, bool zero);
+CostEstimate forecast(const std::vector<Planned>& tensors, int world_size, bool zero);
 
 }  // namespace shardstep::detail

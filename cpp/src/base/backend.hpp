@@ -23,15 +23,15 @@ namespace shardstep {
 using Buffer = std::shared_ptr<void>;
 
 // An object that stays where it was made.
-struct Pinned {
-  Pinned() = default;
-  Pinned(const Pinned&) = delete;
-  Pinned& operator=(const Pinned&) = delete;
-  ~Pinned() = default;
+struct NonCopyable {
+  NonCopyable() = default;
+  NonCopyable(const NonCopyable&) = delete;
+  NonCopyable& operator=(const NonCopyable&) = delete;
+  ~NonCopyable() = default;
 };
 
 // A point in a stream: the latest one recorded. Until it is recorded it counts as passed.
-class Event : Pinned {
+class Event : NonCopyable {
  public:
   virtual ~Event() = default;
   virtual void record(Stream stream) = 0;
@@ -66,13 +66,13 @@ struct Product {
 };
 
 // A product whose algorithm has been chosen.
-class PlannedProduct : Pinned {
+class PlannedProduct : NonCopyable {
  public:
   virtual ~PlannedProduct() = default;
   virtual void run(Stream stream) = 0;
 };
 
-class Backend : Pinned {
+class Backend : NonCopyable {
  public:
   struct Traits {
     DType scratch_dtype;
@@ -100,7 +100,7 @@ class Backend : Pinned {
 
   virtual void measure(const MeasureArgs& args, Stream stream) = 0;
   virtual void fold(const FoldArgs& args, Stream stream) = 0;
-  virtual void vote(const VoteArgs& args, Stream stream) = 0;
+  virtual void pack_stats(const PackStatsArgs& args, Stream stream) = 0;
   virtual void guard(const DecideArgs& args, Stream stream) = 0;
   virtual void adamw(const AdamWArgs& args, Stream stream) = 0;
 

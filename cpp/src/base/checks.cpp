@@ -11,73 +11,71 @@ namespace {
 constexpr double kFloatMax = std::numeric_limits<float>::max();
 
 // A broadcast view can claim any size, and its list of chunks would take all memory.
-void check_size(const Subject& subject, std::int64_t size) {
+void check_size(const ErrorLabel& label, std::int64_t size) {
   if (size > std::int64_t{1} << 38)
-    throw ValueError(cat(subject, " has ", size, " elements, expected at most 2^38"));
+    throw ValueError(cat(label, " has ", size, " elements, expected at most 2^38"));
 }
 
 }  // namespace
 
-void check_memory(const Subject& subject, const TensorView& tensor) {
+void check_memory(const ErrorLabel& label, const TensorView& tensor) {
   if (!tensor.strides.empty() && tensor.strides.size() != tensor.shape.size()) {
-    throw ValueError(cat(subject, " has shape ", shape_text(tensor.shape), " but strides ",
+    throw ValueError(cat(label, " has shape ", shape_text(tensor.shape), " but strides ",
                          shape_text(tensor.strides)));
   }
   std::int64_t bytes = tensor.dtype.bytes();
   for (const std::int64_t size : tensor.shape) {
     if (size < 0 || __builtin_mul_overflow(bytes, std::max<std::int64_t>(size, 1), &bytes)) {
-      throw ValueError(cat(subject, " has shape ", shape_text(tensor.shape),
+      throw ValueError(cat(label, " has shape ", shape_text(tensor.shape),
                            ", expected sizes that are not negative and under 2^63 bytes in all"));
     }
   }
   if (tensor.size() == 0) return;
   if (tensor.data == nullptr) {
-    throw ValueError(cat(subject,
+    throw ValueError(cat(label,
                          " has elements but no memory of its own, like a DTensor or a fake "
                          "tensor; expected a plain tensor"));
   }
   const bool floating = tensor.dtype.code == kFloat32.code || tensor.dtype == kBFloat16;
   const auto mask = static_cast<std::uintptr_t>(tensor.dtype.bits / 8 - 1);
   if (floating && (reinterpret_cast<std::uintptr_t>(tensor.data) & mask) != 0) {
-    throw ValueError(
-        cat(subject, " is not aligned to its ", tensor.dtype.bytes(), "-byte elements"));
+    throw ValueError(cat(label, " is not aligned to its ", tensor.dtype.bytes(), "-byte elements"));
   }
 }
 
-void check_one_element(const Subject& subject, const TensorView& tensor) {
-  check_memory(subject, tensor);
+void check_one_element(const ErrorLabel& label, const TensorView& tensor) {
+  check_memory(label, tensor);
   if (tensor.size() != 1)
-    throw ValueError(
-        cat(subject, " has shape ", shape_text(tensor.shape), ", expected one element"));
+    throw ValueError(cat(label, " has shape ", shape_text(tensor.shape), ", expected one element"));
 }
 
-void check_operand(const Subject& subject, const TensorView& tensor) {
+void check_operand(const ErrorLabel& label, const TensorView& tensor) {
   if (tensor.dtype != kFloat32 && tensor.dtype != kBFloat16 && tensor.dtype != kFloat16) {
-    throw TypeError(cat(subject, " has dtype ", to_string(tensor.dtype),
+    throw TypeError(cat(label, " has dtype ", to_string(tensor.dtype),
                         ", expected float32, bfloat16 or float16"));
   }
-  check_memory(subject, tensor);
-  check_size(subject, tensor.size());
+  check_memory(label, tensor);
+  check_size(label, tensor.size());
 }
 
-std::int64_t checked_size(const Subject& subject, std::span<const std::int64_t> shape) {
+std::int64_t checked_size(const ErrorLabel& label, std::span<const std::int64_t> shape) {
   float somewhere = 0;
   const TensorView tensor{.data = &somewhere, .shape = shape};
-  check_operand(subject, tensor);
+  check_operand(label, tensor);
   return tensor.size();
 }
 
-void check_shape(const Subject& subject, const TensorView& tensor,
+void check_shape(const ErrorLabel& label, const TensorView& tensor,
                  std::span<const std::int64_t> expected) {
   if (!std::ranges::equal(tensor.shape, expected)) {
     throw ValueError(
-        cat(subject, " has shape ", shape_text(tensor.shape), ", expected ", shape_text(expected)));
+        cat(label, " has shape ", shape_text(tensor.shape), ", expected ", shape_text(expected)));
   }
 }
 
-void check_device(const Subject& subject, const TensorView& tensor, Device expected) {
+void check_device(const ErrorLabel& label, const TensorView& tensor, Device expected) {
   if (tensor.device != expected) {
-    throw ValueError(cat(subject, " is on device ", to_string(tensor.device), ", expected ",
+    throw ValueError(cat(label, " is on device ", to_string(tensor.device), ", expected ",
                          to_string(expected), " like the other tensors"));
   }
 }

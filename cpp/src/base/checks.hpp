@@ -1,4 +1,5 @@
-// Checks that several calls share. Each throws a ValueError or TypeError about its subject.
+// Checks that several calls share. Each throws a ValueError or TypeError that starts with its
+// label.
 #pragma once
 
 #include <span>
@@ -11,15 +12,15 @@
 namespace shardstep {
 
 // Sizes are not negative, bytes can be counted, and elements have aligned memory.
-void check_memory(const Subject& subject, const TensorView& tensor);
-void check_one_element(const Subject& subject, const TensorView& tensor);
+void check_memory(const ErrorLabel& label, const TensorView& tensor);
+void check_one_element(const ErrorLabel& label, const TensorView& tensor);
 // The elements of a logical tensor of that shape, which are within the limit.
-std::int64_t checked_size(const Subject& subject, std::span<const std::int64_t> shape);
+std::int64_t checked_size(const ErrorLabel& label, std::span<const std::int64_t> shape);
 // check_memory, and a dtype that the kernels compute with.
-void check_operand(const Subject& subject, const TensorView& tensor);
-void check_shape(const Subject& subject, const TensorView& tensor,
+void check_operand(const ErrorLabel& label, const TensorView& tensor);
+void check_shape(const ErrorLabel& label, const TensorView& tensor,
                  std::span<const std::int64_t> expected);
-void check_device(const Subject& subject, const TensorView& tensor, Device expected);
+void check_device(const ErrorLabel& label, const TensorView& tensor, Device expected);
 
 // What an option belongs to, such as `step: group 2`.
 struct Scope {

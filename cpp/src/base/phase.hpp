@@ -5,7 +5,7 @@
 
 namespace shardstep {
 
-class Phase : Pinned {
+class Phase : NonCopyable {
  public:
   explicit Phase(const char* name) { cuda::push_range(name); }
   ~Phase() { cuda::pop_range(); }

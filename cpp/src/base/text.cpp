@@ -27,9 +27,9 @@ std::string shape_text(std::span<const std::int64_t> shape) {
   return "(" + out + (shape.size() == 1 ? ",)" : ")");
 }
 
-std::ostream& operator<<(std::ostream& out, const Subject& subject) {
-  out << subject.call << ": " << subject.role;
-  if (subject.name != nullptr) out << ' ' << quote(*subject.name);
+std::ostream& operator<<(std::ostream& out, const ErrorLabel& label) {
+  out << label.call << ": " << label.role;
+  if (label.name != nullptr) out << ' ' << quote(*label.name);
   return out;
 }
 

@@ -25,12 +25,12 @@ std::string quote(std::string_view name);
 std::string shape_text(std::span<const std::int64_t> shape);
 
 // What a message is about, such as `step: gradient of "w"`. Cheap until it is printed.
-struct Subject {
+struct ErrorLabel {
   std::string_view call;
   std::string_view role;
   const std::string* name = nullptr;
 };
 
-std::ostream& operator<<(std::ostream& out, const Subject& subject);
+std::ostream& operator<<(std::ostream& out, const ErrorLabel& label);
 
 }  // namespace shardstep

@@ -43,11 +43,11 @@ void join_all(std::span<const std::byte> weights, std::span<const std::byte> ext
 
 Elements::Elements(std::string_view call, const std::string& name, Tensor tensor, Stream stream)
     : tensor_(std::move(tensor)) {
-  const Subject subject{call, "tensor", &name};
-  check_memory(subject, tensor_.view());
+  const ErrorLabel label{call, "tensor", &name};
+  check_memory(label, tensor_.view());
   if (const DType dtype = tensor_.dtype(); dtype.bits * dtype.lanes % 8 != 0) {
     throw TypeError(
-        cat(subject, " has dtype ", to_string(dtype), ", expected elements of whole bytes"));
+        cat(label, " has dtype ", to_string(dtype), ", expected elements of whole bytes"));
   }
   tensor_.order_before(stream);
   backend_for(tensor_.device()).synchronize(stream);

@@ -122,21 +122,21 @@ class Broadcast {
 
  private:
   void admit(const std::string& name, const TensorView& tensor) {
-    const Subject subject{"broadcast", "tensor", &name};
-    check_memory(subject, tensor);
-    if (!comm_->transport().reaches(tensor.device)) check_device(subject, tensor, comm_->device());
+    const ErrorLabel label{"broadcast", "tensor", &name};
+    check_memory(label, tensor);
+    if (!comm_->transport().reaches(tensor.device)) check_device(label, tensor, comm_->device());
     if (tensor.device.is_cuda())
-      check_device(subject, tensor, gpu_.emplace(gpu_.value_or(tensor.device)));
+      check_device(label, tensor, gpu_.emplace(gpu_.value_or(tensor.device)));
     if (tensor.dtype.bits * tensor.dtype.lanes % 8 != 0) {
-      throw TypeError(cat(subject, " has dtype ", to_string(tensor.dtype),
-                          ", expected elements of whole bytes"));
+      throw TypeError(
+          cat(label, " has dtype ", to_string(tensor.dtype), ", expected elements of whole bytes"));
     }
     if (tensor.dtype.bytes() > limit_) {
-      throw ValueError(cat(subject, " has elements of ", tensor.dtype.bytes(),
+      throw ValueError(cat(label, " has elements of ", tensor.dtype.bytes(),
                            " bytes, but max_chunk_bytes is ", limit_));
     }
     if (comm_->rank() != root_ && (tensor.read_only || !is_injective(tensor))) {
-      throw ValueError(cat(subject, " is read-only or overlaps itself, expected writable memory"));
+      throw ValueError(cat(label, " is read-only or overlaps itself, expected writable memory"));
     }
     fields_.emplace_back("tensor " + quote(name),
                          cat(to_string(tensor.dtype), " of shape ", shape_text(tensor.shape),

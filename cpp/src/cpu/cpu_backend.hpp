@@ -24,7 +24,7 @@ class CpuBackend final : public Backend {
 
   void measure(const MeasureArgs& args, Stream stream) override;
   void fold(const FoldArgs& args, Stream stream) override;
-  void vote(const VoteArgs& args, Stream stream) override;
+  void pack_stats(const PackStatsArgs& args, Stream stream) override;
   void guard(const DecideArgs& args, Stream stream) override;
   void adamw(const AdamWArgs& args, Stream stream) override;
 

@@ -5,8 +5,8 @@ namespace shardstep::cpu {
 
 void CpuBackend::add_count(const CountArgs& args, Stream /*stream*/) { count_in(args); }
 
-void CpuBackend::vote(const VoteArgs& args, Stream /*stream*/) {
-  for (std::int64_t i = 0; i < args.ballot.tensors + 2; ++i) cast_vote(args, i);
+void CpuBackend::pack_stats(const PackStatsArgs& args, Stream /*stream*/) {
+  for (std::int64_t i = 0; i < args.reduced.tensors + 2; ++i) pack_stat(args, i);
 }
 
 void CpuBackend::guard(const DecideArgs& args, Stream /*stream*/) {

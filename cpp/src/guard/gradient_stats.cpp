@@ -30,9 +30,9 @@ GradientStats gradient_stats(const NamedGradients& gradients, double loss_scale,
   const float unscale = check_loss_scale("gradient_stats", loss_scale);
   GradientStats stats{.tensors = std::ssize(gradients)};
   for (const auto& [name, gradient] : gradients) {
-    const Subject subject{"gradient_stats", "gradient", &name};
-    check_operand(subject, gradient);
-    check_device(subject, gradient, gradients.front().second.device);
+    const ErrorLabel label{"gradient_stats", "gradient", &name};
+    check_operand(label, gradient);
+    check_device(label, gradient, gradients.front().second.device);
     stats.elements += gradient.size();
   }
   if (stats.elements == 0) return stats;

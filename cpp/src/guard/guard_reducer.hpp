@@ -7,30 +7,30 @@
 namespace shardstep {
 
 // What one rank knows of a step.
-struct Opinion {
+struct LocalStats {
   const Magnitude* magnitudes;
   const std::vector<bool>& present;
   const std::int64_t* count;  // Of the open window, if any.
   bool skip;
 };
 
-class Consensus {
+class GuardReducer {
  public:
-  Consensus(const Roster& roster, const Ranks& ranks, Stream stream);
+  GuardReducer(const ParamTable& params, const Ranks& ranks, Stream stream);
 
   // What stands in for a gradient that this rank lacks and another may have.
   View zeros() const { return {.data = endless_.data() + 1, .axes = endless_.data(), .rank = 1}; }
-  std::int64_t staging_bytes() const { return votes_.bytes(); }
+  std::int64_t staging_bytes() const { return flags_.bytes(); }
 
-  Ballot combine(const Opinion& own, Staging& staging, Stream stream);
+  ReducedStats combine(const LocalStats& own, Staging& staging, Stream stream);
 
  private:
   Device device_;
   Backend* backend_;
   std::vector<Communicator> comms_;  // That of the shards, then that of the replicas, if any.
   std::vector<bool> whole_;
-  Table<Vote> votes_;
-  DeviceArray<std::int64_t> ballot_;
+  Table<StatFlag> flags_;
+  DeviceArray<std::int64_t> reduced_;
   DeviceArray<Axis> endless_;  // An axis of stride zero, then some zero bytes.
 };
 

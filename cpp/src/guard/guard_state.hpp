@@ -1,14 +1,14 @@
 // The guard's counters, and the event that ends the latest step. An optimizer's engines on one
-// device share a ledger, so a graph that holds an earlier engine's step keeps it true as well.
+// device share them, so a graph that holds an earlier engine's step keeps it true as well.
 #pragma once
 
 #include "base/table.hpp"
 
 namespace shardstep {
 
-class Ledger : Pinned {
+class GuardState : NonCopyable {
  public:
-  Ledger(Backend& backend, const Counters& counters, Stream stream)
+  GuardState(Backend& backend, const Counters& counters, Stream stream)
       : last_step_(backend.make_event()),
         device_(backend, 1),
         shown_(backend.allocate_shared(bytes_of<Counters>(1))) {

@@ -74,7 +74,7 @@ struct DecideArgs {
   double max_norm;
   Unscale unscale;
   // If it has data, it stands in for `magnitudes` and tells which gradients there are.
-  Ballot ballot;
+  ReducedStats reduced;
   Counters* counters;
   Update* updates;
   // In host memory.
@@ -86,7 +86,7 @@ struct DecideArgs {
 // A tensor's share of the decision: all of its norm, and its peak if its rule squares gradients.
 SHARDSTEP_INLINE Magnitude tally(const DecideArgs& args, std::int64_t tensor) {
   const Magnitude own =
-      args.ballot.data != nullptr ? args.ballot.magnitude(tensor) : args.magnitudes[tensor];
+      args.reduced.data != nullptr ? args.reduced.magnitude(tensor) : args.magnitudes[tensor];
   return {own.squares, args.tensors[tensor].second_moment != nullptr ? own.peak : 0.0F};
 }
 
@@ -98,9 +98,9 @@ SHARDSTEP_INLINE bool square_overflows(float peak, double clip) {
 // The skip, if any, that does not depend on the gradients' values.
 SHARDSTEP_INLINE Reason foregone(const DecideArgs& args) {
   if (args.known != Reason::kNone) return args.known;
-  if (args.ballot.data != nullptr && args.ballot.skip_requested()) return Reason::kRequested;
-  if (args.ballot.data != nullptr && args.ballot.mismatched()) return Reason::kMismatch;
-  const bool none = args.ballot.data != nullptr && !args.ballot.any_gradient();
+  if (args.reduced.data != nullptr && args.reduced.skip_requested()) return Reason::kRequested;
+  if (args.reduced.data != nullptr && args.reduced.mismatched()) return Reason::kMismatch;
+  const bool none = args.reduced.data != nullptr && !args.reduced.any_gradient();
   return none || args.unscale.empty() ? Reason::kEmpty : Reason::kNone;
 }
 
@@ -156,8 +156,8 @@ SHARDSTEP_INLINE void settle(const DecideArgs& args, const Decision& decision,
   const TensorRow& row = args.tensors[tensor];
   const RuleRow& rule = args.rules[row.group];
   Update update = rule.update;
-  const bool present = args.ballot.data != nullptr ? args.ballot.flag(tensor) != 0
-                                                   : args.gradients[tensor].data != nullptr;
+  const bool present = args.reduced.data != nullptr ? args.reduced.flag(tensor) != 0
+                                                    : args.gradients[tensor].data != nullptr;
   update.active = decision.reason == Reason::kNone && present;
   update.clip = Factor::of(decision.clip);
   update.unscale = decision.unscale * (rule.maximize ? -1.0F : 1.0F);

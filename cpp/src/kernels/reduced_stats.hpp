@@ -9,7 +9,7 @@ namespace shardstep {
 
 // One array in three parts. `squares` is summed over the ranks. The rest is combined by its
 // maximum, as integers, since a maximum of floats may drop a NaN.
-struct Ballot {
+struct ReducedStats {
   std::int64_t* data = nullptr;
   std::int64_t tensors = 0;
 
@@ -34,34 +34,34 @@ struct Ballot {
   }
 };
 
-struct Vote {
+struct StatFlag {
   bool flag = false;
   bool counts = true;  // False where another rank speaks for the same elements.
 
-  bool operator==(const Vote&) const = default;
+  bool operator==(const StatFlag&) const = default;
 };
 
-struct VoteArgs {
-  Ballot ballot;
+struct PackStatsArgs {
+  ReducedStats reduced;
   const Magnitude* magnitudes;
-  const Vote* votes;          // One for each flag.
+  const StatFlag* flags;      // One for each flag.
   std::int64_t summary;       // Without the count.
   const std::int64_t* count;  // Of the open window, if any.
 };
 
-SHARDSTEP_INLINE void cast_vote(const VoteArgs& args, std::int64_t i) {
-  args.ballot.flag(i) = args.votes[i].flag ? 1 : 0;
+SHARDSTEP_INLINE void pack_stat(const PackStatsArgs& args, std::int64_t i) {
+  args.reduced.flag(i) = args.flags[i].flag ? 1 : 0;
   if (i == 0) {
-    args.ballot.summary()[0] = args.summary ^ (args.count != nullptr ? ~*args.count : 0);
-    args.ballot.summary()[1] = ~args.ballot.summary()[0];
+    args.reduced.summary()[0] = args.summary ^ (args.count != nullptr ? ~*args.count : 0);
+    args.reduced.summary()[1] = ~args.reduced.summary()[0];
   }
-  if (i >= args.ballot.tensors) return;
+  if (i >= args.reduced.tensors) return;
   const Magnitude own = args.magnitudes[i];
   const bool finite = is_finite(own.squares);
-  const double share = args.votes[i].counts ? own.squares : 0.0;
-  args.ballot.squares(i) =
+  const double share = args.flags[i].counts ? own.squares : 0.0;
+  args.reduced.squares(i) =
       cast_bits<std::int64_t>(finite ? share : double{float_of(kInfinityBits)});
-  args.ballot.peak(i) = finite ? bits_of(own.peak) : 0;
+  args.reduced.peak(i) = finite ? bits_of(own.peak) : 0;
 }
 
 }  // namespace shardstep

@@ -18,9 +18,9 @@ bool same_structure(const Rule& a, const Rule& b) {
 
 // Each entry's own elements, counted from zero; none for an entry that `wanted` turns down.
 template <class Predicate>
-std::vector<Interval> local_intervals(const Roster& roster, Predicate wanted) {
+std::vector<Interval> local_intervals(const ParamTable& params, Predicate wanted) {
   std::vector<Interval> intervals;
-  for (const Entry& entry : roster.entries())
+  for (const Entry& entry : params.entries())
     intervals.push_back({0, wanted(entry) ? entry.interval.size() : 0});
   return intervals;
 }
@@ -40,12 +40,12 @@ std::unique_ptr<Engine> Engine::make(Request request, const Engine* previous) {
   }
   const bool window_open =
       previous != nullptr && previous->micro_batches() > 0 && !request.drops_window;
-  Blueprint blueprint =
-      draw(std::move(request), previous != nullptr ? &previous->agreement_ : nullptr, window_open);
-  const std::optional<Communicator> comm = blueprint.ranks.comm;
-  const bool fresh = blueprint.agreement.fresh;
+  StepPlan plan = plan_step(std::move(request),
+                            previous != nullptr ? &previous->agreement_ : nullptr, window_open);
+  const std::optional<Communicator> comm = plan.ranks.comm;
+  const bool fresh = plan.agreement.fresh;
   const auto build = [&] {
-    auto engine = std::make_unique<Engine>(call, std::move(blueprint), previous, stream);
+    auto engine = std::make_unique<Engine>(call, std::move(plan), previous, stream);
     if (fresh) {
       engine->start_zero(stream);
     } else {
@@ -70,35 +70,35 @@ std::unique_ptr<Engine> Engine::make(Request request, const Engine* previous) {
 void Engine::start_zero(Stream stream) {
   if (!ranks_.comm || !ranks_.zero) return;
   std::vector<std::int64_t> widths;
-  for (const Entry& entry : roster_.entries()) widths.push_back(entry.weight.dtype().bytes());
-  zero_ = std::make_shared<Zero>(roster_.device(), *ranks_.comm, agreement_.partition,
+  for (const Entry& entry : params_.entries()) widths.push_back(entry.weight.dtype().bytes());
+  zero_ = std::make_shared<Zero>(params_.device(), *ranks_.comm, agreement_.partition,
                                  std::move(widths), stream);
-  sums_ = std::make_shared<Sums>(roster_, zero_.get(), stream);
+  sums_ = std::make_shared<GradAccumulator>(params_, zero_.get(), stream);
 }
 
-Engine::Engine(std::string_view call, Blueprint&& blueprint, const Engine* previous, Stream stream)
-    : groups_(std::move(blueprint.groups)),
-      roster_(std::move(blueprint.roster)),
-      ranks_(std::move(blueprint.ranks)),
-      agreement_(std::move(blueprint.agreement)),
-      lr_scales_(std::move(blueprint.lr_scales)),
-      backend_(&backend_for(roster_.device())),
-      states_(make_states(call, groups_, roster_, stream)),
-      tables_(*backend_, roster_, states_, groups_.size()),
-      norms_(*backend_, local_intervals(roster_, [](const Entry&) { return true; }), stream),
+Engine::Engine(std::string_view call, StepPlan&& plan, const Engine* previous, Stream stream)
+    : groups_(std::move(plan.groups)),
+      params_(std::move(plan.params)),
+      ranks_(std::move(plan.ranks)),
+      agreement_(std::move(plan.agreement)),
+      lr_scales_(std::move(plan.lr_scales)),
+      backend_(&backend_for(params_.device())),
+      states_(make_states(call, groups_, params_, stream)),
+      tables_(*backend_, params_, states_, groups_.size()),
+      norms_(*backend_, local_intervals(params_, [](const Entry&) { return true; }), stream),
       adamw_chunks_(
           *backend_,
-          local_intervals(roster_,
+          local_intervals(params_,
                           [&](const Entry& entry) {
                             return std::holds_alternative<AdamW>(groups_[entry.group].rule);
                           }),
           stream),
-      muon_(roster_.device(), blueprint.matrix_sets, stream, ranks_.comm, agreement_.partition),
-      consensus_(ranks_.comm ? std::make_unique<Consensus>(roster_, ranks_, stream) : nullptr),
-      ledger_(ledger_after(previous, stream)),
-      last_step_(ledger_->last_step()),
-      queue_(*backend_, roster_.names(),
-             tables_.staging_bytes() + (consensus_ ? consensus_->staging_bytes() : 0)),
+      muon_(params_.device(), plan.matrix_sets, stream, ranks_.comm, agreement_.partition),
+      reducer_(ranks_.comm ? std::make_unique<GuardReducer>(params_, ranks_, stream) : nullptr),
+      guard_state_(guard_state_after(previous, stream)),
+      last_step_(guard_state_->last_step()),
+      queue_(*backend_, params_.names(),
+             tables_.staging_bytes() + (reducer_ ? reducer_->staging_bytes() : 0)),
       rule_rows_(groups_.size()),
       present_(states_.size()) {
   // states_ has what is still needed, and the rest is to be freed.
@@ -107,12 +107,12 @@ Engine::Engine(std::string_view call, Blueprint&& blueprint, const Engine* previ
   }
 }
 
-std::shared_ptr<Ledger> Engine::ledger_after(const Engine* previous, Stream stream) const {
-  if (previous != nullptr && previous->backend_ == backend_) return previous->ledger_;
-  auto ledger = std::make_shared<Ledger>(
-      *backend_, previous != nullptr ? previous->ledger_->read() : Counters{}, stream);
-  ledger->defined = previous == nullptr || previous->defined();
-  return ledger;
+std::shared_ptr<GuardState> Engine::guard_state_after(const Engine* previous, Stream stream) const {
+  if (previous != nullptr && previous->backend_ == backend_) return previous->guard_state_;
+  auto state = std::make_shared<GuardState>(
+      *backend_, previous != nullptr ? previous->guard_state_->read() : Counters{}, stream);
+  state->defined = previous == nullptr || previous->defined();
+  return state;
 }
 
 Engine::~Engine() {
@@ -128,9 +128,9 @@ std::vector<Group> Engine::snapshot() const {
   std::size_t listing = 0;
   for (Group& group : groups) {
     for (Parameter& parameter : group.parameters) {
-      const std::size_t entry = roster_.entry_of()[listing];
-      if (entry != Roster::kNoEntry && roster_.entries()[entry].listing == listing) {
-        const Interval held = roster_.entries()[entry].interval;
+      const std::size_t entry = params_.entry_of()[listing];
+      if (entry != ParamTable::kNoEntry && params_.entries()[entry].listing == listing) {
+        const Interval held = params_.entries()[entry].interval;
         parameter.state = states_[entry];
         parameter.state_interval = {held.start, held.stop};
       }
@@ -147,8 +147,8 @@ bool Engine::fits(const std::vector<Rule>& rules) const {
 }
 
 bool Engine::rebind(const std::vector<Group>& groups) {
-  Roster roster("rebind", groups);
-  if (roster.entry_of() != roster_.entry_of()) return false;
+  ParamTable params("rebind", groups);
+  if (params.entry_of() != params_.entry_of()) return false;
   for (std::size_t group = 0; group < groups.size(); ++group) {
     for (std::size_t i = 0; i < groups[group].parameters.size(); ++i) {
       Tensor& weight = groups_[group].parameters[i].weight;
@@ -157,22 +157,22 @@ bool Engine::rebind(const std::vector<Group>& groups) {
       weight = groups[group].parameters[i].weight;
     }
   }
-  if (zero_ && ranks_.comm) roster.shard_state(agreement_.partition, ranks_.comm->rank());
-  roster_ = std::move(roster);
-  tables_.set_weights(roster_);
+  if (zero_ && ranks_.comm) params.shard_state(agreement_.partition, ranks_.comm->rank());
+  params_ = std::move(params);
+  tables_.set_weights(params_);
   claim_tensors();
   return true;
 }
 
 void Engine::claim_tensors() {
-  for (const Entry& entry : roster_.entries()) entry.weight.storage_->last_write = last_step_;
+  for (const Entry& entry : params_.entries()) entry.weight.storage_->last_write = last_step_;
   for (const State& state : states_) {
     for (const auto& [key, tensor] : state) tensor.storage_->last_write = last_step_;
   }
 }
 
 void Engine::need_sums(Stream stream) {
-  if (!sums_) sums_ = std::make_shared<Sums>(roster_, nullptr, stream);
+  if (!sums_) sums_ = std::make_shared<GradAccumulator>(params_, nullptr, stream);
 }
 
 std::int64_t Engine::window_count() const {
@@ -183,8 +183,8 @@ std::int64_t Engine::window_count() const {
 
 Tensor Engine::pending(std::size_t entry, Stream stream) {
   need_sums(stream);
-  const Shape shape{roster_.entries()[entry].interval.size()};
-  Tensor sums({sums_->view(entry).data, kFloat32, roster_.device(), shape}, sums_);
+  const Shape shape{params_.entries()[entry].interval.size()};
+  Tensor sums({sums_->view(entry).data, kFloat32, params_.device(), shape}, sums_);
   sums.storage_->last_write = last_step_;
   return sums;
 }
@@ -204,18 +204,19 @@ void Engine::set_window(const std::optional<Window>& window, std::vector<bool> p
 
 Counters Engine::counters() {
   queue_.drain();
-  const Counters counters = ledger_->read();
+  const Counters counters = guard_state_->read();
   check_health(ranks_);
   return counters;
 }
 
 void Engine::set_counters(const Counters& counters, Stream stream) {
   queue_.drain();
-  ledger_->write(counters, stream);
+  guard_state_->write(counters, stream);
 }
 
 Tensor Engine::scale_view() const {
-  Tensor view({&ledger_->on_device()->scale.scale, kFloat32, roster_.device(), {}}, ledger_);
+  Tensor view({&guard_state_->on_device()->scale.scale, kFloat32, params_.device(), {}},
+              guard_state_);
   view.storage_->last_write = last_step_;
   return view;
 }

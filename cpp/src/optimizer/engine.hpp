@@ -21,14 +21,14 @@ inline constexpr std::string_view kUndefined =
     "an earlier call was cut short while it wrote, so weights and state are undefined; "
     "expected them to be loaded again";
 
-class Engine : Pinned {
+class Engine : NonCopyable {
  public:
   // Collective, unless `previous` had the same layout.
   static std::unique_ptr<Engine> make(Request request, const Engine* previous);
-  Engine(std::string_view call, Blueprint&& blueprint, const Engine* previous, Stream stream);
+  Engine(std::string_view call, StepPlan&& plan, const Engine* previous, Stream stream);
   ~Engine();
 
-  const Roster& roster() const { return roster_; }
+  const ParamTable& params() const { return params_; }
   const Ranks& ranks() const { return ranks_; }
   const State& state(std::size_t entry) const { return states_[entry]; }
   // The groups with their present weights and state, to build a successor from.
@@ -60,8 +60,8 @@ class Engine : Pinned {
   Counters counters();
   void set_counters(const Counters& counters, Stream stream);
   Tensor scale_view() const;
-  bool defined() const { return ledger_->defined; }
-  void set_defined(bool defined) { ledger_->defined = defined; }
+  bool defined() const { return guard_state_->defined; }
+  void set_defined(bool defined) { guard_state_->defined = defined; }
   // Whether a graph holds one of its steps.
   bool captured() const { return !captures_.empty(); }
 
@@ -72,7 +72,7 @@ class Engine : Pinned {
     StepQueue queue;
   };
 
-  std::shared_ptr<Ledger> ledger_after(const Engine* previous, Stream stream) const;
+  std::shared_ptr<GuardState> guard_state_after(const Engine* previous, Stream stream) const;
   void start_zero(Stream stream);
   void claim_tensors();
   void need_sums(Stream stream);
@@ -94,7 +94,7 @@ class Engine : Pinned {
   std::shared_ptr<Report::Outcome> capture(const GuardOptions& guard, const StepOptions& options);
 
   std::vector<Group> groups_;
-  Roster roster_;
+  ParamTable params_;
   Ranks ranks_;
   Agreement agreement_;
   std::vector<double> lr_scales_;  // Each group's largest.
@@ -103,12 +103,12 @@ class Engine : Pinned {
   StepTables tables_;
   Norms norms_;
   ChunkList adamw_chunks_;
-  MuonUpdate muon_;
-  std::unique_ptr<Consensus> consensus_;  // With a communicator.
+  MuonUpdater muon_;
+  std::unique_ptr<GuardReducer> reducer_;  // With a communicator.
   std::shared_ptr<const Zero> zero_;
-  std::shared_ptr<Sums> sums_;  // Under ZeRO, or from the first window on.
-  std::shared_ptr<Ledger> ledger_;
-  std::shared_ptr<Event> last_step_;  // The ledger's.
+  std::shared_ptr<GradAccumulator> sums_;  // Under ZeRO, or from the first window on.
+  std::shared_ptr<GuardState> guard_state_;
+  std::shared_ptr<Event> last_step_;  // The guard state's.
   StepQueue queue_;
   std::deque<Capture> captures_;
   std::optional<Stream> last_stream_;

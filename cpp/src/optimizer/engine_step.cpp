@@ -39,16 +39,16 @@ void Engine::take_rates(const StepOptions& options) {
     const std::optional<TensorView>& rate = rates[group];
     if (!rate) continue;
     const std::string role = cat("group ", group, ": lr");
-    const Subject subject{"step", role};
-    check_one_element(subject, *rate);
-    check_device(subject, *rate, roster_.device());
+    const ErrorLabel label{"step", role};
+    check_one_element(label, *rate);
+    check_device(label, *rate, params_.device());
     if (rate->dtype == kFloat32) {
       rule_rows_[group].narrow_lr = static_cast<const float*>(rate->data);
     } else if (rate->dtype == kFloat64) {
       rule_rows_[group].wide_lr = static_cast<const double*>(rate->data);
     } else {
       throw TypeError(
-          cat(subject, " has dtype ", to_string(rate->dtype), ", expected float32 or float64"));
+          cat(label, " has dtype ", to_string(rate->dtype), ", expected float32 or float64"));
     }
   }
 }
@@ -66,10 +66,10 @@ void Engine::check(const std::vector<Rule>& rules, const GuardOptions& guard, Gr
   if (capturing_) check_capture(guard);
   check_rules("step", rules);
   take_rates(options);
-  roster_.match("step", gradients, gradients_);
+  params_.match("step", gradients, gradients_);
   for (std::size_t i = 0; micro_batches() > 0 && i < gradients_.size(); ++i) {
     if (gradients_[i] == nullptr) continue;
-    throw ValueError(cat("step: got a gradient of ", quote(roster_.entries()[i].name),
+    throw ValueError(cat("step: got a gradient of ", quote(params_.entries()[i].name),
                          " while a window is open, expected it to go through accumulate"));
   }
   check_call("step", guard);
@@ -80,7 +80,7 @@ const StepQueue::Slot& Engine::begin(Stream stream) {
   if (!last_stream_) claim_tensors();
   // Steps share their tables and scratch. The per-thread stream has one handle on every thread, so
   // only the default stream is known to be the same again. A replay may have run on any.
-  if (last_stream_ != Stream{} || stream != Stream{} || ledger_->in_graphs)
+  if (last_stream_ != Stream{} || stream != Stream{} || guard_state_->in_graphs)
     last_step_->order_before(stream);
   last_stream_ = stream;
   return queue_.acquire();
@@ -92,16 +92,16 @@ void Engine::end_without_step(Stream stream) {
 }
 
 void Engine::confirm(const StepOptions& options) const {
-  roster_.check_apart_from(gradients_);
+  params_.check_apart_from(gradients_);
   if (options.confirm) options.confirm();
 }
 
 Unscale Engine::stage_gradients(StepTables& tables, const GuardOptions& guard, Staging& staging,
                                 Stream stream) {
-  const View absent = consensus_ ? consensus_->zeros() : View{};
+  const View absent = reducer_ ? reducer_->zeros() : View{};
   const double scale = fixed_scale(guard).value_or(1);
   Unscale unscale{check_loss_scale("step", scale)};
-  if (guard.dynamic_scale) unscale.dynamic_scale = &ledger_->on_device()->scale.scale;
+  if (guard.dynamic_scale) unscale.dynamic_scale = &guard_state_->on_device()->scale.scale;
   if (micro_batches() > 0) {
     unscale.count = sums_->total_count();
   } else if (zero_ && ranks_.comm) {
@@ -118,7 +118,7 @@ Unscale Engine::stage_gradients(StepTables& tables, const GuardOptions& guard, S
   for (std::size_t i = 0; i < present_.size(); ++i) {
     present_[i] = sums_->present(i);
     // Sums hold zeros where nothing was added, and under ZeRO another rank may have.
-    tables.set_gradient(i, present_[i] || consensus_ ? sums_->view(i) : View{});
+    tables.set_gradient(i, present_[i] || reducer_ ? sums_->view(i) : View{});
   }
   return unscale;
 }
@@ -138,14 +138,14 @@ bool Engine::decide(StepTables& tables, const StepQueue::Slot& slot, const Guard
   tables.set_rules(rule_rows_);
   tables.flush_rest(staging);
   Reason known = Reason::kNone;
-  Ballot ballot;
-  if (consensus_) {
-    ballot = consensus_->combine({norms_.totals().data(), present_, unscale.count, options.skip},
-                                 staging, options.stream);
+  ReducedStats reduced;
+  if (reducer_) {
+    reduced = reducer_->combine({norms_.totals().data(), present_, unscale.count, options.skip},
+                                staging, options.stream);
   } else if (options.skip || std::find(present_.begin(), present_.end(), true) == present_.end()) {
     known = options.skip ? Reason::kRequested : Reason::kEmpty;
   }
-  ledger_->defined = capturing_;
+  guard_state_->defined = capturing_;
   backend_->guard(
       {.tensor_count = std::ssize(states_),
        .magnitudes = norms_.totals().data(),
@@ -156,10 +156,10 @@ bool Engine::decide(StepTables& tables, const StepQueue::Slot& slot, const Guard
        .known = known,
        .max_norm = guard.max_grad_norm.value_or(std::numeric_limits<double>::infinity()),
        .unscale = unscale,
-       .ballot = ballot,
-       .counters = ledger_->on_device(),
+       .reduced = reduced,
+       .counters = guard_state_->on_device(),
        .updates = tables.updates(),
-       .shown = ledger_->shown(),
+       .shown = guard_state_->shown(),
        .decision = slot.decision,
        .findings = slot.findings},
       options.stream);
@@ -179,7 +179,7 @@ std::shared_ptr<Report::Outcome> Engine::launch(const GuardOptions& guard,
                                                 const StepOptions& options) {
   const Phase whole("shardstep: step");
   // Once other ranks or a graph are involved, a step cannot be called off.
-  if (consensus_ || capturing_) confirm(options);
+  if (reducer_ || capturing_) confirm(options);
   if (capturing_) return capture(guard, options);
 
   const Stream stream = options.stream;
@@ -187,7 +187,7 @@ std::shared_ptr<Report::Outcome> Engine::launch(const GuardOptions& guard,
   Staging staging(*backend_, slot.staging, stream);
   try {
     const Unscale unscale = measure(tables_, guard, staging, stream);
-    if (!consensus_) confirm(options);
+    if (!reducer_) confirm(options);
     if (decide(tables_, slot, guard, options, unscale, staging)) update(tables_.tables(), stream);
     if (zero_) {
       const Phase phase("shardstep: gather weights");
@@ -198,7 +198,7 @@ std::shared_ptr<Report::Outcome> Engine::launch(const GuardOptions& guard,
     throw;
   }
   if (sums_) sums_->micro_batches = 0;
-  ledger_->defined = true;
+  guard_state_->defined = true;
 
   last_step_->record(stream);
   return queue_.submit(guard.nonfinite == NonFinite::kSkip, ranks_, stream);
@@ -209,10 +209,10 @@ std::shared_ptr<Report::Outcome> Engine::capture(const GuardOptions& guard,
   const Stream stream = options.stream;
   claim_tensors();
   last_step_->order_before(stream);
-  ledger_->in_graphs = true;
+  guard_state_->in_graphs = true;
   auto& [tables, queue] =
-      captures_.emplace_back(Capture{{*backend_, roster_, states_, groups_.size()},
-                                     {*backend_, roster_.names(), tables_.staging_bytes()}});
+      captures_.emplace_back(Capture{{*backend_, params_, states_, groups_.size()},
+                                     {*backend_, params_.names(), tables_.staging_bytes()}});
   // Every replay fills the tables again, from the slot's memory.
   const StepQueue::Slot& slot = queue.acquire();
   Staging staging(*backend_, slot.staging, stream);
@@ -226,8 +226,8 @@ void Engine::accumulate(Gradients gradients, const Count& count, const GuardOpti
                         Stream stream) {
   const Phase phase("shardstep: accumulate");
   if (backend_->capturing(stream)) throw ValueError("accumulate: a CUDA graph cannot capture it");
-  roster_.match("accumulate", gradients, gradients_);
-  check_count(count, roster_.device());
+  params_.match("accumulate", gradients, gradients_);
+  check_count(count, params_.device());
   check_call("accumulate", guard);
   need_sums(stream);
 
@@ -235,7 +235,7 @@ void Engine::accumulate(Gradients gradients, const Count& count, const GuardOpti
   const bool first = sums_->micro_batches == 0;
   tables_.set_gradients(gradients_);
   tables_.flush_gradients(staging);
-  ledger_->defined = first;  // The first overwrites nothing that counts.
+  guard_state_->defined = first;  // The first overwrites nothing that counts.
   try {
     sums_->add(tables_.tables().gradients, gradients_, first, zero_.get(), stream);
     sums_->add_count(count, first, zero_ && ranks_.comm ? &*ranks_.comm : nullptr, stream);
@@ -243,7 +243,7 @@ void Engine::accumulate(Gradients gradients, const Count& count, const GuardOpti
     end_without_step(stream);
     throw;
   }
-  ledger_->defined = true;
+  guard_state_->defined = true;
   ++sums_->micro_batches;
   sums_->loss_scale = fixed_scale(guard);
   end_without_step(stream);

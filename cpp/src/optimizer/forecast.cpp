@@ -23,17 +23,18 @@ Partition partition_of(const std::vector<Planned>& tensors, int world_size, bool
   return zero ? plan_zero(sizes, world_size) : flat;
 }
 
-void add_call(Forecast& result, std::int64_t calls, std::int64_t bytes) {
+void add_call(CostEstimate& result, std::int64_t calls, std::int64_t bytes) {
   result.calls += calls;
   for (std::int64_t& sent : result.bytes_sent) sent += bytes;
 }
 
-void add_all_reduce(Forecast& result, std::int64_t words) {
+void add_all_reduce(CostEstimate& result, std::int64_t words) {
   const std::int64_t ranks = std::ssize(result.work);
   add_call(result, words > 0 ? 1 : 0, 2 * words * kInt64.bytes() * (ranks - 1) / ranks);
 }
 
-void add_muon(Forecast& result, const std::vector<Matrix>& matrices, const Partition& partition) {
+void add_muon(CostEstimate& result, const std::vector<Matrix>& matrices,
+              const Partition& partition) {
   const Routes routes = plan_routes(matrices, partition, static_cast<int>(result.work.size()));
   for (std::size_t i = 0; i < matrices.size(); ++i) {
     const int owner = routes.of_matrix[i].owner;
@@ -51,10 +52,10 @@ void add_muon(Forecast& result, const std::vector<Matrix>& matrices, const Parti
 
 }  // namespace
 
-Forecast forecast(const std::vector<Planned>& tensors, int world_size, bool zero) {
+CostEstimate forecast(const std::vector<Planned>& tensors, int world_size, bool zero) {
   const Partition partition = partition_of(tensors, world_size, zero);
   const std::vector<std::int64_t> none(world_size);
-  Forecast result{none, none, none, std::vector<double>(world_size)};
+  CostEstimate result{none, none, none, std::vector<double>(world_size)};
   std::vector<Matrix> matrices;
   std::vector<std::int64_t> widths;
   for (std::size_t index = 0; index < tensors.size(); ++index) {
@@ -73,7 +74,7 @@ Forecast forecast(const std::vector<Planned>& tensors, int world_size, bool zero
     }
   }
   add_all_reduce(result, std::ssize(tensors));
-  add_all_reduce(result, Ballot{nullptr, std::ssize(tensors)}.size() - std::ssize(tensors));
+  add_all_reduce(result, ReducedStats{nullptr, std::ssize(tensors)}.size() - std::ssize(tensors));
   add_muon(result, matrices, partition);
   if (!zero) return result;
   for (const auto& each : {std::vector(widths.size(), kFloat32.bytes()), widths}) {

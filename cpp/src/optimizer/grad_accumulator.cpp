@@ -7,19 +7,19 @@ namespace shardstep {
 namespace {
 
 // As in this rank's lane. The last is the end.
-std::vector<std::int64_t> offsets_of(const Roster& roster) {
+std::vector<std::int64_t> offsets_of(const ParamTable& params) {
   std::vector<std::int64_t> offsets{0};
-  for (const Entry& entry : roster.entries()) {
+  for (const Entry& entry : params.entries()) {
     offsets.push_back(offsets.back() +
                       Lanes::room(entry.interval, kFloat32.bytes()) / kFloat32.bytes());
   }
   return offsets;
 }
 
-PieceList pieces_of(const Roster& roster, const std::vector<std::int64_t>& offsets) {
+PieceList pieces_of(const ParamTable& params, const std::vector<std::int64_t>& offsets) {
   PieceList list;
-  for (std::size_t i = 0; i < roster.entries().size(); ++i) {
-    list.add({static_cast<std::int32_t>(i), offsets[i]}, {0, roster.entries()[i].interval.size()});
+  for (std::size_t i = 0; i < params.entries().size(); ++i) {
+    list.add({static_cast<std::int32_t>(i), offsets[i]}, {0, params.entries()[i].interval.size()});
   }
   list.end_batch();
   return list;
@@ -32,19 +32,19 @@ std::int64_t host_value(const TensorView& scalar) {
 
 }  // namespace
 
-Sums::Sums(const Roster& roster, const Zero* zero, Stream stream)
-    : device_(roster.device()),
+GradAccumulator::GradAccumulator(const ParamTable& params, const Zero* zero, Stream stream)
+    : device_(params.device()),
       backend_(&backend_for(device_)),
-      offsets_(offsets_of(roster)),
+      offsets_(offsets_of(params)),
       // One more, so that even an empty interval has an address.
       memory_(*backend_, (zero != nullptr ? zero->lane_elements() : offsets_.back()) + 1),
       counts_(*backend_, {0, 0}, stream),
       shown_(backend_->allocate_shared(kInt64.bytes())),
-      moves_(*backend_, zero != nullptr ? PieceList{} : pieces_of(roster, offsets_), stream),
-      present_(roster.entries().size()) {}
+      moves_(*backend_, zero != nullptr ? PieceList{} : pieces_of(params, offsets_), stream),
+      present_(params.entries().size()) {}
 
-void Sums::add(const View* table, const std::vector<const TensorView*>& given, bool first,
-               const Zero* zero, Stream stream) {
+void GradAccumulator::add(const View* table, const std::vector<const TensorView*>& given,
+                          bool first, const Zero* zero, Stream stream) {
   for (std::size_t i = 0; i < given.size(); ++i)
     present_[i] = given[i] != nullptr || (present_[i] && !first);
   if (zero != nullptr) {
@@ -56,8 +56,8 @@ void Sums::add(const View* table, const std::vector<const TensorView*>& given, b
   }
 }
 
-void Sums::add_count(const Count& count, bool first, const Communicator* summed_over,
-                     Stream stream) {
+void GradAccumulator::add_count(const Count& count, bool first, const Communicator* summed_over,
+                                Stream stream) {
   CountArgs args{counts_.data(), first, 0, nullptr, nullptr};
   const auto* scalar = std::get_if<TensorView>(&count);
   if (scalar == nullptr || !scalar->device.is_cuda()) {
@@ -74,7 +74,8 @@ void Sums::add_count(const Count& count, bool first, const Communicator* summed_
   backend_->transfer(shown_.get(), total_count(), kInt64.bytes(), stream);
 }
 
-void Sums::restart(std::int64_t count, bool own, std::vector<bool> present, Stream stream) {
+void GradAccumulator::restart(std::int64_t count, bool own, std::vector<bool> present,
+                              Stream stream) {
   const std::int64_t total = count < 0 ? kSpoiledCount : count;
   backend_->clear(memory_.data(), bytes_of<float>(memory_.size()), stream);
   counts_.write({own ? total : 0, total}, stream);
@@ -83,20 +84,20 @@ void Sums::restart(std::int64_t count, bool own, std::vector<bool> present, Stre
 }
 
 void check_count(const Count& count, Device device) {
-  const Subject subject{"accumulate", "count"};
+  const ErrorLabel label{"accumulate", "count"};
   const auto* scalar = std::get_if<TensorView>(&count);
   if (scalar != nullptr) {
     if (scalar->dtype != kInt64 && scalar->dtype != kInt32) {
       throw TypeError(
-          cat(subject, " has dtype ", to_string(scalar->dtype), ", expected int64 or int32"));
+          cat(label, " has dtype ", to_string(scalar->dtype), ", expected int64 or int32"));
     }
-    check_one_element(subject, *scalar);
-    if (scalar->device.is_cuda()) return check_device(subject, *scalar, device);
+    check_one_element(label, *scalar);
+    if (scalar->device.is_cuda()) return check_device(label, *scalar, device);
   }
   const std::int64_t value =
       scalar != nullptr ? host_value(*scalar) : std::get<std::int64_t>(count);
   if (value < 0)
-    throw ValueError(cat(subject, " is ", value, ", expected a number that is not negative"));
+    throw ValueError(cat(label, " is ", value, ", expected a number that is not negative"));
 }
 
 }  // namespace shardstep

@@ -10,10 +10,10 @@
 
 namespace shardstep {
 
-class Sums {
+class GradAccumulator {
  public:
   // `zero` is null unless gradients are to be reduced over the ranks.
-  Sums(const Roster& roster, const Zero* zero, Stream stream);
+  GradAccumulator(const ParamTable& params, const Zero* zero, Stream stream);
 
   // Adds the gradients in the table, which the host knows as `given`, or starts from them.
   void add(const View* table, const std::vector<const TensorView*>& given, bool first,

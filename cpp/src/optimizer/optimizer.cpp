@@ -23,11 +23,11 @@ std::vector<Group> with_rules(const Engine& engine, const std::vector<Rule>& rul
   return groups;
 }
 
-std::vector<std::optional<TensorView>> listed(std::string_view call, const Roster& roster,
+std::vector<std::optional<TensorView>> listed(std::string_view call, const ParamTable& params,
                                               const NamedGradients& gradients) {
-  std::vector<std::optional<TensorView>> places(roster.entry_of().size());
+  std::vector<std::optional<TensorView>> places(params.entry_of().size());
   for (const auto& [name, gradient] : gradients) {
-    std::optional<TensorView>& place = places[roster.listing_of(call, name)];
+    std::optional<TensorView>& place = places[params.listing_of(call, name)];
     if (place)
       throw ValueError(cat(call, ": got two gradients of ", quote(name), ", expected one"));
     place = gradient;
@@ -35,9 +35,10 @@ std::vector<std::optional<TensorView>> listed(std::string_view call, const Roste
   return places;
 }
 
-std::size_t trained_entry(std::string_view call, const Roster& roster, const std::string& name) {
-  const std::size_t entry = roster.entry_of()[roster.listing_of(call, name)];
-  if (entry == Roster::kNoEntry)
+std::size_t trained_entry(std::string_view call, const ParamTable& params,
+                          const std::string& name) {
+  const std::size_t entry = params.entry_of()[params.listing_of(call, name)];
+  if (entry == ParamTable::kNoEntry)
     throw ValueError(cat(call, ": ", quote(name), " is frozen, and has no pending sums"));
   return entry;
 }
@@ -91,7 +92,7 @@ Report Optimizer::step(Gradients gradients, const StepOptions& options) {
 }
 
 Report Optimizer::step(const NamedGradients& gradients, const StepOptions& options) {
-  return step(listed("step", engine_->roster(), gradients), options);
+  return step(listed("step", engine_->params(), gradients), options);
 }
 
 void Optimizer::accumulate(Gradients gradients, const Count& count, Stream stream) {
@@ -102,7 +103,7 @@ void Optimizer::accumulate(Gradients gradients, const Count& count, Stream strea
 }
 
 void Optimizer::accumulate(const NamedGradients& gradients, const Count& count, Stream stream) {
-  accumulate(listed("accumulate", engine_->roster(), gradients), count, stream);
+  accumulate(listed("accumulate", engine_->params(), gradients), count, stream);
 }
 
 bool Optimizer::window_open() const { return engine_->micro_batches() > 0; }
@@ -113,7 +114,7 @@ std::optional<Window> Optimizer::window() const {
 }
 
 void Optimizer::rebind(std::vector<Tensor> weights, Stream stream) {
-  const std::size_t expected = engine_->roster().entry_of().size();
+  const std::size_t expected = engine_->params().entry_of().size();
   if (weights.size() != expected) {
     throw ValueError(cat("rebind: got ", weights.size(), " weights, expected ", expected));
   }
@@ -121,11 +122,11 @@ void Optimizer::rebind(std::vector<Tensor> weights, Stream stream) {
   auto weight = weights.begin();
   for (Group& group : groups) {
     for (Parameter& parameter : group.parameters) {
-      const Subject subject{"rebind", "weight", &parameter.name};
-      check_shape(subject, weight->view(), parameter.weight.shape());
-      check_device(subject, weight->view(), parameter.weight.device());
+      const ErrorLabel label{"rebind", "weight", &parameter.name};
+      check_shape(label, weight->view(), parameter.weight.shape());
+      check_device(label, weight->view(), parameter.weight.device());
       if (weight->dtype() != parameter.weight.dtype()) {
-        throw TypeError(cat(subject, " has dtype ", to_string(weight->dtype()), ", expected ",
+        throw TypeError(cat(label, " has dtype ", to_string(weight->dtype()), ", expected ",
                             to_string(parameter.weight.dtype())));
       }
       parameter.weight = std::move(*weight++);
@@ -159,15 +160,16 @@ void Optimizer::adopt(std::unique_ptr<Engine> engine) {
 
 const State& Optimizer::state(const std::string& name) const {
   static const State none;
-  const Roster& roster = engine_->roster();
-  const std::size_t entry = roster.entry_of()[roster.listing_of("state", name)];
-  return entry == Roster::kNoEntry ? none : engine_->state(entry);
+  const ParamTable& params = engine_->params();
+  const std::size_t entry = params.entry_of()[params.listing_of("state", name)];
+  return entry == ParamTable::kNoEntry ? none : engine_->state(entry);
 }
 
 std::pair<std::int64_t, std::int64_t> Optimizer::interval(const std::string& name) const {
-  const Roster& roster = engine_->roster();
-  const std::size_t entry = roster.entry_of()[roster.listing_of("interval", name)];
-  const Interval held = entry == Roster::kNoEntry ? Interval{} : roster.entries()[entry].interval;
+  const ParamTable& params = engine_->params();
+  const std::size_t entry = params.entry_of()[params.listing_of("interval", name)];
+  const Interval held =
+      entry == ParamTable::kNoEntry ? Interval{} : params.entries()[entry].interval;
   return {held.start, held.stop};
 }
 
@@ -198,14 +200,14 @@ void Optimizer::check_options() const {
   engine_->check_rules("Optimizer", rules_);
 }
 
-std::vector<std::string> Optimizer::trained() const { return engine_->roster().names(); }
+std::vector<std::string> Optimizer::trained() const { return engine_->params().names(); }
 
 Progress Optimizer::progress() {
   Progress progress{.skips = skip_counts(), .scale = dynamic_scale()};
   if (!engine_->defined()) throw Error(std::string(kUndefined));
   if (!window_open()) return progress;
   progress.window = {engine_->window_count(), engine_->micro_batches()};
-  const std::vector<Entry>& entries = engine_->roster().entries();
+  const std::vector<Entry>& entries = engine_->params().entries();
   for (std::size_t entry = 0; entry < entries.size(); ++entry) {
     if (engine_->has_pending(entry)) progress.pending.push_back(entries[entry].name);
   }
@@ -213,7 +215,7 @@ Progress Optimizer::progress() {
 }
 
 Tensor Optimizer::pending(const std::string& name, Stream stream) {
-  return engine_->pending(trained_entry("pending", engine_->roster(), name), stream);
+  return engine_->pending(trained_entry("pending", engine_->params(), name), stream);
 }
 
 void Optimizer::resume(std::vector<Rule> rules, const GuardOptions& guard, const Progress& progress,
@@ -233,9 +235,9 @@ void Optimizer::resume(std::vector<Rule> rules, const GuardOptions& guard, const
   }
   Engine& engine = next ? *next : *engine_;
   engine.check_rules("resume", rules);
-  std::vector<bool> pending(engine.roster().entries().size());
+  std::vector<bool> pending(engine.params().entries().size());
   for (const std::string& name : progress.pending)
-    pending[trained_entry("resume", engine.roster(), name)] = true;
+    pending[trained_entry("resume", engine.params(), name)] = true;
 
   engine.set_window(progress.window, std::move(pending), guard, stream);
   if (next) adopt(std::move(next));

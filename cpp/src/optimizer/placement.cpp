@@ -58,10 +58,10 @@ Fields all_fields(const Agreement& agreement, const Proposal& proposal) {
 }
 
 // `intervals` has a start and a stop for each entry of each rank.
-Bounds tile(std::string_view call, const Roster& roster, std::size_t index,
+Bounds tile(std::string_view call, const ParamTable& params, std::size_t index,
             const std::vector<std::int64_t>& intervals) {
-  const Entry& entry = roster.entries()[index];
-  const std::size_t stride = 2 * roster.entries().size();
+  const Entry& entry = params.entries()[index];
+  const std::size_t stride = 2 * params.entries().size();
   Bounds bounds{0};
   for (std::size_t at = 2 * index; at < intervals.size(); at += stride) {
     const Interval given{intervals[at], intervals[at + 1]};
@@ -84,7 +84,7 @@ void place_zero(Agreement& agreement, const Proposal& proposal, const Communicat
                 Stream stream) {
   std::vector<ZeroTensor> tensors;
   Communicator::Named weights;
-  for (const Entry& entry : proposal.roster.entries()) {
+  for (const Entry& entry : proposal.params.entries()) {
     tensors.push_back(
         zero_tensor(entry.shape, entry.weight.dtype(), proposal.groups[entry.group].rule));
     weights.emplace_back(entry.name, entry.weight.view());
@@ -114,25 +114,25 @@ ZeroTensor zero_tensor(const Shape& shape, DType dtype, const Rule& rule) {
   return tensor;
 }
 
-Agreement propose(std::string_view call, const std::vector<Group>& groups, const Roster& roster,
+Agreement propose(std::string_view call, const std::vector<Group>& groups, const ParamTable& params,
                   const Ranks& ranks) {
   if (ranks.replicas && (!ranks.comm || ranks.zero))
     throw ValueError(cat(call, ": replicas need a communicator, and no ZeRO"));
-  if (ranks.comm && !roster.entry_of().empty()) ranks.comm->check_reach(call, roster.device());
+  if (ranks.comm && !params.entry_of().empty()) ranks.comm->check_reach(call, params.device());
   Agreement agreement;
   Fields& fields =
       agreement.structure = {{"zero", ranks.zero ? "True" : "False"},
-                             {"the device", roster.device().is_cuda() ? "cuda" : "cpu"}};
+                             {"the device", params.device().is_cuda() ? "cuda" : "cpu"}};
   for (std::size_t group = 0; group < groups.size(); ++group)
     describe_structure(fields, cat("group ", group, "'s "), groups[group].rule);
-  for (const Entry& entry : roster.entries()) {
+  for (const Entry& entry : params.entries()) {
     const bool shard = entry.placement == Placement::kShard;
     if (shard && ranks.zero) {
-      throw ValueError(cat(Subject{call, "weight", &entry.name},
+      throw ValueError(cat(ErrorLabel{call, "weight", &entry.name},
                            " is a shard, but zero=True shards whole weights itself"));
     }
     if (!ranks.comm && entry.interval.size() != entry.size()) {
-      throw ValueError(cat(Subject{call, "weight", &entry.name},
+      throw ValueError(cat(ErrorLabel{call, "weight", &entry.name},
                            " is a shard, expected a comm that reaches the rest of it"));
     }
     fields.emplace_back("weight " + quote(entry.name),
@@ -159,8 +159,8 @@ void conclude(std::string_view call, Agreement& agreement, const Proposal& propo
     own.insert(own.end(), {interval.start, interval.stop});
   const std::vector<std::int64_t> all = handshake.gather(own);
   for (std::size_t i = 0; i < agreement.given.size(); ++i) {
-    const bool shard = proposal.roster.entries()[i].placement == Placement::kShard;
-    agreement.partition.push_back(shard ? tile(call, proposal.roster, i, all) : Bounds{});
+    const bool shard = proposal.params.entries()[i].placement == Placement::kShard;
+    agreement.partition.push_back(shard ? tile(call, proposal.params, i, all) : Bounds{});
   }
 }
 

@@ -19,13 +19,13 @@ struct Agreement {
 ZeroTensor zero_tensor(const Shape& shape, DType dtype, const Rule& rule);
 
 // The local checks, and the structure that the ranks are to compare.
-Agreement propose(std::string_view call, const std::vector<Group>& groups, const Roster& roster,
+Agreement propose(std::string_view call, const std::vector<Group>& groups, const ParamTable& params,
                   const Ranks& ranks);
 bool same_layout(const Agreement& a, const Agreement& b);
 
 struct Proposal {
   const std::vector<Group>& groups;
-  const Roster& roster;
+  const ParamTable& params;
   const GuardOptions& guard;
   const Agreement* previous;
 };

@@ -65,17 +65,17 @@ bool usable_in_place(const Tensor& given, const Need& need, Device device) {
 }  // namespace
 
 std::vector<State> make_states(std::string_view call, const std::vector<Group>& groups,
-                               const Roster& roster, Stream stream) {
+                               const ParamTable& params, Stream stream) {
   std::vector<const State*> supplied;
   for (const Group& group : groups) {
     for (const Parameter& parameter : group.parameters) supplied.push_back(&parameter.state);
   }
 
-  std::vector<State> states(roster.entries().size());
+  std::vector<State> states(params.entries().size());
   std::vector<Order> orders;
   std::int64_t total = 0;
   for (std::size_t index = 0; index < states.size(); ++index) {
-    const Entry& entry = roster.entries()[index];
+    const Entry& entry = params.entries()[index];
     const State& given = *supplied[entry.listing];
     for (Need& need :
          needs_of(state_shape(entry), entry.weight.dtype(), groups[entry.group].rule)) {
@@ -85,7 +85,7 @@ std::vector<State> make_states(std::string_view call, const std::vector<Group>& 
         const std::string role = need.key + " of";
         check_memory({call, role, &entry.name}, source->view());
         check_shape({call, role, &entry.name}, source->view(), need.shape);
-        if (usable_in_place(*source, need, roster.device())) {
+        if (usable_in_place(*source, need, params.device())) {
           states[index].emplace(need.key, *source);
           continue;
         }
@@ -98,14 +98,14 @@ std::vector<State> make_states(std::string_view call, const std::vector<Group>& 
     }
   }
 
-  const Tensor arena = Tensor::zeros({round_up(total, 2) / 2}, kInt16, roster.device(), stream);
+  const Tensor arena = Tensor::zeros({round_up(total, 2) / 2}, kInt16, params.device(), stream);
   const auto owner = std::make_shared<Tensor>(arena);
   for (const auto& [entry, need, offset, source] : orders) {
-    const Tensor tensor({advance(arena.data(), offset), need.dtype, roster.device(), need.shape},
+    const Tensor tensor({advance(arena.data(), offset), need.dtype, params.device(), need.shape},
                         owner);
     if (source != nullptr) tensor.copy_from(*source, stream);
     if (source == nullptr && need.key == kMaster)
-      seed_master(tensor, roster.entries()[entry], stream);
+      seed_master(tensor, params.entries()[entry], stream);
     states[entry].emplace(need.key, tensor);
   }
   return states;

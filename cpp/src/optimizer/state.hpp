@@ -11,7 +11,7 @@ namespace shardstep {
 
 // The state of each entry: what `groups` supplies, and one new allocation for the rest.
 std::vector<State> make_states(std::string_view call, const std::vector<Group>& groups,
-                               const Roster& roster, Stream stream);
+                               const ParamTable& params, Stream stream);
 
 std::int64_t state_bytes_per_element(DType dtype, const Rule& rule);
 

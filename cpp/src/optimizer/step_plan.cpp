@@ -8,11 +8,11 @@
 namespace shardstep {
 namespace {
 
-void cut_matrices(std::string_view call, Blueprint& plan) {
+void cut_matrices(std::string_view call, StepPlan& plan) {
   plan.matrix_sets.assign(plan.groups.size(), {});
   plan.lr_scales.assign(plan.groups.size(), 0);
-  for (std::size_t tensor = 0; tensor < plan.roster.entries().size(); ++tensor) {
-    const Entry& entry = plan.roster.entries()[tensor];
+  for (std::size_t tensor = 0; tensor < plan.params.entries().size(); ++tensor) {
+    const Entry& entry = plan.params.entries()[tensor];
     const auto* muon = std::get_if<Muon>(&plan.groups[entry.group].rule);
     if (muon == nullptr) continue;
     plan.matrix_sets[entry.group].schedule = muon->schedule;
@@ -25,12 +25,12 @@ void cut_matrices(std::string_view call, Blueprint& plan) {
   }
 }
 
-Blueprint check_locally(Request& request) {
+StepPlan check_locally(Request& request) {
   check_guard(request.call, request.guard);
-  Roster roster(request.call, request.groups);
-  Agreement agreement = propose(request.call, request.groups, roster, request.ranks);
-  Blueprint plan{
-      std::move(request.groups), std::move(roster), request.ranks, std::move(agreement), {}, {}};
+  ParamTable params(request.call, request.groups);
+  Agreement agreement = propose(request.call, request.groups, params, request.ranks);
+  StepPlan plan{
+      std::move(request.groups), std::move(params), request.ranks, std::move(agreement), {}, {}};
   cut_matrices(request.call, plan);
   for (std::size_t group = 0; group < plan.groups.size(); ++group) {
     const Scope scope{request.call, static_cast<std::int64_t>(group)};
@@ -43,14 +43,14 @@ Blueprint check_locally(Request& request) {
 
 }  // namespace
 
-Blueprint draw(Request request, const Agreement* previous, bool window_open) {
+StepPlan plan_step(Request request, const Agreement* previous, bool window_open) {
   // Until the layout is known, so is not whether the other ranks are listening, unless this is the
   // constructor.
   const std::optional<Communicator>& comm = request.ranks.comm;
   const auto check = [&] { return check_locally(request); };
-  Blueprint plan = comm && previous == nullptr
-                       ? Handshake(*comm, request.call, request.stream).attempt(check)
-                       : check();
+  StepPlan plan = comm && previous == nullptr
+                      ? Handshake(*comm, request.call, request.stream).attempt(check)
+                      : check();
 
   if (previous != nullptr && same_layout(plan.agreement, *previous)) {
     plan.agreement = *previous;
@@ -60,14 +60,14 @@ Blueprint draw(Request request, const Agreement* previous, bool window_open) {
         request.call,
         ": the parameters or their rules changed while a window is open, expected a step first"));
   } else {
-    conclude(request.call, plan.agreement, {plan.groups, plan.roster, request.guard, previous},
+    conclude(request.call, plan.agreement, {plan.groups, plan.params, request.guard, previous},
              plan.ranks, request.stream);
   }
   if (comm && plan.ranks.zero) {
     if (plan.agreement.fresh)
-      move_state(request.call, plan.groups, plan.roster, *comm, plan.agreement.partition,
-                 request.stream);
-    plan.roster.shard_state(plan.agreement.partition, comm->rank());
+      transfer_state(request.call, plan.groups, plan.params, *comm, plan.agreement.partition,
+                     request.stream);
+    plan.params.shard_state(plan.agreement.partition, comm->rank());
     cut_matrices(request.call, plan);
   }
   return plan;

@@ -17,9 +17,9 @@ struct Request {
   bool drops_window = false;
 };
 
-struct Blueprint {
+struct StepPlan {
   std::vector<Group> groups;
-  Roster roster;
+  ParamTable params;
   Ranks ranks;
   Agreement agreement;
   std::vector<MatrixSet> matrix_sets;  // One for each group.
@@ -27,7 +27,7 @@ struct Blueprint {
 };
 
 // Collective, unless the layout is that of `previous`. With a window open, it must be.
-Blueprint draw(Request request, const Agreement* previous, bool window_open);
+StepPlan plan_step(Request request, const Agreement* previous, bool window_open);
 
 void check_guard(std::string_view call, const GuardOptions& guard);
 // Checks the rule's options.

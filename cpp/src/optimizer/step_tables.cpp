@@ -5,29 +5,29 @@
 namespace shardstep {
 namespace {
 
-std::vector<std::size_t> first_axes(const Roster& roster) {
+std::vector<std::size_t> first_axes(const ParamTable& params) {
   std::vector<std::size_t> first{0};
-  for (const Entry& entry : roster.entries())
+  for (const Entry& entry : params.entries())
     first.push_back(first.back() + 2 * entry.weight.shape().size());
   return first;
 }
 
 }  // namespace
 
-StepTables::StepTables(Backend& backend, const Roster& roster, const std::vector<State>& states,
+StepTables::StepTables(Backend& backend, const ParamTable& params, const std::vector<State>& states,
                        std::size_t groups)
-    : first_axis_(first_axes(roster)),
+    : first_axis_(first_axes(params)),
       axes_(backend, first_axis_.back()),
       gradients_(backend, states.size()),
-      whole_weights_(backend, !states.empty() && roster.entries()[0].placement == Placement::kZero
+      whole_weights_(backend, !states.empty() && params.entries()[0].placement == Placement::kZero
                                   ? states.size()
                                   : 0),
       tensors_(backend, states.size()),
       rules_(backend, groups),
       updates_(backend, states.size()) {
   for (std::size_t i = 0; i < states.size(); ++i)
-    tensors_.set(i, row_for(roster.entries()[i], states[i]));
-  set_weights(roster);
+    tensors_.set(i, row_for(params.entries()[i], states[i]));
+  set_weights(params);
 }
 
 View StepTables::view_of(const TensorView& tensor, std::int64_t start, std::size_t first_axis) {
@@ -36,9 +36,9 @@ View StepTables::view_of(const TensorView& tensor, std::int64_t start, std::size
   return make_view(tensor, start, axes_.data() + first_axis, axes.size());
 }
 
-void StepTables::set_weights(const Roster& roster) {
-  for (std::size_t i = 0; i < roster.entries().size(); ++i) {
-    const Entry& entry = roster.entries()[i];
+void StepTables::set_weights(const ParamTable& params) {
+  for (std::size_t i = 0; i < params.entries().size(); ++i) {
+    const Entry& entry = params.entries()[i];
     TensorRow row = tensors_[i];
     row.weight = view_of(entry.weight.view(), entry.offset(), first_axis_[i]);
     if (entry.placement == Placement::kZero)

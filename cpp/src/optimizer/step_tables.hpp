@@ -10,10 +10,10 @@ namespace shardstep {
 
 class StepTables {
  public:
-  StepTables(Backend& backend, const Roster& roster, const std::vector<State>& states,
+  StepTables(Backend& backend, const ParamTable& params, const std::vector<State>& states,
              std::size_t groups);
 
-  void set_weights(const Roster& roster);
+  void set_weights(const ParamTable& params);
   // Each from its first element, with `absent` for a null one.
   void set_gradients(const std::vector<const TensorView*>& gradients, const View& absent = {});
   void set_gradient(std::size_t entry, const View& view) { gradients_.set(entry, view); }

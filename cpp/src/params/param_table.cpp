@@ -8,25 +8,25 @@
 namespace shardstep {
 namespace {
 
-void check_trainable(const Subject& subject, const TensorView& weight) {
-  check_operand(subject, weight);
-  if (weight.read_only) throw ValueError(cat(subject, " is read-only, expected writable memory"));
+void check_trainable(const ErrorLabel& label, const TensorView& weight) {
+  check_operand(label, weight);
+  if (weight.read_only) throw ValueError(cat(label, " is read-only, expected writable memory"));
   if (!is_dense(weight)) {
-    throw ValueError(cat(subject, " has gaps or overlaps itself (shape ", shape_text(weight.shape),
+    throw ValueError(cat(label, " has gaps or overlaps itself (shape ", shape_text(weight.shape),
                          ", strides ", shape_text(weight.strides), "), expected a dense tensor"));
   }
 }
 
-void check_part(const Subject& subject, const TensorView& local, const Part& part) {
-  const std::int64_t size = checked_size(subject, part.shape);
+void check_part(const ErrorLabel& label, const TensorView& local, const Part& part) {
+  const std::int64_t size = checked_size(label, part.shape);
   if (part.start < 0 || part.start > part.stop || part.stop > size) {
-    throw ValueError(cat(subject, " is a shard from ", part.start, " to ", part.stop,
+    throw ValueError(cat(label, " is a shard from ", part.start, " to ", part.stop,
                          ", expected an interval within its ", size, " elements"));
   }
   if (local.size() < part.stop - part.start || !is_row_major(local)) {
-    throw ValueError(cat(subject, " is a shard with shape ", shape_text(local.shape),
-                         " and strides ", shape_text(local.strides), ", expected at least ",
-                         part.stop - part.start, " contiguous elements"));
+    throw ValueError(cat(label, " is a shard with shape ", shape_text(local.shape), " and strides ",
+                         shape_text(local.strides), ", expected at least ", part.stop - part.start,
+                         " contiguous elements"));
   }
 }
 
@@ -52,14 +52,14 @@ class Repeats {
 
 }  // namespace
 
-Roster::Roster(std::string_view call, const std::vector<Group>& groups) {
+ParamTable::ParamTable(std::string_view call, const std::vector<Group>& groups) {
   Repeats repeats;
   for (std::size_t group = 0; group < groups.size(); ++group) {
     for (const auto& [name, weight, state, part, state_interval] : groups[group].parameters) {
-      const Subject subject{call, "weight", &name};
+      const ErrorLabel label{call, "weight", &name};
       const std::size_t listing = entry_of_.size();
       if (listing == 0) device_ = weight.device();
-      check_device(subject, weight.view(), device_);
+      check_device(label, weight.view(), device_);
 
       std::optional<std::size_t> entry = repeats.find(weight);
       if (!listings_.emplace(name, listing).second && !entry) {
@@ -68,10 +68,10 @@ Roster::Roster(std::string_view call, const std::vector<Group>& groups) {
       if (!entry) {
         entry = kNoEntry;
         if (!std::holds_alternative<Frozen>(groups[group].rule)) {
-          check_trainable(subject, weight.view());
+          check_trainable(label, weight.view());
           entry = entries_.size();
           if (part) {
-            check_part(subject, weight.view(), *part);
+            check_part(label, weight.view(), *part);
             entries_.push_back({name,
                                 weight,
                                 part->shape,
@@ -97,7 +97,7 @@ Roster::Roster(std::string_view call, const std::vector<Group>& groups) {
   check_apart(call);
 }
 
-void Roster::check_apart(std::string_view call) {
+void ParamTable::check_apart(std::string_view call) {
   for (std::size_t entry = 0; entry < entries_.size(); ++entry) {
     const Tensor& weight = entries_[entry].weight;
     if (weight.size() > 0) regions_.push_back({extent_of(weight.view()), entry});
@@ -112,29 +112,29 @@ void Roster::check_apart(std::string_view call) {
   }
 }
 
-std::vector<std::string> Roster::names() const {
+std::vector<std::string> ParamTable::names() const {
   std::vector<std::string> names;
   names.reserve(entries_.size());
   for (const Entry& entry : entries_) names.push_back(entry.name);
   return names;
 }
 
-std::size_t Roster::listing_of(std::string_view call, const std::string& name) const {
+std::size_t ParamTable::listing_of(std::string_view call, const std::string& name) const {
   const auto found = listings_.find(name);
   if (found == listings_.end())
     throw ValueError(cat(call, ": no parameter is named ", quote(name)));
   return found->second;
 }
 
-void Roster::shard_state(const Partition& partition, int rank) {
+void ParamTable::shard_state(const Partition& partition, int rank) {
   for (std::size_t i = 0; i < entries_.size(); ++i) {
     entries_[i].interval = interval_of(partition[i], rank);
     entries_[i].placement = Placement::kZero;
   }
 }
 
-void Roster::match(std::string_view call, Gradients gradients,
-                   std::vector<const TensorView*>& matched) const {
+void ParamTable::match(std::string_view call, Gradients gradients,
+                       std::vector<const TensorView*>& matched) const {
   if (gradients.size() != entry_of_.size()) {
     throw ValueError(
         cat(call, ": got ", gradients.size(), " gradients, expected ", entry_of_.size()));
@@ -151,17 +151,17 @@ void Roster::match(std::string_view call, Gradients gradients,
   }
 }
 
-void Roster::check_gradient(std::string_view call, const Entry& entry,
-                            const TensorView& gradient) const {
-  const Subject subject{call, "gradient of", &entry.name};
-  check_operand(subject, gradient);
-  check_device(subject, gradient, device_);
-  check_shape(subject, gradient, entry.weight.shape());
+void ParamTable::check_gradient(std::string_view call, const Entry& entry,
+                                const TensorView& gradient) const {
+  const ErrorLabel label{call, "gradient of", &entry.name};
+  check_operand(label, gradient);
+  check_device(label, gradient, device_);
+  check_shape(label, gradient, entry.weight.shape());
 }
 
 // The step would read such a gradient while it writes that weight. A weight may be its own
 // gradient, since each element is read before it is written. Gaps may hold anything.
-void Roster::check_apart_from(const std::vector<const TensorView*>& gradients) const {
+void ParamTable::check_apart_from(const std::vector<const TensorView*>& gradients) const {
   for (std::size_t i = 0; i < gradients.size(); ++i) {
     if (gradients[i] == nullptr || regions_.empty()) continue;
     const TensorView& gradient = *gradients[i];
@@ -173,7 +173,7 @@ void Roster::check_apart_from(const std::vector<const TensorView*>& gradients) c
     }
     if (region->extent.overlaps(extent) && is_dense(gradient) &&
         !same_tensor(gradient, entries_[i].weight.view())) {
-      throw ValueError(cat(Subject{"step", "gradient of", &entries_[i].name},
+      throw ValueError(cat(ErrorLabel{"step", "gradient of", &entries_[i].name},
                            " overlaps the weight ", quote(entries_[region->entry].name),
                            ", expected memory of its own"));
     }

@@ -30,12 +30,12 @@ struct Entry {
   std::int64_t offset() const { return placement == Placement::kZero ? interval.start : 0; }
 };
 
-class Roster {
+class ParamTable {
  public:
   static constexpr std::size_t kNoEntry = ~std::size_t{0};
 
   // Checks names, devices and weights.
-  Roster(std::string_view call, const std::vector<Group>& groups);
+  ParamTable(std::string_view call, const std::vector<Group>& groups);
 
   Device device() const { return device_; }
   const std::vector<Entry>& entries() const { return entries_; }

@@ -17,7 +17,7 @@ Interval overlap(Interval a, Interval b) {
 }
 
 // Where each rank's state of one tensor lies, and where it is to lie.
-struct Journey {
+struct StateTransfer {
   std::vector<Interval> from;
   const Bounds* to;
 
@@ -72,11 +72,11 @@ Interval describe_state(std::string_view call, const Parameter& parameter, std::
   for (const auto& [key, tensor] : parameter.state) {
     keys += cat(keys.empty() ? "" : ", ", to_string(tensor.dtype()), " ", quote(key));
     const std::string role = key + " of";
-    const Subject subject{call, role, &parameter.name};
-    check_memory(subject, tensor.view());
+    const ErrorLabel label{call, role, &parameter.name};
+    check_memory(label, tensor.view());
     if (key != "step" && (tensor.size() != stop - start || start < 0 || stop > size)) {
-      throw ValueError(cat(subject, " has ", tensor.size(), " elements, expected those from ",
-                           start, " to ", stop, " of ", size));
+      throw ValueError(cat(label, " has ", tensor.size(), " elements, expected those from ", start,
+                           " to ", stop, " of ", size));
     }
   }
   fields.emplace_back("the state of " + quote(parameter.name), keys.empty() ? "empty" : keys);
@@ -85,8 +85,8 @@ Interval describe_state(std::string_view call, const Parameter& parameter, std::
 
 }  // namespace
 
-void move_state(std::string_view call, std::vector<Group>& groups, const Roster& roster,
-                const Communicator& comm, const Partition& partition, Stream stream) {
+void transfer_state(std::string_view call, std::vector<Group>& groups, const ParamTable& params,
+                    const Communicator& comm, const Partition& partition, Stream stream) {
   std::vector<Parameter*> listed;
   for (Group& group : groups) {
     for (Parameter& parameter : group.parameters) listed.push_back(&parameter);
@@ -95,7 +95,7 @@ void move_state(std::string_view call, std::vector<Group>& groups, const Roster&
   Fields fields;
   std::vector<std::int64_t> own;
   handshake.attempt([&] {
-    for (const Entry& entry : roster.entries()) {
+    for (const Entry& entry : params.entries()) {
       const Interval held = describe_state(call, *listed[entry.listing], entry.size(), fields);
       own.insert(own.end(), {held.start, held.stop});
     }
@@ -104,11 +104,11 @@ void move_state(std::string_view call, std::vector<Group>& groups, const Roster&
   const std::vector<std::int64_t> all = handshake.gather(own);
 
   for (std::size_t index = 0; index < partition.size(); ++index) {
-    Parameter& parameter = *listed[roster.entries()[index].listing];
-    Journey journey{{}, &partition[index]};
+    Parameter& parameter = *listed[params.entries()[index].listing];
+    StateTransfer transfer{{}, &partition[index]};
     for (std::size_t at = 2 * index; at < all.size(); at += own.size())
-      journey.from.push_back({all[at], all[at + 1]});
-    if (!parameter.state.empty() && !journey.local() && !journey.tiles()) {
+      transfer.from.push_back({all[at], all[at + 1]});
+    if (!parameter.state.empty() && !transfer.local() && !transfer.tiles()) {
       throw ValueError(cat(call, ": the ranks' parts of the state of ", quote(parameter.name),
                            " do not tile it in rank order"));
     }
@@ -119,7 +119,7 @@ void move_state(std::string_view call, std::vector<Group>& groups, const Roster&
             std::exchange(tensor, Tensor::zeros(tensor.shape(), tensor.dtype(), Device::cpu()));
         tensor.copy_from(old, stream);
       } else {
-        tensor = journey.carry(tensor, comm, roster.device(), stream);
+        tensor = transfer.carry(tensor, comm, params.device(), stream);
       }
     }
   }

@@ -8,7 +8,7 @@
 namespace shardstep {
 
 // Collective. Leaves each parameter's supplied state covering this rank's interval exactly.
-void move_state(std::string_view call, std::vector<Group>& groups, const Roster& roster,
-                const Communicator& comm, const Partition& partition, Stream stream);
+void transfer_state(std::string_view call, std::vector<Group>& groups, const ParamTable& params,
+                    const Communicator& comm, const Partition& partition, Stream stream);
 
 }  // namespace shardstep

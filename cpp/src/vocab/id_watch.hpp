@@ -12,7 +12,7 @@
 
 namespace shardstep {
 
-class IdWatch : Pinned {
+class IdWatch : NonCopyable {
  public:
   enum class Kind : std::uint8_t { kForward, kBackward, kLoss };
 

@@ -9,7 +9,7 @@ namespace shardstep {
 namespace {
 
 // The tensor's first `count` axes count the rows.
-Rows over_axes(const Subject& subject, const TensorView& tensor, std::size_t count) {
+Rows over_axes(const ErrorLabel& label, const TensorView& tensor, std::size_t count) {
   const Shape strides = tensor.strides.empty()
                             ? row_major_strides(tensor.shape)
                             : Shape(tensor.strides.begin(), tensor.strides.end());
@@ -17,7 +17,7 @@ Rows over_axes(const Subject& subject, const TensorView& tensor, std::size_t cou
                            .strides = std::span(strides).first(count)};
   const std::vector<Axis> axes = axes_of(leading);
   if (axes.size() > Rows::kMostAxes) {
-    throw ValueError(cat(subject, " has strides ", shape_text(strides), ", expected at most ",
+    throw ValueError(cat(label, " has strides ", shape_text(strides), ", expected at most ",
                          Rows::kMostAxes, " axes that are out of order; make it contiguous"));
   }
   Rows rows{.data = tensor.data,
@@ -32,51 +32,50 @@ Rows over_axes(const Subject& subject, const TensorView& tensor, std::size_t cou
 
 }  // namespace
 
-Ids ids_of(const Subject& subject, const TensorView& tensor, Device device) {
+Ids ids_of(const ErrorLabel& label, const TensorView& tensor, Device device) {
   if (tensor.dtype != kInt64 && tensor.dtype != kInt32) {
     throw TypeError(
-        cat(subject, " has dtype ", to_string(tensor.dtype), ", expected int64 or int32"));
+        cat(label, " has dtype ", to_string(tensor.dtype), ", expected int64 or int32"));
   }
-  check_device(subject, tensor, device);
-  check_memory(subject, tensor);
+  check_device(label, tensor, device);
+  check_memory(label, tensor);
   if (reinterpret_cast<std::intptr_t>(tensor.data) % tensor.dtype.bytes() != 0)
-    throw ValueError(cat(subject, " is not aligned to its elements"));
+    throw ValueError(cat(label, " is not aligned to its elements"));
   if (tensor.size() >= std::int64_t{1} << 31)
-    throw ValueError(cat(subject, " has ", tensor.size(), " elements, expected fewer than 2^31"));
-  return {over_axes(subject, tensor, tensor.shape.size()), tensor.size(), tensor.dtype == kInt64};
+    throw ValueError(cat(label, " has ", tensor.size(), " elements, expected fewer than 2^31"));
+  return {over_axes(label, tensor, tensor.shape.size()), tensor.size(), tensor.dtype == kInt64};
 }
 
-Rows rows_of(const Subject& subject, const TensorView& tensor, Device device,
+Rows rows_of(const ErrorLabel& label, const TensorView& tensor, Device device,
              std::span<const std::int64_t> leading, std::int64_t width) {
-  check_operand(subject, tensor);
-  check_device(subject, tensor, device);
+  check_operand(label, tensor);
+  check_device(label, tensor, device);
   Shape shape(leading.begin(), leading.end());
   shape.push_back(width);
-  check_shape(subject, tensor, shape);
-  return over_axes(subject, tensor, leading.size());
+  check_shape(label, tensor, shape);
+  return over_axes(label, tensor, leading.size());
 }
 
-Rows scalars_of(const Subject& subject, const TensorView& tensor, Device device,
+Rows scalars_of(const ErrorLabel& label, const TensorView& tensor, Device device,
                 std::span<const std::int64_t> shape) {
-  check_operand(subject, tensor);
-  check_device(subject, tensor, device);
-  check_shape(subject, tensor, shape);
-  return over_axes(subject, tensor, shape.size());
+  check_operand(label, tensor);
+  check_device(label, tensor, device);
+  check_shape(label, tensor, shape);
+  return over_axes(label, tensor, shape.size());
 }
 
-void check_output(const Subject& subject, const TensorView& tensor, DType dtype) {
+void check_output(const ErrorLabel& label, const TensorView& tensor, DType dtype) {
   if (tensor.dtype != dtype) {
     throw TypeError(
-        cat(subject, " has dtype ", to_string(tensor.dtype), ", expected ", to_string(dtype)));
+        cat(label, " has dtype ", to_string(tensor.dtype), ", expected ", to_string(dtype)));
   }
   if (tensor.read_only || !is_row_major(tensor))
-    throw ValueError(
-        cat(subject, " is read-only or strided, expected writable, contiguous memory"));
+    throw ValueError(cat(label, " is read-only or strided, expected writable, contiguous memory"));
 }
 
-void check_apart(const Subject& subject, const TensorView& written, const TensorView& read) {
+void check_apart(const ErrorLabel& label, const TensorView& written, const TensorView& read) {
   if (extent_of(written).overlaps(extent_of(read)))
-    throw ValueError(cat(subject, " overlaps an input, expected memory of its own"));
+    throw ValueError(cat(label, " overlaps an input, expected memory of its own"));
 }
 
 }  // namespace shardstep

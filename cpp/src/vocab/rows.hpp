@@ -7,16 +7,16 @@
 namespace shardstep {
 
 // int32 or int64, on `device`, and fewer than 2^31.
-Ids ids_of(const Subject& subject, const TensorView& tensor, Device device);
+Ids ids_of(const ErrorLabel& label, const TensorView& tensor, Device device);
 // A floating tensor on `device`, whose shape is `leading` and then `width`.
-Rows rows_of(const Subject& subject, const TensorView& tensor, Device device,
+Rows rows_of(const ErrorLabel& label, const TensorView& tensor, Device device,
              std::span<const std::int64_t> leading, std::int64_t width);
 // The same with one element in each row, and no axis for it.
-Rows scalars_of(const Subject& subject, const TensorView& tensor, Device device,
+Rows scalars_of(const ErrorLabel& label, const TensorView& tensor, Device device,
                 std::span<const std::int64_t> shape);
 
 // Of that dtype, writable and row-major.
-void check_output(const Subject& subject, const TensorView& tensor, DType dtype);
-void check_apart(const Subject& subject, const TensorView& written, const TensorView& read);
+void check_output(const ErrorLabel& label, const TensorView& tensor, DType dtype);
+void check_apart(const ErrorLabel& label, const TensorView& written, const TensorView& read);
 
 }  // namespace shardstep

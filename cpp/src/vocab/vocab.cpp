@@ -13,7 +13,7 @@ namespace shardstep {
 namespace {
 
 constexpr std::string_view kCall = "VocabEmbedding";
-constexpr Subject kWeight{kCall, "the weight"};
+constexpr ErrorLabel kWeight{kCall, "the weight"};
 
 // Makes every rank fail if `body` does, in place of the comparison that follows it.
 template <class Body>

@@ -28,11 +28,11 @@ void VocabRows::forward(const TensorView& weight, const TensorView& ids, const T
                   .width = width_,
                   .range = {vocab_size_, start_, stop_},
                   .alarm = {}};
-  const Subject subject{"forward", "out"};
-  rows_of(subject, out, device_, ids.shape, width_);
-  check_output(subject, out, weight.dtype);
-  check_apart(subject, out, weight);
-  check_apart(subject, out, ids);
+  const ErrorLabel label{"forward", "out"};
+  rows_of(label, out, device_, ids.shape, width_);
+  check_output(label, out, weight.dtype);
+  check_apart(label, out, weight);
+  check_apart(label, out, ids);
   if (comm_) comm_->check_reach("forward", device_);
 
   watch_->watch({IdWatch::Kind::kForward, &args.ids, std::nullopt, stream}, [&](Alarm alarm) {
@@ -44,22 +44,22 @@ void VocabRows::forward(const TensorView& weight, const TensorView& ids, const T
 
 void VocabRows::backward(const TensorView& ids, const TensorView& grad_out, const TensorView& into,
                          const GradientOptions& options, Stream stream) {
-  const Subject subject{"backward", "into"};
+  const ErrorLabel label{"backward", "into"};
   VocabGradientArgs args{
       .ids = ids_of({"backward", "ids"}, ids, device_),
       .grad_out = rows_of({"backward", "grad_out"}, grad_out, device_, ids.shape, width_),
-      .into = rows_of(subject, into, device_, std::array{stop_ - start_}, width_),
+      .into = rows_of(label, into, device_, std::array{stop_ - start_}, width_),
       .width = width_,
       .range = {vocab_size_, start_, stop_},
       .padding = padding_,
       .adds = !options.fresh,
       .scratch = nullptr,
       .alarm = {}};
-  if (options.fresh) check_output(subject, into, into.dtype);
+  if (options.fresh) check_output(label, into, into.dtype);
   if (into.read_only || !is_injective(into))
-    throw ValueError(cat(subject, " is read-only or overlaps itself, expected writable memory"));
-  check_apart(subject, into, grad_out);
-  check_apart(subject, into, ids);
+    throw ValueError(cat(label, " is read-only or overlaps itself, expected writable memory"));
+  check_apart(label, into, grad_out);
+  check_apart(label, into, ids);
   const std::int64_t needed = scratch_bytes(args.ids.count);
   const Flat scratch = options.scratch ? *options.scratch : own_scratch(needed, stream);
   if (scratch.bytes() < needed || scratch.device != device_)

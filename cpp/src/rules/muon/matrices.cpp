@@ -17,14 +17,14 @@ struct Stack {
   std::int64_t cols;
 };
 
-Stack stack_of(const Subject& subject, const Shape& shape, Muon::Matrices matrices) {
+Stack stack_of(const ErrorLabel& label, const Shape& shape, Muon::Matrices matrices) {
   if (shape.size() < 2) {
     throw ValueError(
-        cat(subject, " has shape ", shape_text(shape),
+        cat(label, " has shape ", shape_text(shape),
             ", but Muon takes matrices: give it to AdamW, or let Muon.for_model make the groups"));
   }
   if (shape.size() > 2 && matrices == Muon::Matrices::kPlain) {
-    throw ValueError(cat(subject, " has shape ", shape_text(shape),
+    throw ValueError(cat(label, " has shape ", shape_text(shape),
                          R"(; more than two axes need matrices="flatten" (convolutions) or )"
                          R"(matrices="batch" (stacked experts))"));
   }
@@ -36,14 +36,14 @@ Stack stack_of(const Subject& subject, const Shape& shape, Muon::Matrices matric
   return {size(axes.first(shape.size() - 2)), shape[shape.size() - 2], shape.back()};
 }
 
-std::vector<std::int64_t> blocks_of(const Subject& subject, std::int64_t outputs,
+std::vector<std::int64_t> blocks_of(const ErrorLabel& label, std::int64_t outputs,
                                     const Muon& rule) {
   if (rule.split.empty()) return {outputs};
   std::int64_t left = outputs;
   for (const std::int64_t block : rule.split) left = block > 0 && left >= 0 ? left - block : -1;
   if (left != 0) {
-    throw ValueError(cat(subject, " has ", outputs, " outputs, but split is ",
-                         shape_text(rule.split), "; expected positive sizes that add up to that"));
+    throw ValueError(cat(label, " has ", outputs, " outputs, but split is ", shape_text(rule.split),
+                         "; expected positive sizes that add up to that"));
   }
   return rule.split;
 }
@@ -80,13 +80,13 @@ bool same_structure(const Muon& a, const Muon& b) {
          a.matrices == b.matrices && a.split == b.split;
 }
 
-std::vector<Matrix> matrices_of(const Subject& subject, const Shape& shape, Interval interval,
+std::vector<Matrix> matrices_of(const ErrorLabel& label, const Shape& shape, Interval interval,
                                 const Muon& rule) {
-  const Stack stack = stack_of(subject, shape, rule.matrices);
-  const auto blocks = blocks_of(subject, rule.transposed ? stack.cols : stack.rows, rule);
+  const Stack stack = stack_of(label, shape, rule.matrices);
+  const auto blocks = blocks_of(label, rule.transposed ? stack.cols : stack.rows, rule);
   if (stack.count * stack.rows * stack.cols == 0) return {};
   if (std::max(stack.rows, stack.cols) > kLongestSide) {
-    throw ValueError(cat(subject, " has shape ", shape_text(shape),
+    throw ValueError(cat(label, " has shape ", shape_text(shape),
                          ", expected matrices with at most ", kLongestSide, " rows and columns"));
   }
 

@@ -51,7 +51,7 @@ RuleRow rule_row(const Scope& scope, const Muon& rule, double lr_scale);
 bool same_structure(const Muon& a, const Muon& b);
 
 // Checks that the rule can read `shape` as matrices. Their `tensor` is left for the caller.
-std::vector<Matrix> matrices_of(const Subject& subject, const Shape& shape, Interval interval,
+std::vector<Matrix> matrices_of(const ErrorLabel& label, const Shape& shape, Interval interval,
                                 const Muon& rule);
 
 }  // namespace shardstep

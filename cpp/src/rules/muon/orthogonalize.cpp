@@ -5,9 +5,9 @@
 namespace shardstep {
 namespace {
 
-MatrixSet matrix_set(const Subject& subject, const Shape& shape, const Schedule& schedule) {
+MatrixSet matrix_set(const ErrorLabel& label, const Shape& shape, const Schedule& schedule) {
   const Interval whole{0, TensorView{.shape = shape}.size()};
-  MatrixSet set{schedule, matrices_of(subject, shape, whole, {.matrices = Muon::Matrices::kBatch})};
+  MatrixSet set{schedule, matrices_of(label, shape, whole, {.matrices = Muon::Matrices::kBatch})};
   for (Matrix& matrix : set.matrices) matrix.lr_scale = 1;
   return set;
 }
@@ -15,18 +15,17 @@ MatrixSet matrix_set(const Subject& subject, const Shape& shape, const Schedule&
 }  // namespace
 
 Tensor orthogonalize(const TensorView& x, const Schedule& schedule, double eps, Stream stream) {
-  const Subject subject{"orthogonalize", "x"};
-  check_operand(subject, x);
+  const ErrorLabel label{"orthogonalize", "x"};
+  check_operand(label, x);
   if (x.shape.size() < 2) {
-    throw ValueError(
-        cat(subject, " has shape ", shape_text(x.shape), ", expected two axes or more"));
+    throw ValueError(cat(label, " has shape ", shape_text(x.shape), ", expected two axes or more"));
   }
-  check_schedule({subject.call}, schedule);
-  check_amount({subject.call}, "eps", eps);
+  check_schedule({label.call}, schedule);
+  check_amount({label.call}, "eps", eps);
 
   const Shape shape(x.shape.begin(), x.shape.end());
   Backend& backend = backend_for(x.device);
-  MuonUpdate muon(x.device, {matrix_set(subject, shape, schedule)}, stream);
+  MuonUpdater muon(x.device, {matrix_set(label, shape, schedule)}, stream);
   muon.prepare();
 
   const Tensor result = Tensor::zeros(shape, kFloat32, x.device, stream);

@@ -8,13 +8,13 @@ namespace {
 
 class RoundPlanner {
  public:
-  RoundPlanner(const std::vector<MatrixSet>& sets, const Partition& partition, Seat seat)
-      : sets_(&sets), partition_(&partition), seat_(seat) {
+  RoundPlanner(const std::vector<MatrixSet>& sets, const Partition& partition, RankInfo self)
+      : sets_(&sets), partition_(&partition), self_(self) {
     for (std::size_t set = 0; set < sets.size(); ++set) {
       matrices_.insert(matrices_.end(), sets[set].matrices.begin(), sets[set].matrices.end());
       set_of_.resize(matrices_.size(), set);
     }
-    routes_ = plan_routes(matrices_, partition, seat.world_size);
+    routes_ = plan_routes(matrices_, partition, self.world_size);
     plan_.exchanges = routes_.exchanges;
     plan_.cut = std::ranges::count(routes_.of_matrix, true, &Route::cut);
     plan_.rows.resize(matrices_.size());
@@ -29,15 +29,15 @@ class RoundPlanner {
 
   MuonRounds plan(std::int64_t budget) && {
     for (int index = 0; index < routes_.rounds; ++index) {
-      std::vector<std::vector<std::size_t>> by_owner(seat_.world_size);
+      std::vector<std::vector<std::size_t>> by_owner(self_.world_size);
       for (std::size_t i = 0; i < matrices_.size(); ++i) {
         const Route& route = routes_.of_matrix[i];
         if (route.round == index)
-          by_owner[route.owner == Route::kEveryRank ? seat_.rank : route.owner].push_back(i);
+          by_owner[route.owner == Route::kEveryRank ? self_.rank : route.owner].push_back(i);
       }
       Round& round = plan_.rounds.emplace_back();
-      add_own(round, by_owner[seat_.rank], budget);
-      by_owner[seat_.rank].clear();
+      add_own(round, by_owner[self_.rank], budget);
+      by_owner[self_.rank].clear();
       add_away(round, by_owner);
     }
     return std::move(plan_);
@@ -51,11 +51,11 @@ class RoundPlanner {
 
   // Lays out the incoming message, and returns each row's pieces in it.
   std::multimap<std::int32_t, Arrival> expect(Round& round, const std::vector<std::size_t>& own) {
-    std::vector<std::vector<std::pair<std::int32_t, Interval>>> by_sender(seat_.world_size);
+    std::vector<std::vector<std::pair<std::int32_t, Interval>>> by_sender(self_.world_size);
     for (const std::size_t i : own) {
       if (routes_.of_matrix[i].owner == Route::kEveryRank) continue;
       each_holder(matrices_[i], (*partition_)[matrices_[i].tensor], [&](int rank, Interval held) {
-        if (rank != seat_.rank) by_sender[rank].emplace_back(matrices_[i].row, held);
+        if (rank != self_.rank) by_sender[rank].emplace_back(matrices_[i].row, held);
       });
     }
     std::multimap<std::int32_t, Arrival> arrivals;
@@ -115,7 +115,7 @@ class RoundPlanner {
 
   const std::vector<MatrixSet>* sets_;
   const Partition* partition_;
-  Seat seat_;
+  RankInfo self_;
   std::vector<Matrix> matrices_;
   std::vector<std::size_t> set_of_;
   Routes routes_;
@@ -124,9 +124,9 @@ class RoundPlanner {
 
 }  // namespace
 
-MuonRounds plan_rounds(const std::vector<MatrixSet>& sets, const Partition& partition, Seat seat,
-                       std::int64_t budget) {
-  return RoundPlanner(sets, partition, seat).plan(budget);
+MuonRounds plan_rounds(const std::vector<MatrixSet>& sets, const Partition& partition,
+                       RankInfo self, std::int64_t budget) {
+  return RoundPlanner(sets, partition, self).plan(budget);
 }
 
 }  // namespace shardstep

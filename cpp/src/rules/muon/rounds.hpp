@@ -33,13 +33,13 @@ struct MuonRounds {
   std::int64_t inbox_elements = 0;
 };
 
-struct Seat {
+struct RankInfo {
   int rank = 0;
   int world_size = 1;
 };
 
 // `budget` is plan_muon's.
-MuonRounds plan_rounds(const std::vector<MatrixSet>& sets, const Partition& partition, Seat seat,
-                       std::int64_t budget);
+MuonRounds plan_rounds(const std::vector<MatrixSet>& sets, const Partition& partition,
+                       RankInfo self, std::int64_t budget);
 
 }  // namespace shardstep

@@ -17,13 +17,13 @@ std::vector<Interval> in_order(const MuonRounds& plan) {
 
 }  // namespace
 
-MuonUpdate::MuonUpdate(Device device, const std::vector<MatrixSet>& sets, Stream stream,
-                       const std::optional<Communicator>& comm, const Partition& partition)
+MuonUpdater::MuonUpdater(Device device, const std::vector<MatrixSet>& sets, Stream stream,
+                         const std::optional<Communicator>& comm, const Partition& partition)
     : device_(device),
       backend_(&backend_for(device)),
       comm_(comm),
       plan_(plan_rounds(
-          sets, partition, comm ? Seat{comm->rank(), comm->world_size()} : Seat{},
+          sets, partition, comm ? RankInfo{comm->rank(), comm->world_size()} : RankInfo{},
           backend_->traits().scratch_budget / backend_->traits().scratch_dtype.bytes())),
       matrices_(*backend_, plan_.rows, stream),
       norms_(*backend_, plan_.held, stream),
@@ -37,7 +37,7 @@ MuonUpdate::MuonUpdate(Device device, const std::vector<MatrixSet>& sets, Stream
   backend_->synchronize(stream);
 }
 
-void MuonUpdate::prepare() {
+void MuonUpdater::prepare() {
   if (prepared_ || plan_.scratch_elements == 0) return;
   const Backend::Traits traits = backend_->traits();
   if (!workspace_) workspace_ = backend_->allocate(traits.workspace_bytes);
@@ -51,7 +51,7 @@ void MuonUpdate::prepare() {
   prepared_ = true;
 }
 
-void MuonUpdate::run(const Tables& tables, Stream stream) {
+void MuonUpdater::run(const Tables& tables, Stream stream) {
   // No result depends on this. initcheck does not see the tensor copies with which Hopper's
   // products store, ours or cuBLASLt's, and would report every read of them.
   if (scratch_ && !std::exchange(cleared_, true) && !backend_->capturing(stream)) {
@@ -82,7 +82,8 @@ void MuonUpdate::run(const Tables& tables, Stream stream) {
   }
 }
 
-void MuonUpdate::run_wave(const Wave& wave, std::size_t index, MuonArgs args, Stream stream) const {
+void MuonUpdater::run_wave(const Wave& wave, std::size_t index, MuonArgs args,
+                           Stream stream) const {
   const DType dtype = backend_->traits().scratch_dtype;
   if (wave.padded) backend_->clear(scratch_.get(), wave.batch.elements() * dtype.bytes(), stream);
   args.chunks = ordered_.of_items(wave.begin, wave.end);
@@ -102,7 +103,7 @@ void MuonUpdate::run_wave(const Wave& wave, std::size_t index, MuonArgs args, St
   backend_->muon_apply(args, stream);
 }
 
-void MuonUpdate::exchange(const Round& round, bool outwards, Stream stream) const {
+void MuonUpdater::exchange(const Round& round, bool outwards, Stream stream) const {
   if (!comm_ || !plan_.exchanges) return;
   const Phase phase("shardstep: exchange matrices");
   const auto box = [&](const DeviceArray<Float16>& memory, const std::vector<std::int64_t>& sizes) {

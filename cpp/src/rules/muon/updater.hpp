@@ -10,11 +10,11 @@
 
 namespace shardstep {
 
-class MuonUpdate {
+class MuonUpdater {
  public:
   // Without a communicator the partition is empty.
-  MuonUpdate(Device device, const std::vector<MatrixSet>& sets, Stream stream,
-             const std::optional<Communicator>& comm = {}, const Partition& partition = {});
+  MuonUpdater(Device device, const std::vector<MatrixSet>& sets, Stream stream,
+              const std::optional<Communicator>& comm = {}, const Partition& partition = {});
 
   // Opens the BLAS, takes the scratch and plans the products, once. It is apart from run so that
   // whatever can fail does so before the step has written anything.
