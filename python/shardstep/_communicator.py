@@ -5,7 +5,7 @@ import os
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 
-from . import _aftercare, _core
+from . import _core, _keepalive, _warnings
 from ._arguments import integer, named
 from ._types import StreamLike, TensorLike
 
@@ -56,17 +56,17 @@ class Communicator:
 
     def all_reduce(self, x: TensorLike, op: str = "sum", *, stream: StreamLike = None) -> None:
         """Queue the "sum", "max" or "min" of a contiguous tensor over the ranks, in place."""
-        _aftercare.keep(self._core.all_reduce(x, op, stream), x)
+        _keepalive.keep(self._core.all_reduce(x, op, stream), x)
 
     def reduce_scatter(
         self, full: TensorLike, out: TensorLike, *, stream: StreamLike = None
     ) -> None:
         """Queue the sum of `full` over the ranks, of which `out` gets this rank's equal part."""
-        _aftercare.keep(self._core.reduce_scatter(full, out, stream), full, out)
+        _keepalive.keep(self._core.reduce_scatter(full, out, stream), full, out)
 
     def all_gather(self, local: TensorLike, out: TensorLike, *, stream: StreamLike = None) -> None:
         """Queue a copy of every rank's `local` into `out`, in rank order."""
-        _aftercare.keep(self._core.all_gather(local, out, stream), local, out)
+        _keepalive.keep(self._core.all_gather(local, out, stream), local, out)
 
     def broadcast(
         self,
@@ -118,7 +118,7 @@ class NcclCommunicator(Communicator):
                 "NcclCommunicator: expected the id as bytes, and the timeout as a number"
             )
         if os.environ.get("NCCL_COMM_BLOCKING") == "1":
-            _aftercare.warn(
+            _warnings.warn(
                 "NcclCommunicator: NCCL_COMM_BLOCKING=1 lets a rank that is lost while connections "
                 "are made hang the others past the timeout; unset it"
             )

@@ -2,7 +2,7 @@
 
 from typing import Any, cast
 
-from . import _aftercare, _core
+from . import _core, _warnings
 from ._types import LossScale, NonFinite
 from ._window import Window
 
@@ -54,7 +54,7 @@ class Guarded:
     @property
     def skipped_steps(self) -> int:
         """How many steps were skipped, for any reason. Waits for the last one."""
-        return _aftercare.skip_counts(self._handle())[0]
+        return _warnings.skip_counts(self._handle())[0]
 
     def _handle(self) -> _core.Optimizer:
         raise NotImplementedError

@@ -6,10 +6,10 @@ from dataclasses import fields
 from types import MappingProxyType
 from typing import Any
 
-from . import _aftercare, _core
+from . import _core, _keepalive, _warnings
 from ._adamw import AdamW
 from ._arguments import named
-from ._checkpoint.team import Team
+from ._checkpoint.rank_group import RankGroup
 from ._communicator import Communicator, core_of, refusing
 from ._guarded import Guarded
 from ._muon import Muon
@@ -122,7 +122,7 @@ class Optimizer(Guarded):
         self._core = _core.Optimizer(specs, self._guard(), ranks, True, stream)
         self._listed = [name for group in self._groups for name in group.params]
         self._places = {name: place for place, name in reversed(list(enumerate(self._listed)))}
-        _aftercare.warn_at_end(self, self._core, comm)
+        _warnings.warn_at_end(self, self._core, comm)
 
     @property
     def groups(self) -> tuple[Group, ...]:
@@ -144,10 +144,10 @@ class Optimizer(Guarded):
         gradients = self._in_order("step", {} if grads is None else grads)
         with _core.HeldInterrupt():
             self._core.step(self._rules("step"), self._guard(), gradients, None, bool(skip), stream)
-            _aftercare.keep(self._core.take_in_use(), gradients)
+            _keepalive.keep(self._core.take_in_use(), gradients)
         report = self._core.report()
         assert report is not None
-        _aftercare.deliver_warnings(self._core)
+        _warnings.deliver_warnings(self._core)
         return report
 
     def accumulate(
@@ -166,7 +166,7 @@ class Optimizer(Guarded):
             self._core.accumulate(
                 self._rules("accumulate"), self._guard(), gradients, None, count_of(count), stream
             )
-            _aftercare.keep(self._core.take_in_use(), gradients, count)
+            _keepalive.keep(self._core.take_in_use(), gradients, count)
 
     def state(self, name: str) -> dict[str, _core.Tensor]:
         """Return live views of a weight's state, under torch's keys. A frozen weight has none."""
@@ -179,10 +179,10 @@ class Optimizer(Guarded):
         """
         # Imported here, as they bring in NumPy and its BLAS.
         from ._checkpoint.save import save
-        from ._subject import CoreSubject
+        from ._checkpoint_target import CoreTarget
 
         with _core.HeldInterrupt():
-            save(CoreSubject("save", self, stream), Team("save", [self._comm]), path, extra)
+            save(CoreTarget("save", self, stream), RankGroup("save", [self._comm]), path, extra)
 
     def load(self, path: PathLike, *, stream: StreamLike = None) -> Any:
         """Go on from a checkpoint of any world size, placement and device, and return its `extra`.
@@ -190,10 +190,10 @@ class Optimizer(Guarded):
         Collective. A checkpoint that is damaged or does not fit raises, and changes nothing.
         """
         from ._checkpoint.load import load
-        from ._subject import CoreSubject
+        from ._checkpoint_target import CoreTarget
 
         with _core.HeldInterrupt():
-            return load(CoreSubject("load", self, stream), Team("load", [self._comm]), path)
+            return load(CoreTarget("load", self, stream), RankGroup("load", [self._comm]), path)
 
     def _in_order(
         self, call: str, grads: Mapping[str, TensorLike | None]

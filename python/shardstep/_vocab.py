@@ -2,7 +2,7 @@
 
 from typing import Any, TypeVar
 
-from . import _aftercare, _core
+from . import _core, _keepalive
 from ._arguments import integer
 from ._communicator import Communicator, core_of, refusing
 from ._shard import Shard
@@ -81,7 +81,7 @@ class VocabEmbedding:
     ) -> Any:
         """Queue the lookup of int32 or int64 ids, and return `out`, by default a new `Tensor`."""
         result, in_use = self._rows.forward(self._weight.local, ids, out, stream)
-        _aftercare.keep(in_use, self._weight, ids, result)
+        _keepalive.keep(in_use, self._weight, ids, result)
         return result
 
     def backward(
@@ -97,7 +97,7 @@ class VocabEmbedding:
         The sums are float32, in a fixed order. Rows of `into` that no id names are not touched.
         """
         result, in_use = self._rows.backward(self._weight.local, ids, grad_out, into, stream)
-        _aftercare.keep(in_use, ids, grad_out, result)
+        _keepalive.keep(in_use, ids, grad_out, result)
         return result
 
     def check(self) -> None:

@@ -62,7 +62,7 @@ def checksums(data: memoryview, block: int) -> str:
     return "".join(f"{zlib.crc32(data[at : at + block]):08x}" for at in range(0, len(data), block))
 
 
-class Crew:
+class IoPool:
     """Threads with a tray each. These bound the host memory that a checkpoint takes."""
 
     def __init__(self, device: str = "cpu", meter: Meter | None = None) -> None:

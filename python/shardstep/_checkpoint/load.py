@@ -9,43 +9,43 @@ import numpy as np
 from .. import _core
 from .._types import TensorLike
 from . import values
-from .blocks import Crew, Stretch
+from .blocks import IoPool, Stretch
 from .errors import CheckpointError, quoted
 from .folder import Folder
 from .manifest import Manifest, Record
+from .rank_group import RankGroup
 from .reader import Need, Reader
-from .subject import Groups, Member, Subject, device_of, outline_fields
-from .team import Team
+from .target import CheckpointTarget, Groups, Member, device_of, outline_fields
 
 Pairs = Sequence[tuple[Member, Record]]
 
 
-def load(subject: Subject, team: Team, path: object) -> Any:
+def load(target: CheckpointTarget, ranks: RankGroup, path: object) -> Any:
     with contextlib.ExitStack() as stack:
-        with team.together():
+        with ranks.together():
             reader = stack.enter_context(contextlib.closing(Reader(Folder("load", path))))
-            manifest, fields = reader.manifest, outline_fields(subject)
-        team.agree([("the id of the checkpoint", manifest.id), *fields])
+            manifest, fields = reader.manifest, outline_fields(target)
+        ranks.agree([("the id of the checkpoint", manifest.id), *fields])
 
-        with team.together(subject.undo_refresh):
-            subject.refresh(manifest.parameters)
-            members = subject.members()
+        with ranks.together(target.undo_refresh):
+            target.refresh(manifest.parameters)
+            members = target.members()
             with _unfit(reader):
-                pairs = _paired(manifest, subject.groups(), members)
-            crew = Crew(device_of(members))
-            reader.read(_rehearsal(subject, pairs), _compare, crew)
-            groups, extra = _read_values(reader, subject, device_of(members), crew)
-            frozen = _read_frozen_state(reader, subject, pairs, crew)
+                pairs = _paired(manifest, target.groups(), members)
+            pool = IoPool(device_of(members))
+            reader.read(_rehearsal(target, pairs), _compare, pool)
+            groups, extra = _read_values(reader, target, device_of(members), pool)
+            frozen = _read_frozen_state(reader, target, pairs, pool)
 
-        with team.together(subject.undo_refresh), _unfit(reader):
-            _resume(subject, manifest, groups, pairs)
-            subject.adopt(groups, frozen)
+        with ranks.together(target.undo_refresh), _unfit(reader):
+            _resume(target, manifest, groups, pairs)
+            target.adopt(groups, frozen)
 
-        with team.together():
-            crew.interruptible = False
+        with ranks.together():
+            pool.interruptible = False
             # The rules decide the state's entries, and under ZeRO its intervals.
-            _copy(reader, subject, _paired(manifest, groups, subject.members()), crew)
-        subject.core.set_defined(True)
+            _copy(reader, target, _paired(manifest, groups, target.members()), pool)
+        target.core.set_defined(True)
     return extra
 
 
@@ -97,14 +97,14 @@ def _state_needs(member: Member, record: Record) -> list[tuple[Record, str, int,
     return [(record, key, *interval) for key in record.arrays if key != "weight"]
 
 
-def _rehearsal(subject: Subject, pairs: Pairs) -> Iterator[Need[Member | None]]:
+def _rehearsal(target: CheckpointTarget, pairs: Pairs) -> Iterator[Need[Member | None]]:
     """Yield what `_copy` will read, with the member if its weight can only be compared."""
     for member, record in pairs:
         yield *_weight_need(member, record), member if member.weight.read_only else None
         if member.group is not None:
             yield from ((*need, None) for need in _state_needs(member, record))
             if "pending" in record.arrays:
-                subject.core.pending(member.core_name)  # Memory may run out now, but not later.
+                target.core.pending(member.core_name)  # Memory may run out now, but not later.
 
 
 def _compare(stretches: list[Stretch[Member | None]], tray: _core.Tray, view: memoryview) -> None:
@@ -122,7 +122,9 @@ def _deliver(stretches: list[Stretch[_core.Elements]], tray: _core.Tray, _: memo
     tray.deliver(stretches)
 
 
-def _read_values(reader: Reader, subject: Subject, device: str, crew: Crew) -> tuple[Groups, Any]:
+def _read_values(
+    reader: Reader, target: CheckpointTarget, device: str, pool: IoPool
+) -> tuple[Groups, Any]:
     manifest, tensors, needs = reader.manifest, list[TensorLike](), []
     for record in manifest.tensors:
         # This shows that files of that size exist, before memory is taken for them.
@@ -132,22 +134,24 @@ def _read_values(reader: Reader, subject: Subject, device: str, crew: Crew) -> t
             tensors.append(np.empty(record.shape, dtype))
         else:
             home = device if record.home == "cuda" else "cpu"
-            tensors.append(subject.empty(record.shape, dtype, home))
-        needs.append((record, "tensor", 0, record.size, subject.elements("extra", tensors[-1])))
-    reader.read(needs, _deliver, crew)
+            tensors.append(target.empty(record.shape, dtype, home))
+        needs.append((record, "tensor", 0, record.size, target.elements("extra", tensors[-1])))
+    reader.read(needs, _deliver, pool)
     groups = [(name, values.decode(each, tensors.__getitem__)) for name, each in manifest.groups]
     return groups, values.decode(manifest.extra, tensors.__getitem__)
 
 
-def _read_frozen_state(reader: Reader, subject: Subject, pairs: Pairs, crew: Crew) -> list[Member]:
+def _read_frozen_state(
+    reader: Reader, target: CheckpointTarget, pairs: Pairs, pool: IoPool
+) -> list[Member]:
     frozen = [(member, record) for member, record in pairs if member.group is None]
     for member, record in frozen:
-        subject.make_room(member, record)
-    _fill_state(reader, subject, frozen, [], crew)
+        target.make_room(member, record)
+    _fill_state(reader, target, frozen, [], pool)
     return [member for member, _ in frozen]
 
 
-def _resume(subject: Subject, manifest: Manifest, groups: Groups, pairs: Pairs) -> None:
+def _resume(target: CheckpointTarget, manifest: Manifest, groups: Groups, pairs: Pairs) -> None:
     window = manifest.window
     counts = None
     if window:
@@ -158,18 +162,18 @@ def _resume(subject: Subject, manifest: Manifest, groups: Groups, pairs: Pairs) 
         scale = guard["loss_scale"], guard.pop("good_steps")
         guard["loss_scale"] = "dynamic"
     progress = manifest.skips, counts, pending, scale
-    subject.core.resume(subject.rules(groups), guard, progress, subject.stream)
-    subject.owner._take_guard(guard)
+    target.core.resume(target.rules(groups), guard, progress, target.stream)
+    target.owner._take_guard(guard)
 
 
-def _copy(reader: Reader, subject: Subject, pairs: Pairs, crew: Crew) -> None:
+def _copy(reader: Reader, target: CheckpointTarget, pairs: Pairs, pool: IoPool) -> None:
     weights = [(*_weight_need(m, r), m.weight) for m, r in pairs if not m.weight.read_only]
     trained = [(member, record) for member, record in pairs if member.group is not None]
     for member, record in trained:
         if "pending" in record.arrays:
-            member.state["pending"] = subject.core.pending(member.core_name)
+            member.state["pending"] = target.core.pending(member.core_name)
     try:
-        _fill_state(reader, subject, trained, weights, crew)
+        _fill_state(reader, target, trained, weights, pool)
     except CheckpointError as error:
         raise CheckpointError(
             f"{error}. It changed after it was checked, so the optimizer is partly loaded"
@@ -177,16 +181,20 @@ def _copy(reader: Reader, subject: Subject, pairs: Pairs, crew: Crew) -> None:
 
 
 def _fill_state(
-    reader: Reader, subject: Subject, pairs: Pairs, needs: list[Need[_core.Elements]], crew: Crew
+    reader: Reader,
+    target: CheckpointTarget,
+    pairs: Pairs,
+    needs: list[Need[_core.Elements]],
+    pool: IoPool,
 ) -> None:
     """Read the state that the members have room for, along with `needs`."""
     steps = []
     for member, record in pairs:
-        held = {key: subject.elements(member.name, each) for key, each in member.state.items()}
+        held = {key: target.elements(member.name, each) for key, each in member.state.items()}
         needs += [(*need, held[need[1]]) for need in _state_needs(member, record) if held]
         if "step" in held:
             steps.append((held["step"], record.step))
-    reader.read(needs, _deliver, crew)
-    tray, view = crew.tray(8 * len(steps))
+    reader.read(needs, _deliver, pool)
+    tray, view = pool.tray(8 * len(steps))
     view[:] = np.array([count for _, count in steps], np.int64).tobytes()
     tray.deliver([(elements, 0, 8, 8 * i) for i, (elements, _) in enumerate(steps)])

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from .. import _core
 from . import container, dtypes, writer
-from .blocks import Crew, Meter, Stretch
+from .blocks import IoPool, Meter, Stretch
 from .errors import CheckpointError, quoted, touching
 from .folder import MANIFEST, Folder, is_own, sync_directory
 from .manifest import MOST_FILES, File, Manifest, Record
@@ -24,7 +24,9 @@ MOST_PARTS = 1 << 22
 
 
 def verify(reader: Reader, meters: Meters) -> None:
-    reader.verify(Crew(meter=meters("checking", sum(each.size for each in reader.manifest.files))))
+    reader.verify(
+        IoPool(meter=meters("checking", sum(each.size for each in reader.manifest.files)))
+    )
 
 
 def reshard(reader: Reader, target: Folder, world_size: int, meters: Meters) -> None:
@@ -37,7 +39,7 @@ def reshard(reader: Reader, target: Folder, world_size: int, meters: Meters) -> 
     verify(reader, meters)
     new, records = _blank_copy(old, world_size), old.records
     meter = meters("writing", sum(each.size * each.bytes_per_element for each in records))
-    crew, written = Crew(meter=meter), list[tuple[File, list[writer.Piece]]]()
+    pool, written = IoPool(meter=meter), list[tuple[File, list[writer.Piece]]]()
 
     def source(position: int, key: str) -> tuple[Source, int]:
         return (records[position], key), 0
@@ -45,7 +47,7 @@ def reshard(reader: Reader, target: Folder, world_size: int, meters: Meters) -> 
     with target.claim(new.id):
         for rank in range(world_size):
             drafts = writer.drafts_for(target.path, new, rank, _pieces(new, rank), source)
-            writer.write(drafts, new.block_bytes, _copier(reader), crew)
+            writer.write(drafts, new.block_bytes, _copier(reader), pool)
             written += map(writer.Draft.written, drafts)
         writer.enter(new, written)
         target.commit(new)
@@ -72,8 +74,8 @@ def export(reader: Reader, target: str, meters: Meters) -> None:
     header, stretches = container.lay_out(arrays, {"format": "pt"})
     draft = writer.Draft(path.with_name(f".shardstep-{uuid.uuid4().hex}"), header, stretches)
     try:
-        crew = Crew(meter=meters("writing", draft.size))
-        writer.write([draft], reader.manifest.block_bytes, _copier(reader), crew)
+        pool = IoPool(meter=meters("writing", draft.size))
+        writer.write([draft], reader.manifest.block_bytes, _copier(reader), pool)
         with touching(path, "write"):
             draft.path.replace(path)
             sync_directory(path.absolute().parent)

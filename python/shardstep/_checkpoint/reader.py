@@ -9,7 +9,7 @@ from typing import TypeAlias, TypeVar
 
 from .. import _core
 from . import container, dtypes
-from .blocks import Crew, Run, Stretch, checksums, runs_of
+from .blocks import IoPool, Run, Stretch, checksums, runs_of
 from .errors import CheckpointError, quoted, touching
 from .folder import Folder, open_regular
 from .manifest import Record
@@ -53,20 +53,20 @@ class Reader:
             yield index, (at - start) * width, (end - at) * width, offset
             part, at = part + 1, end
 
-    def read(self, needs: Iterable[Need[S]], take: Take[S], crew: Crew) -> None:
+    def read(self, needs: Iterable[Need[S]], take: Take[S], pool: IoPool) -> None:
         """Read the blocks that are needed, check them, and pass them to `take`."""
         by_file: dict[int, list[Stretch[S]]] = defaultdict(list)
         for record, key, start, stop, target in needs:
             for index, first, size, at in self.locate(record, key, start, stop):
                 by_file[index].append((target, first, size, at))
-        self._visit(by_file, take, crew)
+        self._visit(by_file, take, pool)
 
-    def verify(self, crew: Crew) -> None:
+    def verify(self, pool: IoPool) -> None:
         """Check every byte of every file."""
         for index in range(len(self.manifest.files)):
             self._offsets_in(index)
         whole = {i: [(None, 0, file.size, 0)] for i, file in enumerate(self.manifest.files)}
-        self._visit(whole, lambda *_: None, crew)
+        self._visit(whole, lambda *_: None, pool)
 
     def read_bytes(self, index: int, at: int, into: memoryview) -> None:
         """Read without checking."""
@@ -76,13 +76,13 @@ class Reader:
                     raise self._damaged(index, f"is truncated at byte {at}")
                 into, at = into[count:], at + count
 
-    def _visit(self, by_file: dict[int, list[Stretch[S]]], take: Take[S], crew: Crew) -> None:
+    def _visit(self, by_file: dict[int, list[Stretch[S]]], take: Take[S], pool: IoPool) -> None:
         def one(index: int, run: Run[S], tray: _core.Tray, view: memoryview) -> None:
             self._read_checked(index, run.start, view)
             take(run.stretches, tray, view)
 
         files, block = self.manifest.files, self.manifest.block_bytes
-        crew.work(
+        pool.work(
             [
                 (index, run)
                 for index, stretches in sorted(by_file.items())

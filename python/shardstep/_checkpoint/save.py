@@ -14,49 +14,49 @@ import numpy as np
 
 from .. import _core
 from . import dtypes, writer
-from .blocks import Crew, Run, Stretch, block_size, runs_of
+from .blocks import IoPool, Run, Stretch, block_size, runs_of
 from .errors import quoted
 from .folder import Folder
 from .manifest import MOST_BYTES, File, Manifest, OpenWindow, Record
-from .subject import Member, Subject, device_of, outline_fields
-from .team import Team
+from .rank_group import RankGroup
+from .target import CheckpointTarget, Member, device_of, outline_fields
 from .values import Encoder
 
 # For each record: each array's elements, and the first of the record's that they begin with.
 Sources = list[dict[str, tuple[_core.Elements, int]]]
 
 
-def save(subject: Subject, team: Team, path: object, extra: object) -> None:
+def save(target: CheckpointTarget, ranks: RankGroup, path: object, extra: object) -> None:
     encoder = Encoder()
-    with team.together():
+    with ranks.together():
         folder = Folder("save", path)
         groups = [
             (algorithm, encoder.encode(options, f"group {index}"))
-            for index, (algorithm, options) in enumerate(subject.groups())
+            for index, (algorithm, options) in enumerate(target.groups())
         ]
         in_options = len(encoder.tensors)
-        encoded = encoder.encode(extra if team.rank == 0 else None, "extra")
+        encoded = encoder.encode(extra if ranks.rank == 0 else None, "extra")
         _check_length([groups, encoded])
-        tensors = [_tensor(subject, *each) for each in encoder.tensors]
-        fields = outline_fields(subject) + _option_fields(groups)
-    team.agree(fields)
+        tensors = [_tensor(target, *each) for each in encoder.tensors]
+        fields = outline_fields(target) + _option_fields(groups)
+    ranks.agree(fields)
 
-    with team.together():
-        subject.refresh([])
-        subject.core.check_options()
-        members = subject.members()
-        skips, window, own_pending, _ = subject.core.progress()
-    pending = set().union(*team.gather(own_pending))
+    with ranks.together():
+        target.refresh([])
+        target.core.check_options()
+        members = target.members()
+        skips, window, own_pending, _ = target.core.progress()
+    pending = set().union(*ranks.gather(own_pending))
 
-    with team.together():
-        crew = Crew(device_of(members))
-        parameters, sources = _parameters(subject, members, pending, crew)
+    with ranks.together():
+        pool = IoPool(device_of(members))
+        parameters, sources = _parameters(target, members, pending, pool)
         sources += [{"tensor": (elements, 0)} for elements, _ in tensors]
         manifest = Manifest(
             id="",
-            world_size=team.size,
+            world_size=ranks.size,
             block_bytes=block_size(sum(each.size * each.bytes_per_element for each in parameters)),
-            guard=_guard_of(subject),
+            guard=_guard_of(target),
             skips=skips,
             window=window and OpenWindow(window[0] if window[0] >= 0 else None, window[1]),
             groups=groups,
@@ -67,13 +67,13 @@ def save(subject: Subject, team: Team, path: object, extra: object) -> None:
                 for position, (elements, home) in enumerate(tensors)
             ],
         )
-        if team.size > 1:
+        if ranks.size > 1:
             shared = [elements for elements, _ in tensors[:in_options]]
             fields = _run_fields(manifest, members, set(own_pending))
-            fields += _content_fields(members, sources, shared, crew)
-    team.agree(fields)
-    manifest.id = team.gather(uuid.uuid4().hex)[0]
-    _write(folder, manifest, _pieces(manifest, members, team), sources, team, crew)
+            fields += _content_fields(members, sources, shared, pool)
+    ranks.agree(fields)
+    manifest.id = ranks.gather(uuid.uuid4().hex)[0]
+    _write(folder, manifest, _pieces(manifest, members, ranks), sources, ranks, pool)
 
 
 def _write(
@@ -81,40 +81,40 @@ def _write(
     manifest: Manifest,
     pieces: list[writer.Piece],
     sources: Sources,
-    team: Team,
-    crew: Crew,
+    ranks: RankGroup,
+    pool: IoPool,
 ) -> None:
     with contextlib.ExitStack() as stack:
-        with team.together():
-            if team.rank == 0:
+        with ranks.together():
+            if ranks.rank == 0:
                 stack.enter_context(folder.claim(manifest.id))
-        with team.together(stack.close):
+        with ranks.together(stack.close):
             folder.join(manifest.id)
-        with team.together(stack.close):
+        with ranks.together(stack.close):
             drafts = writer.drafts_for(
-                folder.path, manifest, team.rank, pieces, lambda at, key: sources[at][key]
+                folder.path, manifest, ranks.rank, pieces, lambda at, key: sources[at][key]
             )
             writer.write(
-                drafts, manifest.block_bytes, lambda taken, tray, _: tray.fetch(taken), crew
+                drafts, manifest.block_bytes, lambda taken, tray, _: tray.fetch(taken), pool
             )
         own = [(dataclasses.astuple(file), cut) for file, cut in map(writer.Draft.written, drafts)]
-        written = team.gather(own, wanted=team.rank == 0)
-        with team.together(), stack:
-            if team.rank == 0:
+        written = ranks.gather(own, wanted=ranks.rank == 0)
+        with ranks.together(), stack:
+            if ranks.rank == 0:
                 writer.enter(manifest, [(File(*f), cut) for rank in written for f, cut in rank])
                 folder.commit(manifest)
 
 
-def _pieces(manifest: Manifest, members: Sequence[Member], team: Team) -> list[writer.Piece]:
+def _pieces(manifest: Manifest, members: Sequence[Member], ranks: RankGroup) -> list[writer.Piece]:
     """Return what this rank writes. Ranks that hold the same elements share the work."""
     records = manifest.records
     whole = [(at, 0, records[at].size) for at, each in enumerate(members) if not each.interval]
     cut = [(at, *each.interval) for at, each in enumerate(members) if each.interval]
     values = [(at, 0, records[at].size) for at in range(len(members), len(records))]
     return [
-        *writer.portion(whole, records, team.rank, team.size),
-        *writer.portion(cut, records, team.rank // team.shards, team.size // team.shards),
-        *(values if team.rank == 0 else []),
+        *writer.portion(whole, records, ranks.rank, ranks.size),
+        *writer.portion(cut, records, ranks.rank // ranks.shards, ranks.size // ranks.shards),
+        *(values if ranks.rank == 0 else []),
     ]
 
 
@@ -126,41 +126,41 @@ def _check_length(encoded: Any) -> None:
         )
 
 
-def _tensor(subject: Subject, where: str, value: Any) -> tuple[_core.Elements, str]:
+def _tensor(target: CheckpointTarget, where: str, value: Any) -> tuple[_core.Elements, str]:
     """Return a tensor of a value, and its home."""
     if isinstance(value, np.ndarray):
-        return subject.elements(where, np.require(value, requirements=["C", "A", "W"])), "numpy"
-    elements = subject.elements(where, value)
+        return target.elements(where, np.require(value, requirements=["C", "A", "W"])), "numpy"
+    elements = target.elements(where, value)
     if not dtypes.is_named(elements.dtype):
         raise _core.BadTypeError(f"save: {where} has dtype {elements.dtype}; view it as integers")
     return elements, elements.device.partition(":")[0]
 
 
-def _guard_of(subject: Subject) -> dict[str, Any]:
-    limit, (scale, good_steps) = subject.owner.max_grad_norm, subject.owner._scaler()
+def _guard_of(target: CheckpointTarget) -> dict[str, Any]:
+    limit, (scale, good_steps) = target.owner.max_grad_norm, target.owner._scaler()
     return {
         "max_grad_norm": None if limit is None else float(limit),
-        "nonfinite": subject.owner.nonfinite or "skip",
+        "nonfinite": target.owner.nonfinite or "skip",
         "loss_scale": float(scale),
         **({} if good_steps is None else {"good_steps": good_steps}),
     }
 
 
 def _parameters(
-    subject: Subject, members: Sequence[Member], pending: set[str], crew: Crew
+    target: CheckpointTarget, members: Sequence[Member], pending: set[str], pool: IoPool
 ) -> tuple[list[Record], Sources]:
     records, sources, steps = [], [], []
     for member in members:
         state = dict(member.state)
         if member.group is not None and member.core_name in pending:
-            state["pending"] = subject.core.pending(member.core_name)
+            state["pending"] = target.core.pending(member.core_name)
         record = Record(member.name, member.shape, {}, member.group)
         if "step" in state:
-            steps.append((record, subject.elements(member.name, state.pop("step"))))
+            steps.append((record, target.elements(member.name, state.pop("step"))))
         arrays = {"weight": (member.weight, member.shard[0] if member.shard else 0)}
         for key, tensor in state.items():
             origin = member.interval[0] if member.interval else 0
-            arrays[key] = subject.elements(member.name, tensor), origin
+            arrays[key] = target.elements(member.name, tensor), origin
         record.arrays = {key: elements.dtype for key, (elements, _) in arrays.items()}
         if not dtypes.width(member.weight.dtype):
             raise _core.BadTypeError(
@@ -170,7 +170,7 @@ def _parameters(
         records.append(record)
         sources.append(arrays)
 
-    tray, view = crew.tray(8 * len(steps))
+    tray, view = pool.tray(8 * len(steps))
     tray.fetch([(elements, 0, 8, 8 * i) for i, (_, elements) in enumerate(steps)])
     for (record, _), count in zip(steps, np.frombuffer(view, np.int64).tolist(), strict=True):
         record.step = count
@@ -203,7 +203,7 @@ def _run_fields(
 
 
 def _content_fields(
-    members: Sequence[Member], sources: Sources, options: Sequence[_core.Elements], crew: Crew
+    members: Sequence[Member], sources: Sources, options: Sequence[_core.Elements], pool: IoPool
 ) -> list[tuple[str, str]]:
     """Return checksums of what should be the same on every rank."""
     labelled = [
@@ -230,7 +230,7 @@ def _content_fields(
         for index, first, size, at in run.stretches:
             found[index][first] = zlib.crc32(view[at : at + size])
 
-    crew.work([(None, run) for run in runs_of(stretches, dtypes.WIDEST, end)], measure)
+    pool.work([(None, run) for run in runs_of(stretches, dtypes.WIDEST, end)], measure)
     return [
         (label, hashlib.sha256(str(sorted(sums.items())).encode()).hexdigest()[:16])
         for (label, _), sums in zip(labelled, found, strict=True)

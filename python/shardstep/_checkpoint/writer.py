@@ -10,7 +10,7 @@ from typing import Generic, TypeAlias, TypeVar
 
 from .. import _core
 from . import container, dtypes
-from .blocks import Crew, Run, Stretch, checksums, runs_of
+from .blocks import IoPool, Run, Stretch, checksums, runs_of
 from .errors import CheckpointError, quoted, touching
 from .folder import data_name
 from .manifest import File, Manifest, Record
@@ -112,12 +112,12 @@ def _check_end(record: Record, expected: int) -> None:
         )
 
 
-def write(drafts: Sequence[Draft[S]], block: int, fill: Fill[S], crew: Crew) -> None:
+def write(drafts: Sequence[Draft[S]], block: int, fill: Fill[S], pool: IoPool) -> None:
     """Create the files, and sync them."""
     for at in range(0, len(drafts), _MOST_OPEN):
         with contextlib.ExitStack() as stack:
             opened = [(draft, _create(draft.path, stack)) for draft in drafts[at : at + _MOST_OPEN]]
-            _write_open(opened, block, fill, crew)
+            _write_open(opened, block, fill, pool)
 
 
 def _create(path: Path, stack: contextlib.ExitStack) -> int:
@@ -127,7 +127,9 @@ def _create(path: Path, stack: contextlib.ExitStack) -> int:
     return descriptor
 
 
-def _write_open(opened: list[tuple[Draft[S], int]], block: int, fill: Fill[S], crew: Crew) -> None:
+def _write_open(
+    opened: list[tuple[Draft[S], int]], block: int, fill: Fill[S], pool: IoPool
+) -> None:
     def put(
         file: tuple[Draft[S], int], run: Run[S | None], tray: _core.Tray, view: memoryview
     ) -> None:
@@ -151,5 +153,5 @@ def _write_open(opened: list[tuple[Draft[S], int]], block: int, fill: Fill[S], c
     for draft, descriptor in opened:
         stretches: list[Stretch[S | None]] = [(None, 0, len(draft.header), 0), *draft.stretches]
         lanes.append([((draft, descriptor), run) for run in runs_of(stretches, block, draft.size)])
-    crew.work([task for turn in itertools.zip_longest(*lanes) for task in turn if task], put)
-    crew.each(opened, sync)
+    pool.work([task for turn in itertools.zip_longest(*lanes) for task in turn if task], put)
+    pool.each(opened, sync)

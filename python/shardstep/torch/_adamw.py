@@ -5,7 +5,7 @@ from torch.optim.optimizer import ParamsT
 
 from .._types import LossScale, NonFinite
 from ._communicator import Comm
-from ._optimizer import GuardedOptimizer
+from ._optim.optimizer import GuardedOptimizer
 
 
 class AdamW(GuardedOptimizer):

@@ -13,10 +13,10 @@ from .._muon import DEFAULT_COEFFICIENTS
 from .._optimizer import options_of
 from .._types import AdjustLr, Coefficients, LossScale, Matrices, NonFinite
 from ._communicator import Comm
-from ._names import names_of
-from ._optimizer import GuardedOptimizer
-from ._ranks import choose_ranks
-from ._routing import groups_for
+from ._optim.names import names_of
+from ._optim.optimizer import GuardedOptimizer
+from ._optim.ranks import choose_ranks
+from ._optim.routing import groups_for
 
 Self = TypeVar("Self", bound="Muon")
 

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.autograd.function import Function, once_differentiable
 
-from .. import _core
-from .._communicator import Communicator
+from ... import _core
+from ..._communicator import Communicator
 
 
 class Lookup(Function):

@@ -1,33 +1,14 @@
-"""What follows a step that did not wait: its warnings, and the gradients that it still reads."""
+"""Raises the warnings of steps that did not wait."""
 
 import contextlib
 import sys
 import warnings
 import weakref
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from types import FrameType
 
 from . import _core
 
 _NOT_THE_USERS = "shardstep", "torch", "weakref"
-
-# Its thread starts on first use.
-_keeper = ThreadPoolExecutor(1, "shardstep")
-
-
-def keep(in_use: "_core._InUse", *objects: object) -> None:
-    """Keep `objects` alive until the work that reads them has run, without waiting for it."""
-    if in_use is None:
-        return
-    try:
-        _keeper.submit(_wait, in_use[0], (in_use, objects))
-    except RuntimeError:  # The interpreter is exiting, and starts no more threads.
-        in_use[0]()
-
-
-def _wait(until: Callable[[], None], _kept: object) -> None:
-    until()
 
 
 def warn(message: str) -> None:

@@ -5,30 +5,30 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from .. import _aftercare
-from .._checkpoint.errors import quoted
-from .._checkpoint.manifest import Record
-from .._checkpoint.schema import kept_arrays
-from .._checkpoint.subject import Groups, Member, Subject
-from .._checkpoint.team import Team
-from .._core import BadValueError
-from .._shard import FlatLayout
-from .._types import StreamLike
-from ._communicator import communicator, is_distributed
-from ._dtensor import drop_gathered_copies, local, part_of
-from ._members import MASTER_DTYPES, STATE_KEYS, is_trained
-from ._names import names_of
+from ... import _warnings
+from ..._checkpoint.errors import quoted
+from ..._checkpoint.manifest import Record
+from ..._checkpoint.rank_group import RankGroup
+from ..._checkpoint.schema import kept_arrays
+from ..._checkpoint.target import CheckpointTarget, Groups, Member
+from ..._core import BadValueError
+from ..._shard import FlatLayout
+from ..._types import StreamLike
+from .._communicator import communicator, is_distributed
+from .._dtensor import drop_gathered_copies, local, part_of
+from .members import MASTER_DTYPES, STATE_KEYS, is_trained
+from .names import names_of
 
 if TYPE_CHECKING:
-    from ._optimizer import GuardedOptimizer
+    from .optimizer import GuardedOptimizer
 
 _NOT_OPTIONS = ("params", "param_names", "algorithm")
 
 
-class TorchSubject(Subject):
+class TorchTarget(CheckpointTarget):
     def __init__(self, call: str, optimizer: "GuardedOptimizer", stream: StreamLike) -> None:
         super().__init__(call, optimizer, stream)
-        self._optimizer, self._binding = optimizer, optimizer._binding
+        self._optimizer, self._sync = optimizer, optimizer._sync
         self._listed: dict[str, tuple[torch.Tensor, int]] = {}
         self._enlisted: list[torch.Tensor] = []
         groups, seen = optimizer.param_groups, set()
@@ -38,11 +38,11 @@ class TorchSubject(Subject):
                     seen.add(param)
                     self._listed[name] = param, index
 
-    def team(self) -> Team:
-        ranks = self._binding.ranks
+    def rank_group(self) -> RankGroup:
+        ranks = self._sync.ranks
         if ranks.comm is None and is_distributed():
-            return Team(self.call, [communicator(native=False)])
-        return Team(self.call, [ranks.comm, ranks.replicas])
+            return RankGroup(self.call, [communicator(native=False)])
+        return RankGroup(self.call, [ranks.comm, ranks.replicas])
 
     def groups(self) -> Groups:
         return [
@@ -51,14 +51,14 @@ class TorchSubject(Subject):
         ]
 
     def outline(self) -> dict[str, str]:
-        state, ranks = self._optimizer.state, self._binding.ranks
+        state, ranks = self._optimizer.state, self._sync.ranks
         return {
             name: f"{'trained' if is_trained(param, state, ranks) else 'frozen'} {param.dtype}"
             for name, (param, _) in self._listed.items()
         }
 
     def refresh(self, saved: Sequence[Record]) -> None:
-        state, ranks = self._optimizer.state, self._binding.ranks
+        state, ranks = self._optimizer.state, self._sync.ranks
         for record in saved:
             # A plain tensor counts as trained from its first gradient on, or once it has state.
             if record.group is not None and record.name in self._listed:
@@ -68,7 +68,7 @@ class TorchSubject(Subject):
                     state[param]["step"] = torch.tensor(0)
                     self._enlisted.append(param)
         rules, guard = self._optimizer._rules(), self.owner._guard()
-        self._binding.refresh(self.call, rules, state, guard, self.stream)
+        self._sync.refresh(self.call, rules, state, guard, self.stream)
 
     def undo_refresh(self) -> None:
         for param in self._enlisted:
@@ -76,7 +76,7 @@ class TorchSubject(Subject):
 
     def members(self) -> list[Member]:
         members = []
-        core_names = {param: name for name, param in self._binding.trained.items()}
+        core_names = {param: name for name, param in self._sync.trained.items()}
         for name, (param, group) in self._listed.items():
             if torch.nn.parameter.is_lazy(param):
                 raise BadValueError(
@@ -87,13 +87,13 @@ class TorchSubject(Subject):
             shard = part and part[1:]
             member = Member(name, self.elements(name, local(param)), tuple(param.shape), shard)
             if param in core_names:
-                member.train(group, self.core, core_names[param], self._binding.ranks.zero)
+                member.train(group, self.core, core_names[param], self._sync.ranks.zero)
             else:
                 self._add_kept_state(member, param)
             members.append(member)
         entries = self._optimizer.state.values() if self.call == "save" else ()
         if foreign := {key for entry in entries for key in entry}.difference(STATE_KEYS):
-            _aftercare.warn(
+            _warnings.warn(
                 f"save: {min(map(quoted, foreign))} in the optimizer's state is not shardstep's, "
                 "and is not saved; put it in extra"
             )
@@ -110,7 +110,7 @@ class TorchSubject(Subject):
         ]
 
     def make_room(self, member: Member, record: Record) -> None:
-        ranks, device = self._binding.ranks, member.weight.device
+        ranks, device = self._sync.ranks, member.weight.device
         member.interval = member.shard
         if ranks.zero and ranks.comm:  # The core moves it to its place when the weight thaws.
             member.interval = FlatLayout(member.shape, ranks.comm.world_size).range(ranks.comm.rank)
@@ -124,7 +124,7 @@ class TorchSubject(Subject):
             member.state["step"] = self.empty((), "int64", device)
 
     def adopt(self, groups: Groups, frozen: Sequence[Member]) -> None:
-        optimizer, intervals = self._optimizer, self._binding.memory.intervals
+        optimizer, intervals = self._optimizer, self._sync.memory.intervals
         for group, (_, saved) in zip(optimizer.param_groups, groups, strict=True):
             group.update(self.kept_in_place(group, saved))
         for member in frozen:
@@ -136,7 +136,7 @@ class TorchSubject(Subject):
             intervals.pop(param, None)
             if member.state and member.interval:
                 intervals[param] = member.interval
-        self._binding.publish(optimizer._rules(), optimizer.state)
+        self._sync.publish(optimizer._rules(), optimizer.state)
         params = [param for param, _ in self._listed.values()]
         drop_gathered_copies(params)
         torch.autograd.graph.increment_version([p for p in params if not p.is_inference()])
@@ -149,5 +149,5 @@ class TorchSubject(Subject):
                 member.state[key] = local(entry[key]).to(getattr(torch, dtype))
         if "step" in entry:
             member.state["step"] = torch.as_tensor(entry["step"]).to(torch.int64)
-        kept = self._binding.memory.intervals.get(param) if member.state else None
+        kept = self._sync.memory.intervals.get(param) if member.state else None
         member.interval = kept or member.shard

@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 
-from .._core import BadValueError
-from .._guarded import fits_dynamic_scale
-from ._dtensor import is_dtensor, like, local, part_of
-from ._members import MASTER_DTYPES, STATE_KEYS, State
-from ._names import names_of
-from ._zero_part import ZeroPart, zero_part
+from ..._core import BadValueError
+from ..._guarded import fits_dynamic_scale
+from .._dtensor import is_dtensor, like, local, part_of
+from .members import MASTER_DTYPES, STATE_KEYS, State
+from .names import names_of
+from .zero_part import ZeroPart, zero_part
 
 Interval = tuple[int, int]
 Intervals = dict[torch.Tensor, Interval]

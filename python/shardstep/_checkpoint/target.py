@@ -34,7 +34,7 @@ class Member:
         self.interval = core.interval(core_name) if zero or self.shard else None
 
 
-class Subject(ABC):
+class CheckpointTarget(ABC):
     def __init__(self, call: str, owner: Guarded, stream: StreamLike) -> None:
         self.call, self.owner, self.stream = call, owner, stream
         self._rewritten: dict[int, TensorLike] = {}
@@ -98,9 +98,9 @@ class Subject(ABC):
         member.state = {}
 
 
-def outline_fields(subject: Subject) -> list[tuple[str, str]]:
-    fields = [(f"weight {quoted(name)}", text) for name, text in subject.outline().items()]
-    for index, (algorithm, options) in enumerate(subject.groups()):
+def outline_fields(target: CheckpointTarget) -> list[tuple[str, str]]:
+    fields = [(f"weight {quoted(name)}", text) for name, text in target.outline().items()]
+    for index, (algorithm, options) in enumerate(target.groups()):
         amsgrad = " with amsgrad" if options.get("amsgrad") else ""
         fields.append((f"group {index}'s rule", algorithm + amsgrad))
     return fields

@@ -8,22 +8,22 @@ from typing import Any, ClassVar, TypeVar, overload
 import torch
 from torch.optim.optimizer import ParamsT
 
-from .. import _aftercare, _core
-from .._checkpoint.load import load
-from .._checkpoint.save import save
-from .._communicator import refusing
-from .._core import BadTypeError, BadValueError, Report
-from .._guarded import Guarded, is_dynamic
-from .._types import LossScale, NonFinite, PathLike, StreamLike
-from .._window import count_of
-from . import _state_dict
-from ._binding import Binding
-from ._communicator import Comm
-from ._hooks import wrap_when_watched
-from ._members import Rules
-from ._names import by_position, named_params
-from ._ranks import Ranks, choose_ranks
-from ._subject import TorchSubject
+from ... import _core, _warnings
+from ..._checkpoint.load import load
+from ..._checkpoint.save import save
+from ..._communicator import refusing
+from ..._core import BadTypeError, BadValueError, Report
+from ..._guarded import Guarded, is_dynamic
+from ..._types import LossScale, NonFinite, PathLike, StreamLike
+from ..._window import count_of
+from .._communicator import Comm
+from . import state_dict as _state_dict
+from .checkpoint_target import TorchTarget
+from .core_sync import CoreSync
+from .hooks import wrap_when_watched
+from .members import Rules
+from .names import by_position, named_params
+from .ranks import Ranks, choose_ranks
 
 Loss = TypeVar("Loss")
 
@@ -55,12 +55,12 @@ class GuardedOptimizer(Guarded, torch.optim.Optimizer):
             ranks = choose_ranks(named_params(self.param_groups), zero, comm)
         with refusing(ranks.comm):
             rules = self._rules()
-        self._binding = Binding(rules, self.state, self._guard(), ranks)
+        self._sync = CoreSync(rules, self.state, self._guard(), ranks)
 
     @property
     def report(self) -> Report | None:
         """What the last step did, or None before the first."""
-        return self._binding.core.report()
+        return self._sync.core.report()
 
     def scale(self, loss: torch.Tensor) -> torch.Tensor:
         """Return `loss` times `loss_scale`, which the step divides the gradients by. No wait."""
@@ -68,7 +68,7 @@ class GuardedOptimizer(Guarded, torch.optim.Optimizer):
         if is_dynamic(scale):
             self._scale_seen = True
             wide = loss.to(torch.promote_types(loss.dtype, torch.float32))
-            return torch.mul(wide, self._binding.dynamic_scale().to(loss.device))
+            return torch.mul(wide, self._sync.dynamic_scale().to(loss.device))
         if scale is None or isinstance(scale, str):
             raise BadTypeError(f"scale: loss_scale is {scale!r}, expected a number or 'dynamic'")
         return loss if scale == 1 else loss * scale
@@ -99,7 +99,7 @@ class GuardedOptimizer(Guarded, torch.optim.Optimizer):
                 loss = closure()
         self._warn_if_unscaled()
         with _core.HeldInterrupt():
-            self._binding.step(self._rules(), self.state, self._guard(), bool(skip), stream)
+            self._sync.step(self._rules(), self.state, self._guard(), bool(skip), stream)
         return loss
 
     def accumulate(self, count: int | torch.Tensor = 1, *, stream: StreamLike = None) -> None:
@@ -109,9 +109,7 @@ class GuardedOptimizer(Guarded, torch.optim.Optimizer):
         """
         self._warn_if_unscaled()
         with _core.HeldInterrupt():
-            self._binding.accumulate(
-                self._rules(), self.state, self._guard(), count_of(count), stream
-            )
+            self._sync.accumulate(self._rules(), self.state, self._guard(), count_of(count), stream)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a group, as torch does. A parameter that is already listed stays where it is."""
@@ -124,9 +122,9 @@ class GuardedOptimizer(Guarded, torch.optim.Optimizer):
             self._drop_repeats(param_group)
         with _core.HeldInterrupt():
             self._add(param_group)
-            if hasattr(self, "_binding"):
+            if hasattr(self, "_sync"):
                 try:
-                    self._binding.rebuild(self._rules(), self.state)
+                    self._sync.rebuild(self._rules(), self.state)
                 except BaseException:
                     self.param_groups.pop()
                     raise
@@ -137,24 +135,24 @@ class GuardedOptimizer(Guarded, torch.optim.Optimizer):
         Collective, over the whole job if the optimizer has no `comm`. Whatever happens, the
         directory holds the old checkpoint or the new one.
         """
-        subject = TorchSubject("save", self, stream)
+        target = TorchTarget("save", self, stream)
         with _core.HeldInterrupt():
-            save(subject, subject.team(), path, extra)
+            save(target, target.rank_group(), path, extra)
 
     def load(self, path: PathLike, *, stream: StreamLike = None) -> Any:
         """Go on from a checkpoint of any world size, placement and device, and return its `extra`.
 
         Collective, as `save` is. One that is damaged or does not fit raises, and changes nothing.
         """
-        subject = TorchSubject("load", self, stream)
+        target = TorchTarget("load", self, stream)
         with _core.HeldInterrupt():
-            return load(subject, subject.team(), path)
+            return load(target, target.rank_group(), path)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the state under torch's keys. As in torch, it may share the live memory."""
         self._need_closed_window("state_dict")
-        if (ranks := self._binding.ranks).zero and ranks.comm and ranks.comm.world_size > 1:
-            _aftercare.warn(
+        if (ranks := self._sync.ranks).zero and ranks.comm and ranks.comm.world_size > 1:
+            _warnings.warn(
                 "state_dict: under zero=True this is one rank's part; use save, or keep all parts"
             )
         with _core.HeldInterrupt():
@@ -169,29 +167,27 @@ class GuardedOptimizer(Guarded, torch.optim.Optimizer):
         # torch's loader would cast the state to each weight's dtype, so it gets only the groups.
         def withhold(_: object, packed: dict[str, Any]) -> dict[str, Any]:
             nonlocal saved
-            self._binding.catch_up(self._rules(), state)
-            trained = set(self._binding.weights)
-            wanted = {p: each for p, each in self._binding.memory.intervals.items() if p in trained}
+            self._sync.catch_up(self._rules(), state)
+            trained = set(self._sync.weights)
+            wanted = {p: each for p, each in self._sync.memory.intervals.items() if p in trained}
             saved = _state_dict.read(packed, self.param_groups, self._algorithms[0], wanted)
-            self._binding.rebuild(self._rules(saved.groups), state)
+            self._sync.rebuild(self._rules(saved.groups), state)
             groups = [{**group, "params": range(len(group["params"]))} for group in saved.groups]
             groups = copy.deepcopy(groups)  # torch's own copy must not be the first to fail.
-            self._binding.core.set_defined(False)
+            self._sync.core.set_defined(False)
             return {"state": {}, "param_groups": groups}
 
         def install(_: object) -> None:
             self.state = state
-            _state_dict.write(
-                saved.entries, state, self._binding.weights, self._binding.memory.intervals
-            )
-            self._binding.publish(self._rules(), state)
-            self._binding.core.set_skip_counts(*saved.skip_counts)
+            _state_dict.write(saved.entries, state, self._sync.weights, self._sync.memory.intervals)
+            self._sync.publish(self._rules(), state)
+            self._sync.core.set_skip_counts(*saved.skip_counts)
             was_dynamic = is_dynamic(self._loss_scale)
             if saved.loss_scale is not None:
                 self._take_scaler(saved.loss_scale, saved.good_steps)
-            self._binding.core.set_defined(True)
+            self._sync.core.set_defined(True)
             if was_dynamic and not is_dynamic(self._loss_scale):
-                _aftercare.warn(
+                _warnings.warn(
                     f"load_state_dict: loss_scale was 'dynamic', and is now the saved "
                     f"{saved.loss_scale}; set it again to keep it dynamic"
                 )
@@ -205,7 +201,7 @@ class GuardedOptimizer(Guarded, torch.optim.Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         self._need_closed_window("a copy")
-        if self._binding.ranks.comm is not None:
+        if self._sync.ranks.comm is not None:
             raise BadTypeError(
                 "an optimizer with a communicator cannot be copied or pickled; use state_dict"
             )
@@ -218,22 +214,22 @@ class GuardedOptimizer(Guarded, torch.optim.Optimizer):
         return {
             **super().__getstate__(),
             **own,
-            "skip_counts": _aftercare.skip_counts(self._binding.core, to_save=True),
+            "skip_counts": _warnings.skip_counts(self._sync.core, to_save=True),
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__({k: v for k, v in state.items() if k not in ("skip_counts", "scaler")})
         if "skip_counts" in state:
-            self._binding = Binding(self._rules(), self.state, self._guard(), Ranks())
-            self._binding.core.set_skip_counts(*state["skip_counts"])
+            self._sync = CoreSync(self._rules(), self.state, self._guard(), Ranks())
+            self._sync.core.set_skip_counts(*state["skip_counts"])
         if "scaler" in state:
             self._take_scaler(*state["scaler"])
 
     def _packed(self) -> dict[str, Any]:
-        if self._binding.ranks.comm is None:  # With other ranks, catching up is collective.
-            self._binding.refresh("state_dict", self._rules(), self.state, self._guard(), None)
-        counts = _aftercare.skip_counts(self._binding.core, to_save=True)
-        live, own = self.state, self._binding.exported(self.state)
+        if self._sync.ranks.comm is None:  # With other ranks, catching up is collective.
+            self._sync.refresh("state_dict", self._rules(), self.state, self._guard(), None)
+        counts = _warnings.skip_counts(self._sync.core, to_save=True)
+        live, own = self.state, self._sync.exported(self.state)
         listed = [
             param for group in self.param_groups for param in group["params"] if live.get(param)
         ]
@@ -241,7 +237,7 @@ class GuardedOptimizer(Guarded, torch.optim.Optimizer):
             dict,
             {
                 p: _state_dict.portable(
-                    live[p], own.get(p, {}), p, self._binding.memory.intervals.get(p)
+                    live[p], own.get(p, {}), p, self._sync.memory.intervals.get(p)
                 )
                 for p in listed
             },
@@ -260,13 +256,13 @@ class GuardedOptimizer(Guarded, torch.optim.Optimizer):
         if self._scale_seen or not is_dynamic(self._loss_scale) or self._handle().window_open():
             return
         self._scale_seen = True
-        _aftercare.warn(
+        _warnings.warn(
             "loss_scale is 'dynamic', so gradients are divided by it, but the loss cannot have "
             "been multiplied: use opt.scale(loss).backward()"
         )
 
     def _need_closed_window(self, call: str) -> None:
-        if self._binding.core.window_open():
+        if self._sync.core.window_open():
             raise BadValueError(
                 f"{call}: a window is open, and its sums would be lost; "
                 "step first, or use save and load, which keep it"
@@ -318,4 +314,4 @@ class GuardedOptimizer(Guarded, torch.optim.Optimizer):
         return rules
 
     def _handle(self) -> _core.Optimizer:
-        return self._binding.core
+        return self._sync.core

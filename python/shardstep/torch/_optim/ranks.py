@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from .._communicator import Communicator
-from .._core import BadValueError
-from ._communicator import Comm, is_distributed, resolve
-from ._dtensor import is_dtensor, shard_axis
+from ..._communicator import Communicator
+from ..._core import BadValueError
+from .._communicator import Comm, is_distributed, resolve
+from .._dtensor import is_dtensor, shard_axis
 
 
 @dataclass(frozen=True)

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from .._arguments import integer
-from .._communicator import refusing
-from .._core import BadTypeError, BadValueError
-from .._vocab import padding_of
-from ._communicator import Comm
-from ._dtensor import is_dtensor, local
-from ._vocab_autograd import CrossEntropy, Lookup, SumGradient
-from ._vocab_ranks import VocabRanks
+from ..._arguments import integer
+from ..._communicator import refusing
+from ..._core import BadTypeError, BadValueError
+from ..._vocab import padding_of
+from .._communicator import Comm
+from .._dtensor import is_dtensor, local
+from .autograd import CrossEntropy, Lookup, SumGradient
+from .ranks import VocabRanks
 
 Self = TypeVar("Self", bound="VocabParallelEmbedding")
 Method = TypeVar("Method", bound=Callable[..., Tensor])

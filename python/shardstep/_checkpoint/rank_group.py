@@ -13,7 +13,7 @@ from .errors import CheckpointError
 _PASSED_ON = {kind.__name__: kind for kind in (_core.BadTypeError, _core.BadValueError)}
 
 
-class Team:
+class RankGroup:
     """Every call is collective. `axes` are the shards' communicator, then the replicas'."""
 
     def __init__(self, call: str, axes: Sequence[Communicator | None]) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 from . import _core
 from ._checkpoint.errors import quoted
 from ._checkpoint.manifest import Record
-from ._checkpoint.subject import Groups, Member, Subject
+from ._checkpoint.target import CheckpointTarget, Groups, Member
 from ._shard import Shard, part_of
 from ._types import StreamLike, TensorLike
 
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from ._optimizer import Optimizer
 
 
-class CoreSubject(Subject):
+class CoreTarget(CheckpointTarget):
     def __init__(self, call: str, optimizer: "Optimizer", stream: StreamLike) -> None:
         super().__init__(call, optimizer, stream)
         self._optimizer = optimizer

@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _core
-from .._arguments import integer
-from .._communicator import Communicator
-from .._core import BadTypeError, BadValueError
-from .._shard import FlatLayout
-from ._communicator import Comm, group_under, is_distributed, resolve
+from ... import _core
+from ..._arguments import integer
+from ..._communicator import Communicator
+from ..._core import BadTypeError, BadValueError
+from ..._shard import FlatLayout
+from .._communicator import Comm, group_under, is_distributed, resolve
 
 
 class VocabRanks:

@@ -7,11 +7,11 @@ from typing import Any, TypeAlias
 
 import torch
 
-from .. import _core
-from .._core import BadValueError
-from ._dtensor import local, part_of
-from ._names import names_of
-from ._ranks import Ranks, mesh_of
+from ... import _core
+from ..._core import BadValueError
+from .._dtensor import local, part_of
+from .names import names_of
+from .ranks import Ranks, mesh_of
 
 State: TypeAlias = dict[torch.Tensor, Any]
 Rules: TypeAlias = Sequence[tuple[str, dict[str, Any]]]

@@ -11,14 +11,14 @@ from typing import Any, TypeVar
 import torch
 from torch.utils.dlpack import from_dlpack
 
-from .. import _aftercare, _core
-from .._communicator import refusing
-from .._core import BadValueError
-from .._types import StreamLike, TensorLike
-from ._dtensor import is_dtensor, local, local_gradient, part_of
-from ._live import live_view, same_memory
-from ._members import STATE_KEYS, Members, Memory, Rules, State, is_blank, is_trained, members_of
-from ._ranks import Ranks
+from ... import _core, _keepalive, _warnings
+from ..._communicator import refusing
+from ..._core import BadValueError
+from ..._types import StreamLike, TensorLike
+from .._dtensor import is_dtensor, local, local_gradient, part_of
+from .live import live_view, same_memory
+from .members import STATE_KEYS, Members, Memory, Rules, State, is_blank, is_trained, members_of
+from .ranks import Ranks
 
 T = TypeVar("T")
 Gradients = list[torch.Tensor | None]
@@ -27,7 +27,7 @@ _grad = attrgetter("grad")
 _requires_grad = attrgetter("requires_grad")
 
 
-class Binding:
+class CoreSync:
     """The core, with what it was built from. Frozen parameters are left out of it."""
 
     def __init__(self, rules: Rules, state: State, guard: dict[str, Any], ranks: Ranks) -> None:
@@ -44,7 +44,7 @@ class Binding:
             lambda: _core.Optimizer(members.specs, guard, (comm, ranks.zero, replicas), False, None)
         )
         self._take(members, rules, state)
-        _aftercare.warn_at_end(self, self.core, ranks)
+        _warnings.warn_at_end(self, self.core, ranks)
         if ranks.comm and ranks.zero:
             shaped = {
                 name: param
@@ -80,7 +80,7 @@ class Binding:
         for name, param in self._frozen.items():
             if param.grad is not None and not self._warned_frozen:
                 self._warned_frozen = True
-                _aftercare.warn(
+                _warnings.warn(
                     f"shardstep leaves {json.dumps(name)} alone: "
                     "it has a gradient, but requires_grad is False"
                 )
@@ -98,7 +98,7 @@ class Binding:
             )
         torch.autograd.graph.increment_version(self.weights)
         self._protect(gradients, stream)
-        _aftercare.deliver_warnings(self.core)
+        _warnings.deliver_warnings(self.core)
 
     def accumulate(
         self,
@@ -226,7 +226,7 @@ class Binding:
         if (in_use := self.core.take_in_use()) is None:
             return
         if stream is not None:
-            _aftercare.keep(in_use, read)
+            _keepalive.keep(in_use, read)
             return
         current = torch.cuda.current_stream(self.weights[0].device)
         for tensor in read:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils.dlpack import from_dlpack
 
-from .. import _core
+from ... import _core
 
 
 class LiveTensor(torch.Tensor):

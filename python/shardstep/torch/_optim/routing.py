@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._adamw import AdamW
-from .._core import BadTypeError, BadValueError
-from .._muon import Muon
-from .._optimizer import options_of
-from ._names import unwrapped
-from ._vocab import VocabParallelEmbedding
+from ..._adamw import AdamW
+from ..._core import BadTypeError, BadValueError
+from ..._muon import Muon
+from ..._optimizer import options_of
+from .._vocab import VocabParallelEmbedding
+from .names import unwrapped
 
 _HEAD_NAMES = {"lm_head", "head", "classifier", "score", "output", "unembed"}
 _TABLE_NAME = re.compile(

@@ -1,0 +1,1 @@
+"""What the torch optimizers are made of."""
