@@ -13,7 +13,7 @@ import pytest
 ROOT = Path(__file__).parents[2]
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "PET_LOCAL_ADDR": "127.0.0.1"}
 # make takes these from the environment, which keeps the two short.
-ARGS = {"make demo": "--steps 20", "make test": "tests/python/test_adamw.py"}
+ARGS = {"make demo": "--steps 20", "make test": "tests/python/rules/test_adamw.py"}
 
 pytestmark = pytest.mark.timeout(3600)
 

@@ -51,13 +51,13 @@ def play(comm, model, opt, moves, first=0):
 
 def holdings(model, opt):
     """As `Run.holdings`."""
-    found, pending = {}, opt._binding.core.progress()[2]
-    names = {param: name for name, param in opt._binding.trained.items()}
+    found, pending = {}, opt._sync.core.progress()[2]
+    names = {param: name for name, param in opt._sync.trained.items()}
     for index, param in enumerate(model.parameters()):
         arrays = dict(opt.state.get(param, {}))
         if names.get(param) in pending:
-            arrays["pending"] = torch.from_dlpack(opt._binding.core.pending(names[param]))
-        starts = dict.fromkeys(arrays, opt._binding.memory.intervals.get(param, (0,))[0])
+            arrays["pending"] = torch.from_dlpack(opt._sync.core.pending(names[param]))
+        starts = dict.fromkeys(arrays, opt._sync.memory.intervals.get(param, (0,))[0])
         starts.update(step=0, weight=(part_of("", param) or (0, 0))[1])
         for key, array in {**arrays, "weight": local(param)}.items():
             found[names.get(param, index), key] = starts[key] * array.itemsize, bits(array)
@@ -296,7 +296,7 @@ def takes_a_whole_dict(comm, how):
         del packed["param_groups"][0]["decoupled_weight_decay"]
         set_optimizer_state_dict(model, opt, packed, options=StateDictOptions(full_state_dict=True))
     for ours, expected in zip(model.parameters(), alone.parameters(), strict=True):
-        interval = slice(*opt._binding.memory.intervals[ours])
+        interval = slice(*opt._sync.memory.intervals[ours])
         assert torch.equal(
             opt.state[ours]["exp_avg"], theirs.state[expected]["exp_avg"].flatten()[interval]
         )

@@ -170,7 +170,7 @@ def test_a_dict_that_does_not_fit_changes_nothing(device, spoil, message):
 
 
 def test_format_1_still_opens(device):
-    saved = torch.load(Path(__file__).parent / "data" / "state_dict_1.pt", weights_only=True)
+    saved = torch.load(Path(__file__).parents[1] / "data" / "state_dict_1.pt", weights_only=True)
     params = [nn.Parameter(weight.to(device)) for weight in saved["weights"]]
     opt = both_rules(params)
     opt.load_state_dict(saved["optimizer"])
@@ -204,7 +204,7 @@ def test_an_optimizer_made_in_inference_mode_loads(device):
 
 
 def opens_a_zero_part(comm):
-    path = Path(__file__).parent / "data" / "state_dict_1_zero.pt"
+    path = Path(__file__).parents[1] / "data" / "state_dict_1_zero.pt"
     saved = torch.load(path, weights_only=True)[comm.rank]
     params = [nn.Parameter(torch.ones(shape, dtype=torch.bfloat16)) for shape in [(5, 7), (9,)]]
     opt = sst.AdamW(params, zero=True, comm=comm)

@@ -12,7 +12,7 @@ import shardstep as ss
 from shardstep._checkpoint.manifest import checksum_of
 from support import bits, state
 
-FORMAT_1 = Path(__file__).parent / "data" / "checkpoint_1"
+FORMAT_1 = Path(__file__).parents[1] / "data" / "checkpoint_1"
 # Name, shape, dtype and rule.
 MIXED = [
     ("one", (1,), torch.float32, "adamw"),

@@ -18,7 +18,7 @@ from ranks import run_on_ranks
 from runs import FORMAT_1, Run
 from support import assert_close
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 PAGES = {path.stem: path for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
 
 

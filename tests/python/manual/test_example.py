@@ -11,7 +11,7 @@ import pytest
 from ranks import LOOPBACK
 from support import run_python
 
-EXAMPLE = str(Path(__file__).parents[2] / "examples" / "train.py")
+EXAMPLE = str(Path(__file__).parents[3] / "examples" / "train.py")
 TEXT = "Съешь же ещё этих мягких французских булок, да выпей чаю.\n" * 20
 
 

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from frameworks import tiny_gpt2
 from support import run_python
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
+EXAMPLES = Path(__file__).parents[3] / "examples"
 
 
 def test_spirals_are_learnt_without_torch(device):

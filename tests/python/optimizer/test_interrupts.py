@@ -161,6 +161,6 @@ def test_threads_do_not_outlive_work_that_a_signal_ends():
         done.append(worker)
 
     with contextlib.suppress(KeyboardInterrupt):
-        blocks.Crew().each([0, 1], body)
+        blocks.IoPool().each([0, 1], body)
         done.append("not interrupted")
     assert done == [1]

@@ -21,7 +21,7 @@ def test_the_extension_links_only_the_systems_libraries():
 
 
 def test_the_extension_holds_no_path_of_the_build():
-    assert f"{Path(__file__).parents[2]}/".encode() not in EXTENSION.read_bytes()
+    assert f"{Path(__file__).parents[3]}/".encode() not in EXTENSION.read_bytes()
 
 
 @pytest.mark.parametrize("imports", ["torch, shardstep as ss", "shardstep as ss; ss.build_info()"])

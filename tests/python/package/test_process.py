@@ -158,8 +158,8 @@ opt.step({{"w": weight * torch.nan}}, stream=0)
 
 def test_a_warning_that_comes_only_at_exit_is_one_line():
     code = """
-import weakref, shardstep._aftercare as aftercare
-weakref.finalize(aftercare, aftercare.warn, "late")
+import weakref, shardstep._warnings as module
+weakref.finalize(module, module.warn, "late")
 """
     (line,) = run_python("-c", code).stderr.splitlines()
     assert line.endswith("RuntimeWarning: late")
