@@ -109,8 +109,8 @@ __device__ bool has_runs(const View& view) {
 }
 
 __device__ inline bool state_has_runs(const TensorRow& row) {
-  return aligned(row.first_moment) && aligned(row.second_moment) &&
-         aligned(row.max_second_moment) && aligned(static_cast<const float*>(row.extra));
+  return aligned(row.moments[0]) && aligned(row.moments[1]) && aligned(row.moments[2]) &&
+         aligned(static_cast<const float*>(row.extra));
 }
 
 // Calls `body` with a value of the type of place to use.

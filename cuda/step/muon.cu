@@ -41,7 +41,7 @@ struct Portion {
   // `kAdvance`. Past the end of the chunk it is zero.
   template <bool kAdvance, class G, class Place>
   __device__ void direction(int first, float (&out)[4 * kTogether]) const {
-    const bool has_momentum = row.first_moment != nullptr;
+    const bool has_momentum = row.moments[0] != nullptr;
     Place places[kTogether];
     Quad<G> raw[kTogether];
     Quad<float> momenta[kTogether]{};
@@ -49,7 +49,7 @@ struct Portion {
     for (int quad = 0; quad < kTogether; ++quad) {
       places[quad] = in_tensor<Place>(first + quad);
       raw[quad] = places[quad].in(gradient).template load<G>(gradient.data);
-      if (has_momentum) momenta[quad] = places[quad].template load<float>(row.first_moment);
+      if (has_momentum) momenta[quad] = places[quad].template load<float>(row.moments[0]);
     }
 #pragma unroll
     for (int i = 0; i < 4 * kTogether; ++i) {
@@ -61,7 +61,7 @@ struct Portion {
     }
 #pragma unroll
     for (int quad = 0; quad < kTogether; ++quad) {
-      if (kAdvance && has_momentum) places[quad].store(row.first_moment, momenta[quad]);
+      if (kAdvance && has_momentum) places[quad].store(row.moments[0], momenta[quad]);
     }
   }
 

@@ -11,15 +11,31 @@
 #include <variant>
 #include <vector>
 
-#include "shardstep/adamw.hpp"
 #include "shardstep/guard.hpp"
-#include "shardstep/muon.hpp"
+#include "shardstep/rules.hpp"
 #include "shardstep/shard.hpp"
 #include "shardstep/tensor.hpp"
 
 namespace shardstep {
 
 class Engine;
+class Optimizer;
+struct Parameter;
+
+namespace detail {
+
+// What the torch adapter needs of a parameter.
+struct Handling {
+  // Its group's rule passes it over. Its weight is never looked at, and its state is kept as given.
+  bool frozen = false;
+  // It has a gradient of its own, so it is refused if it repeats an earlier tensor.
+  bool distinct = false;
+};
+
+// The optimizer's record of that name. Only the state of one that is `frozen` may be changed.
+Parameter& record_of(Optimizer& optimizer, const std::string& name);
+
+}  // namespace detail
 
 // A parameter's state under torch's keys: "step", "exp_avg", "exp_avg_sq", "max_exp_avg_sq" and
 // "momentum_buffer". bfloat16 weights add "master_remainder", and float16 weights "master".
@@ -35,13 +51,8 @@ struct Parameter {
   std::optional<Part> part{};
   // Under ZeRO, the elements that `state` covers, if not all. It moves to the ranks that need it.
   std::optional<std::pair<std::int64_t, std::int64_t>> state_interval{};
+  detail::Handling handling{};
 };
-
-struct Frozen {
-  bool operator==(const Frozen&) const = default;
-};
-
-using Rule = std::variant<Frozen, AdamW, Muon>;
 
 struct Group {
   std::vector<Parameter> parameters;
@@ -171,6 +182,8 @@ class Optimizer {
   void on_warning(std::function<void(const std::string&)> handler);
 
  private:
+  friend Parameter& detail::record_of(Optimizer&, const std::string&);
+
   std::unique_ptr<Engine> successor(std::string_view call, std::vector<Group> groups,
                                     Stream stream) const;
   void refit(std::string_view call, Stream stream);

@@ -5,9 +5,9 @@
 #include <cstdint>
 #include <memory>
 
-#include "kernels/adamw.hpp"
 #include "kernels/copy.hpp"
 #include "kernels/cross_entropy.hpp"
+#include "kernels/elementwise.hpp"
 #include "kernels/guard.hpp"
 #include "kernels/move.hpp"
 #include "kernels/muon.hpp"
@@ -102,7 +102,7 @@ class Backend : NonCopyable {
   virtual void fold(const FoldArgs& args, Stream stream) = 0;
   virtual void pack_stats(const PackStatsArgs& args, Stream stream) = 0;
   virtual void guard(const DecideArgs& args, Stream stream) = 0;
-  virtual void adamw(const AdamWArgs& args, Stream stream) = 0;
+  virtual void elementwise(const ElementwiseArgs& args, Stream stream) = 0;
 
   virtual void muon_momentum(const MuonArgs& args, Stream stream) = 0;
   virtual void muon_pack(const MuonArgs& args, Stream stream) = 0;

@@ -1,6 +1,7 @@
 // Questions about strides, and the translation of a tensor into a kernel's View.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <optional>
 #include <span>
@@ -19,6 +20,11 @@ struct Interval {
   std::int64_t size() const { return stop - start; }
   bool operator==(const Interval&) const = default;
 };
+
+inline Interval overlap(Interval a, Interval b) {
+  const std::int64_t start = std::max(a.start, b.start);
+  return {start, std::max(start, std::min(a.stop, b.stop))};
+}
 
 // The bytes from a tensor's lowest element to the end of its highest.
 struct Extent {

@@ -9,7 +9,6 @@
 #include "shardstep/error.hpp"
 
 namespace shardstep {
-namespace {
 
 constexpr std::int64_t kLargestMessage = std::int64_t{256} << 20;
 // Below the first, a tensor shares a message of at most the second.
@@ -31,6 +30,8 @@ struct Message {
   Device device() const { return slices.front().tensor->device; }
   bool direct() const { return slices.size() == 1 && is_row_major(*slices.front().tensor); }
 };
+
+namespace {
 
 std::vector<Message> plan_messages(const Communicator::Named& tensors, std::int64_t limit) {
   std::vector<Message> messages;

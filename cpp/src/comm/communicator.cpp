@@ -6,6 +6,7 @@
 #include "base/layout.hpp"
 #include "comm/handshake.hpp"
 #include "comm/link.hpp"
+#include "comm/traffic.hpp"
 #include "shardstep/error.hpp"
 
 namespace shardstep {
@@ -105,7 +106,7 @@ void Communicator::all_reduce(const Flat& data, Reduction reduction, Stream stre
   Transport& link = usable("all_reduce", data.device);
   if (data.count == 0) return;
   link.all_reduce(data, reduction, stream);
-  count(data.bytes(), 2 * data.bytes() * (world_size() - 1) / world_size());
+  count(data.bytes(), Traffic::all_reduce(data.bytes(), world_size()).bytes_sent);
 }
 
 void Communicator::reduce_scatter(const Flat& full, const Flat& out, Stream stream) const {
@@ -114,7 +115,7 @@ void Communicator::reduce_scatter(const Flat& full, const Flat& out, Stream stre
   Transport& link = usable("reduce_scatter", full.device);
   if (full.count == 0) return;
   link.reduce_scatter(full, out, stream);
-  count(full.bytes(), full.bytes() - out.bytes());
+  count(full.bytes(), Traffic::parts(out.bytes(), world_size()).bytes_sent);
 }
 
 void Communicator::all_gather(const Flat& local, const Flat& out, Stream stream) const {
@@ -122,7 +123,7 @@ void Communicator::all_gather(const Flat& local, const Flat& out, Stream stream)
   Transport& link = usable("all_gather", out.device);
   if (out.count == 0) return;
   link.all_gather(as_bytes(local), as_bytes(out), stream);
-  count(out.bytes(), out.bytes() - local.bytes());
+  count(out.bytes(), Traffic::parts(local.bytes(), world_size()).bytes_sent);
 }
 
 void Communicator::all_to_all(const Flat& send, std::span<const std::int64_t> sent,

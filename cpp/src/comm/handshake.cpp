@@ -76,7 +76,7 @@ std::vector<std::string> Handshake::share(const std::string& own) const {
 }
 
 std::vector<std::string> Handshake::compare(std::string own) const {
-  const std::vector<std::int64_t> summaries = gather({std::ssize(own), digest(own)});
+  const std::vector<std::int64_t> summaries = gather_words({std::ssize(own), digest(own)});
   if (std::equal(summaries.begin() + 2, summaries.end(), summaries.begin())) return {};
   std::int64_t longest = 0;
   for (std::size_t i = 0; i < summaries.size(); i += 2) longest = std::max(longest, summaries[i]);
@@ -88,7 +88,17 @@ std::vector<std::string> Handshake::compare(std::string own) const {
   return all;
 }
 
-std::vector<std::int64_t> Handshake::gather(const std::vector<std::int64_t>& own) const {
+std::vector<std::vector<Interval>> Handshake::gather(const std::vector<Interval>& own) const {
+  std::vector<std::int64_t> words;
+  for (const Interval& each : own) words.insert(words.end(), {each.start, each.stop});
+  words = gather_words(words);
+  std::vector<std::vector<Interval>> all(own.size());
+  for (std::size_t i = 0; i < words.size() / 2; ++i)
+    all[i % own.size()].push_back({words[2 * i], words[2 * i + 1]});
+  return all;
+}
+
+std::vector<std::int64_t> Handshake::gather_words(const std::vector<std::int64_t>& own) const {
   if (own.empty()) return {};
   const std::string joined =
       gather_bytes({reinterpret_cast<const char*>(own.data()), own.size() * sizeof own[0]});

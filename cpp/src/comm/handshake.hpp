@@ -5,6 +5,7 @@
 #include <utility>
 #include <vector>
 
+#include "base/layout.hpp"
 #include "shardstep/communicator.hpp"
 
 namespace shardstep {
@@ -34,12 +35,13 @@ class Handshake {
     }
   }
 
-  // Every rank's values, in rank order. All give the same number.
-  std::vector<std::int64_t> gather(const std::vector<std::int64_t>& own) const;
+  // For each of this rank's intervals, every rank's in rank order. All give the same number.
+  std::vector<std::vector<Interval>> gather(const std::vector<Interval>& own) const;
   // Every rank's text, in rank order, once all are known to be in this call.
   std::vector<std::string> share(const std::string& own) const;
 
  private:
+  std::vector<std::int64_t> gather_words(const std::vector<std::int64_t>& own) const;
   std::string gather_bytes(const std::string& own) const;
   // Every rank's text, or nothing if they are all the same.
   std::vector<std::string> compare(std::string own) const;

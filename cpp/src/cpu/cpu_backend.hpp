@@ -26,7 +26,7 @@ class CpuBackend final : public Backend {
   void fold(const FoldArgs& args, Stream stream) override;
   void pack_stats(const PackStatsArgs& args, Stream stream) override;
   void guard(const DecideArgs& args, Stream stream) override;
-  void adamw(const AdamWArgs& args, Stream stream) override;
+  void elementwise(const ElementwiseArgs& args, Stream stream) override;
 
   void muon_momentum(const MuonArgs& args, Stream stream) override;
   void muon_pack(const MuonArgs& args, Stream stream) override;

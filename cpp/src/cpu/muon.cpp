@@ -30,11 +30,11 @@ struct Portion {
   void direction(Span span, float* __restrict out) const {
     Block buffer;
     const float* raw = read(gradient, span, buffer);
-    if (row.first_moment == nullptr) {
+    if (row.moments[0] == nullptr) {
       std::copy_n(raw, span.count, out);
       return;
     }
-    float* __restrict momentum = row.first_moment + span.begin;
+    float* __restrict momentum = row.moments[0] + span.begin;
     for (int i = 0; i < span.count; ++i) {
       const float value = update.gradient(raw[i]);
       if constexpr (kAdvance) momentum[i] = update.first.mix(momentum[i], value);

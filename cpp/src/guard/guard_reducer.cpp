@@ -4,17 +4,34 @@
 
 namespace shardstep {
 
+namespace {
+
+// Norms are summed, and the rest is combined by its maximum.
+std::array<std::pair<Interval, Reduction>, 2> messages_of(const ReducedStats& stats) {
+  return {
+      {{{0, stats.tensors}, Reduction::kSum}, {{stats.tensors, stats.size()}, Reduction::kMax}}};
+}
+
+}  // namespace
+
+Traffic GuardReducer::traffic(std::int64_t tensors, int world_size) {
+  Traffic total;
+  for (const auto& [words, reduction] : messages_of({nullptr, tensors}))
+    total = total + Traffic::all_reduce(words.size() * kInt64.bytes(), world_size);
+  return total;
+}
+
 GuardReducer::GuardReducer(const ParamTable& params, const Ranks& ranks, Stream stream)
     : device_(params.device()),
       backend_(&backend_for(device_)),
-      flags_(*backend_, params.entries().size() + 2),
-      reduced_(*backend_, ReducedStats{nullptr, std::ssize(params.entries())}.size()),
+      flags_(*backend_, params.trained().size() + 2),
+      reduced_(*backend_, ReducedStats{nullptr, std::ssize(params.trained())}.size()),
       endless_(*backend_, {{std::int64_t{1} << 62, 0}, {}}, stream) {
   for (const auto& comm : {ranks.comm, ranks.replicas}) {
     if (comm) comms_.push_back(*comm);
   }
-  for (const Entry& entry : params.entries()) {
-    whole_.push_back(entry.placement == Placement::kWhole);
+  for (const Param& param : params.trained()) {
+    whole_.push_back(param.placement == Placement::kWhole);
   }
 }
 
@@ -34,11 +51,11 @@ ReducedStats GuardReducer::combine(const LocalStats& own, Staging& staging, Stre
   backend_->pack_stats(
       {reduced, own.magnitudes, flags_.data(), static_cast<std::int64_t>(summary), own.count},
       stream);
-  comms_.front().all_reduce({reduced.data, reduced.tensors, kFloat64, device_}, Reduction::kSum,
-                            stream);
-  comms_.front().all_reduce(
-      {reduced.data + reduced.tensors, reduced.size() - reduced.tensors, kInt64, device_},
-      Reduction::kMax, stream);
+  for (const auto& [words, reduction] : messages_of(reduced)) {
+    const DType dtype = reduction == Reduction::kSum ? kFloat64 : kInt64;
+    comms_.front().all_reduce({reduced.data + words.start, words.size(), dtype, device_}, reduction,
+                              stream);
+  }
   // Doubles that are not negative order as their bits do.
   if (comms_.size() > 1)
     comms_.back().all_reduce({reduced.data, reduced.size(), kInt64, device_}, Reduction::kMax,

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/table.hpp"
+#include "comm/traffic.hpp"
 #include "params/param_table.hpp"
 
 namespace shardstep {
@@ -17,6 +18,8 @@ struct LocalStats {
 class GuardReducer {
  public:
   GuardReducer(const ParamTable& params, const Ranks& ranks, Stream stream);
+
+  static Traffic traffic(std::int64_t tensors, int world_size);
 
   // What stands in for a gradient that this rank lacks and another may have.
   View zeros() const { return {.data = endless_.data() + 1, .axes = endless_.data(), .rank = 1}; }

@@ -19,9 +19,11 @@ struct RuleRow {
   double lr = 0;
   double weight_decay = 0;
   double lr_gain = 1;  // The most that the rule multiplies lr by.
+  // A rule that counts steps has its moments' bias corrected for these.
   double beta1 = 0;
   double beta2 = 0;
   bool maximize = false;
+  bool squares_gradients = false;  // So a step in which a square would overflow is skipped.
   // Either stands in for lr.
   const float* narrow_lr = nullptr;
   const double* wide_lr = nullptr;
@@ -87,7 +89,7 @@ struct DecideArgs {
 SHARDSTEP_INLINE Magnitude tally(const DecideArgs& args, std::int64_t tensor) {
   const Magnitude own =
       args.reduced.data != nullptr ? args.reduced.magnitude(tensor) : args.magnitudes[tensor];
-  return {own.squares, args.tensors[tensor].second_moment != nullptr ? own.peak : 0.0F};
+  return {own.squares, args.rules[args.tensors[tensor].group].squares_gradients ? own.peak : 0.0F};
 }
 
 SHARDSTEP_INLINE bool square_overflows(float peak, double clip) {

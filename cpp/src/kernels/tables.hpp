@@ -7,16 +7,19 @@
 
 namespace shardstep {
 
+inline constexpr int kMostMoments = 3;
+
 // A weight and its state. State is contiguous, and null where the rule has none.
 struct TensorRow {
   View weight{};
   void* extra = nullptr;  // See Master.
-  float* first_moment = nullptr;
-  float* second_moment = nullptr;
-  float* max_second_moment = nullptr;
+  float* moments[kMostMoments]{};
   std::int64_t* step = nullptr;
   std::int32_t group = 0;
 
+  SHARDSTEP_INLINE int moments_kept() const {
+    return moments[2] != nullptr ? 3 : moments[1] != nullptr ? 2 : moments[0] != nullptr ? 1 : 0;
+  }
   bool operator==(const TensorRow&) const = default;
 };
 
@@ -42,8 +45,8 @@ struct alignas(16) Update {
   float decay = 1;    // 1 - lr * weight_decay.
   Average first{};
   Average second{};
-  float rate = 0;        // lr, over AdamW's first bias correction.
-  float correction = 1;  // One over the square root of AdamW's second bias correction.
+  float rate = 0;        // lr, over the first bias correction.
+  float correction = 1;  // One over the square root of the second bias correction.
   float eps = 0;
   bool nesterov = false;
   bool active = false;

@@ -9,17 +9,17 @@ namespace {
 // As in this rank's lane. The last is the end.
 std::vector<std::int64_t> offsets_of(const ParamTable& params) {
   std::vector<std::int64_t> offsets{0};
-  for (const Entry& entry : params.entries()) {
+  for (const Param& param : params.trained()) {
     offsets.push_back(offsets.back() +
-                      Lanes::room(entry.interval, kFloat32.bytes()) / kFloat32.bytes());
+                      Lanes::room(param.interval, kFloat32.bytes()) / kFloat32.bytes());
   }
   return offsets;
 }
 
 PieceList pieces_of(const ParamTable& params, const std::vector<std::int64_t>& offsets) {
   PieceList list;
-  for (std::size_t i = 0; i < params.entries().size(); ++i) {
-    list.add({static_cast<std::int32_t>(i), offsets[i]}, {0, params.entries()[i].interval.size()});
+  for (std::size_t i = 0; i < params.trained().size(); ++i) {
+    list.add({static_cast<std::int32_t>(i), offsets[i]}, {0, params.trained()[i].interval.size()});
   }
   list.end_batch();
   return list;
@@ -32,23 +32,25 @@ std::int64_t host_value(const TensorView& scalar) {
 
 }  // namespace
 
-GradAccumulator::GradAccumulator(const ParamTable& params, const Zero* zero, Stream stream)
+GradAccumulator::GradAccumulator(const ParamTable& params, std::shared_ptr<const Zero> zero,
+                                 Stream stream)
     : device_(params.device()),
       backend_(&backend_for(device_)),
+      zero_(std::move(zero)),
       offsets_(offsets_of(params)),
       // One more, so that even an empty interval has an address.
-      memory_(*backend_, (zero != nullptr ? zero->lane_elements() : offsets_.back()) + 1),
+      memory_(*backend_, (zero_ ? zero_->lane_elements() : offsets_.back()) + 1),
       counts_(*backend_, {0, 0}, stream),
       shown_(backend_->allocate_shared(kInt64.bytes())),
-      moves_(*backend_, zero != nullptr ? PieceList{} : pieces_of(params, offsets_), stream),
-      present_(params.entries().size()) {}
+      moves_(*backend_, zero_ ? PieceList{} : pieces_of(params, offsets_), stream),
+      present_(params.trained().size()) {}
 
 void GradAccumulator::add(const View* table, const std::vector<const TensorView*>& given,
-                          bool first, const Zero* zero, Stream stream) {
+                          bool first, Stream stream) {
   for (std::size_t i = 0; i < given.size(); ++i)
     present_[i] = given[i] != nullptr || (present_[i] && !first);
-  if (zero != nullptr) {
-    zero->reduce(table, memory_.data(), !first, stream);
+  if (zero_) {
+    zero_->reduce(table, memory_.data(), !first, stream);
   } else {
     moves_.run(
         0, {.tensors = table, .flat = memory_.data(), .move = first ? Move::kGather : Move::kAdd},
@@ -56,8 +58,7 @@ void GradAccumulator::add(const View* table, const std::vector<const TensorView*
   }
 }
 
-void GradAccumulator::add_count(const Count& count, bool first, const Communicator* summed_over,
-                                Stream stream) {
+void GradAccumulator::add_count(const Count& count, bool first, Stream stream) {
   CountArgs args{counts_.data(), first, 0, nullptr, nullptr};
   const auto* scalar = std::get_if<TensorView>(&count);
   if (scalar == nullptr || !scalar->device.is_cuda()) {
@@ -69,16 +70,16 @@ void GradAccumulator::add_count(const Count& count, bool first, const Communicat
   }
   backend_->add_count(args, stream);
   backend_->transfer(counts_.data() + 1, counts_.data(), kInt64.bytes(), stream);
-  if (summed_over != nullptr)
-    summed_over->all_reduce({counts_.data() + 1, 1, kInt64, device_}, Reduction::kSum, stream);
+  if (zero_)
+    zero_->comm().all_reduce({counts_.data() + 1, 1, kInt64, device_}, Reduction::kSum, stream);
   backend_->transfer(shown_.get(), total_count(), kInt64.bytes(), stream);
 }
 
-void GradAccumulator::restart(std::int64_t count, bool own, std::vector<bool> present,
-                              Stream stream) {
+void GradAccumulator::restart(std::int64_t count, std::vector<bool> present, Stream stream) {
   const std::int64_t total = count < 0 ? kSpoiledCount : count;
   backend_->clear(memory_.data(), bytes_of<float>(memory_.size()), stream);
-  counts_.write({own ? total : 0, total}, stream);
+  // Under ZeRO the total is the sum of the ranks' own counts, so one of them takes it all.
+  counts_.write({!zero_ || zero_->comm().rank() == 0 ? total : 0, total}, stream);
   *static_cast<std::int64_t*>(shown_.get()) = total;
   present_ = std::move(present);
 }

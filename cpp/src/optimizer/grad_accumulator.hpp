@@ -12,19 +12,19 @@ namespace shardstep {
 
 class GradAccumulator {
  public:
-  // `zero` is null unless gradients are to be reduced over the ranks.
-  GradAccumulator(const ParamTable& params, const Zero* zero, Stream stream);
+  // With `zero`, gradients and counts are summed over the ranks.
+  GradAccumulator(const ParamTable& params, std::shared_ptr<const Zero> zero, Stream stream);
 
   // Adds the gradients in the table, which the host knows as `given`, or starts from them.
   void add(const View* table, const std::vector<const TensorView*>& given, bool first,
-           const Zero* zero, Stream stream);
-  void add_count(const Count& count, bool first, const Communicator* summed_over, Stream stream);
-  // Sums of zero under a total of `count`, which is this rank's `own` or another's. Waits.
-  void restart(std::int64_t count, bool own, std::vector<bool> present, Stream stream);
+           Stream stream);
+  void add_count(const Count& count, bool first, Stream stream);
+  // Sums of zero under a total of `count`. Waits.
+  void restart(std::int64_t count, std::vector<bool> present, Stream stream);
 
-  View view(std::size_t entry) const { return {.data = memory_.data() + offsets_[entry]}; }
+  View view(std::size_t row) const { return {.data = memory_.data() + offsets_[row]}; }
   // Whether this rank has added a gradient for it.
-  bool present(std::size_t entry) const { return present_[entry]; }
+  bool present(std::size_t row) const { return present_[row]; }
   const std::int64_t* total_count() const { return counts_.data() + 1; }
   // Once the stream has passed the last add_count.
   std::int64_t read_count() const { return *static_cast<const std::int64_t*>(shown_.get()); }
@@ -36,6 +36,7 @@ class GradAccumulator {
  private:
   Device device_;
   Backend* backend_;
+  std::shared_ptr<const Zero> zero_;
   std::vector<std::int64_t> offsets_;
   DeviceArray<float> memory_;
   DeviceArray<std::int64_t> counts_;  // This rank's own, then all ranks'.

@@ -17,15 +17,19 @@ std::vector<Rule> rules_of(const std::vector<Group>& groups) {
   return rules;
 }
 
-std::vector<Group> with_rules(const Engine& engine, const std::vector<Rule>& rules) {
-  std::vector<Group> groups = engine.snapshot();
+bool fits(Engine& engine, const std::vector<Rule>& rules) {
+  return std::ranges::equal(rules, engine.params().rules(), same_structure);
+}
+
+std::vector<Group> with_rules(Engine& engine, const std::vector<Rule>& rules) {
+  std::vector<Group> groups = engine.params().groups();
   for (std::size_t group = 0; group < groups.size(); ++group) groups[group].rule = rules[group];
   return groups;
 }
 
 std::vector<std::optional<TensorView>> listed(std::string_view call, const ParamTable& params,
                                               const NamedGradients& gradients) {
-  std::vector<std::optional<TensorView>> places(params.entry_of().size());
+  std::vector<std::optional<TensorView>> places(params.listings());
   for (const auto& [name, gradient] : gradients) {
     std::optional<TensorView>& place = places[params.listing_of(call, name)];
     if (place)
@@ -35,12 +39,28 @@ std::vector<std::optional<TensorView>> listed(std::string_view call, const Param
   return places;
 }
 
-std::size_t trained_entry(std::string_view call, const ParamTable& params,
-                          const std::string& name) {
-  const std::size_t entry = params.entry_of()[params.listing_of(call, name)];
-  if (entry == ParamTable::kNoEntry)
+const Param& trained_param(std::string_view call, Engine& engine, const std::string& name) {
+  const Param& param = engine.params().find(call, name);
+  if (param.row == Param::kNoRow)
     throw ValueError(cat(call, ": ", quote(name), " is frozen, and has no pending sums"));
-  return entry;
+  return param;
+}
+
+Counters counters_of(Engine& engine) {
+  engine.queue().drain();
+  engine.wait();
+  return engine.guard_state().read();
+}
+
+void set_counters(Engine& engine, const Counters& counters, Stream stream) {
+  engine.queue().drain();
+  engine.guard_state().write(counters, stream);
+}
+
+// Negative if a count from the device was.
+Window window_of(Engine& engine) {
+  engine.wait();
+  return {engine.gradients().sums()->read_count(), engine.gradients().micro_batches()};
 }
 
 void check_counts(const SkipCounts& counts) {
@@ -74,7 +94,7 @@ Optimizer::~Optimizer() = default;
 
 Report Optimizer::step(Gradients gradients, const StepOptions& options) {
   check_guard("step", guard_);
-  if (engine_->fits(rules_)) {
+  if (fits(*engine_, rules_)) {
     engine_->check(rules_, guard_, gradients, options);
   } else {
     auto next = successor("step", with_rules(*engine_, rules_), options.stream);
@@ -106,19 +126,20 @@ void Optimizer::accumulate(const NamedGradients& gradients, const Count& count, 
   accumulate(listed("accumulate", engine_->params(), gradients), count, stream);
 }
 
-bool Optimizer::window_open() const { return engine_->micro_batches() > 0; }
+bool Optimizer::window_open() const { return engine_->gradients().micro_batches() > 0; }
 
 std::optional<Window> Optimizer::window() const {
   if (!window_open()) return std::nullopt;
-  return Window{std::max<std::int64_t>(engine_->window_count(), 0), engine_->micro_batches()};
+  const auto [count, micro_batches] = window_of(*engine_);
+  return Window{std::max<std::int64_t>(count, 0), micro_batches};
 }
 
 void Optimizer::rebind(std::vector<Tensor> weights, Stream stream) {
-  const std::size_t expected = engine_->params().entry_of().size();
+  const std::size_t expected = engine_->params().listings();
   if (weights.size() != expected) {
     throw ValueError(cat("rebind: got ", weights.size(), " weights, expected ", expected));
   }
-  std::vector<Group> groups = engine_->snapshot();
+  std::vector<Group> groups = engine_->params().groups();
   auto weight = weights.begin();
   for (Group& group : groups) {
     for (Parameter& parameter : group.parameters) {
@@ -147,7 +168,7 @@ std::unique_ptr<Engine> Optimizer::successor(std::string_view call, std::vector<
 }
 
 void Optimizer::refit(std::string_view call, Stream stream) {
-  if (!engine_->fits(rules_)) adopt(successor(call, with_rules(*engine_, rules_), stream));
+  if (!fits(*engine_, rules_)) adopt(successor(call, with_rules(*engine_, rules_), stream));
 }
 
 void Optimizer::adopt(std::unique_ptr<Engine> engine) {
@@ -158,37 +179,35 @@ void Optimizer::adopt(std::unique_ptr<Engine> engine) {
   engine_ = std::move(engine);
 }
 
+Parameter& detail::record_of(Optimizer& optimizer, const std::string& name) {
+  return optimizer.engine_->params().find("state", name);
+}
+
 const State& Optimizer::state(const std::string& name) const {
-  static const State none;
-  const ParamTable& params = engine_->params();
-  const std::size_t entry = params.entry_of()[params.listing_of("state", name)];
-  return entry == ParamTable::kNoEntry ? none : engine_->state(entry);
+  return engine_->params().find("state", name).state;
 }
 
 std::pair<std::int64_t, std::int64_t> Optimizer::interval(const std::string& name) const {
-  const ParamTable& params = engine_->params();
-  const std::size_t entry = params.entry_of()[params.listing_of("interval", name)];
-  const Interval held =
-      entry == ParamTable::kNoEntry ? Interval{} : params.entries()[entry].interval;
+  const Interval held = engine_->params().find("interval", name).interval;
   return {held.start, held.stop};
 }
 
 SkipCounts Optimizer::skip_counts() {
-  const SkipCounts counts = engine_->counters().skips;
+  const SkipCounts counts = counters_of(*engine_).skips;
   deliver_warnings();
   return counts;
 }
 
 void Optimizer::set_skip_counts(const SkipCounts& counts, Stream stream) {
   check_counts(counts);
-  engine_->set_counters({dynamic_scale(), counts}, stream);
+  set_counters(*engine_, {dynamic_scale(), counts}, stream);
 }
 
-DynamicScale Optimizer::dynamic_scale() { return engine_->counters().scale; }
+DynamicScale Optimizer::dynamic_scale() { return counters_of(*engine_).scale; }
 
 void Optimizer::set_dynamic_scale(const DynamicScale& scale, Stream stream) {
   check_scale(scale);
-  engine_->set_counters({scale, engine_->counters().skips}, stream);
+  set_counters(*engine_, {scale, counters_of(*engine_).skips}, stream);
 }
 
 Tensor Optimizer::dynamic_scale_view() const { return engine_->scale_view(); }
@@ -204,18 +223,17 @@ std::vector<std::string> Optimizer::trained() const { return engine_->params().n
 
 Progress Optimizer::progress() {
   Progress progress{.skips = skip_counts(), .scale = dynamic_scale()};
-  if (!engine_->defined()) throw Error(std::string(kUndefined));
+  if (!engine_->guard_state().defined) throw Error(std::string(kUndefined));
   if (!window_open()) return progress;
-  progress.window = {engine_->window_count(), engine_->micro_batches()};
-  const std::vector<Entry>& entries = engine_->params().entries();
-  for (std::size_t entry = 0; entry < entries.size(); ++entry) {
-    if (engine_->has_pending(entry)) progress.pending.push_back(entries[entry].name);
+  progress.window = window_of(*engine_);
+  for (const Param& param : engine_->params().trained()) {
+    if (engine_->gradients().sums()->present(param.row)) progress.pending.push_back(param.name);
   }
   return progress;
 }
 
 Tensor Optimizer::pending(const std::string& name, Stream stream) {
-  return engine_->pending(trained_entry("pending", engine_->params(), name), stream);
+  return engine_->pending(trained_param("pending", *engine_, name), stream);
 }
 
 void Optimizer::resume(std::vector<Rule> rules, const GuardOptions& guard, const Progress& progress,
@@ -228,27 +246,28 @@ void Optimizer::resume(std::vector<Rule> rules, const GuardOptions& guard, const
   check_scale(progress.scale);
   check_guard("resume", guard);
   std::unique_ptr<Engine> next;
-  if (!engine_->fits(rules)) {
+  if (!fits(*engine_, rules)) {
     next =
         Engine::make({"resume", with_rules(*engine_, rules), guard, engine_->ranks(), stream, true},
                      engine_.get());
   }
   Engine& engine = next ? *next : *engine_;
   engine.check_rules("resume", rules);
-  std::vector<bool> pending(engine.params().entries().size());
+  std::vector<bool> pending(engine.params().trained().size());
   for (const std::string& name : progress.pending)
-    pending[trained_entry("resume", engine.params(), name)] = true;
+    pending[trained_param("resume", engine, name).row] = true;
 
-  engine.set_window(progress.window, std::move(pending), guard, stream);
+  engine.guard_state().last_step()->wait();
+  engine.gradients().set_window(progress.window, std::move(pending), guard, stream);
   if (next) adopt(std::move(next));
-  engine_->set_counters({progress.scale, progress.skips}, stream);
+  set_counters(*engine_, {progress.scale, progress.skips}, stream);
   rules_ = std::move(rules);
   guard_ = guard;
   last_report_.reset();
   set_defined(true);
 }
 
-void Optimizer::set_defined(bool defined) { engine_->set_defined(defined); }
+void Optimizer::set_defined(bool defined) { engine_->guard_state().defined = defined; }
 
 void Optimizer::on_warning(std::function<void(const std::string&)> handler) {
   warn_ = handler ? std::move(handler) : print_warning;

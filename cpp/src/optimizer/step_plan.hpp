@@ -18,19 +18,18 @@ struct Request {
 };
 
 struct StepPlan {
-  std::vector<Group> groups;
   ParamTable params;
   Ranks ranks;
-  Agreement agreement;
-  std::vector<MatrixSet> matrix_sets;  // One for each group.
-  std::vector<double> lr_scales;       // Each group's largest.
+  Fields structure;              // What the ranks have compared.
+  std::vector<double> lr_gains;  // Each group's largest.
+  bool new_layout = true;  // The ranks have just talked, and will again once they have memory.
+
+  Workload workload() const;
 };
 
 // Collective, unless the layout is that of `previous`. With a window open, it must be.
-StepPlan plan_step(Request request, const Agreement* previous, bool window_open);
+StepPlan plan_step(Request request, const StepPlan* previous, bool window_open);
 
 void check_guard(std::string_view call, const GuardOptions& guard);
-// Checks the rule's options.
-RuleRow row_of(const Scope& scope, const Rule& rule, double lr_scale);
 
 }  // namespace shardstep

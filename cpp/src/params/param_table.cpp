@@ -1,6 +1,7 @@
 #include "params/param_table.hpp"
 
 #include <algorithm>
+#include <iterator>
 
 #include "base/checks.hpp"
 #include "shardstep/error.hpp"
@@ -30,93 +31,98 @@ void check_part(const ErrorLabel& label, const TensorView& local, const Part& pa
   }
 }
 
-// Remembers the entry of each tensor listed so far.
+// Remembers the row of each tensor listed so far.
 class Repeats {
  public:
   std::optional<std::size_t> find(const Tensor& tensor) const {
     const auto [begin, end] = seen_.equal_range(tensor.data());
     for (auto it = begin; it != end; ++it) {
-      if (same_tensor(it->second.first->view(), tensor.view())) return it->second.second;
+      if (same_tensor(it->second.first.view(), tensor.view())) return it->second.second;
     }
     return std::nullopt;
   }
 
   // Empty tensors may share an address without being one tensor.
-  void add(const Tensor& tensor, std::size_t entry) {
-    if (tensor.size() > 0) seen_.emplace(tensor.data(), std::pair{&tensor, entry});
+  void add(const Tensor& tensor, std::size_t row) {
+    if (tensor.size() > 0) seen_.emplace(tensor.data(), std::pair{tensor, row});
   }
 
  private:
-  std::unordered_multimap<void*, std::pair<const Tensor*, std::size_t>> seen_;
+  std::unordered_multimap<void*, std::pair<Tensor, std::size_t>> seen_;
 };
+
+void enlist(const ErrorLabel& label, Param& param, std::size_t row) {
+  check_trainable(label, param.weight.view());
+  param.row = row;
+  param.interval = {0, param.weight.size()};
+  if (!param.part) return;
+  check_part(label, param.weight.view(), *param.part);
+  param.placement = Placement::kShard;
+  param.interval = {param.part->start, param.part->stop};
+}
 
 }  // namespace
 
-ParamTable::ParamTable(std::string_view call, const std::vector<Group>& groups) {
+ParamTable::ParamTable(std::string_view call, std::vector<Group> groups) {
   Repeats repeats;
-  for (std::size_t group = 0; group < groups.size(); ++group) {
-    for (const auto& [name, weight, state, part, state_interval] : groups[group].parameters) {
-      const ErrorLabel label{call, "weight", &name};
-      const std::size_t listing = entry_of_.size();
-      if (listing == 0) device_ = weight.device();
-      check_device(label, weight.view(), device_);
-
-      std::optional<std::size_t> entry = repeats.find(weight);
-      if (!listings_.emplace(name, listing).second && !entry) {
-        throw ValueError(cat(call, ": two different tensors are named ", quote(name)));
+  std::vector<Param> others;
+  std::vector<std::size_t> other_listings;
+  for (Group& group : groups) {
+    for (Parameter& given : group.parameters) {
+      Param param{std::move(given), rules_.size()};
+      const ErrorLabel label{call, "weight", &param.name};
+      const bool seen = !param.handling.frozen;
+      if (seen && !device_) device_ = param.weight.device();
+      if (seen) check_device(label, param.weight.view(), device());
+      const auto first = seen ? repeats.find(param.weight) : std::nullopt;
+      if (!listings_.emplace(param.name, listed_.size()).second && !first)
+        throw ValueError(cat(call, ": two different tensors are named ", quote(param.name)));
+      if (first) param.row = *first;
+      if (param.row != Param::kNoRow && param.handling.distinct) {
+        throw ValueError(cat(call, ": weights ", quote(params_[param.row].name), " and ",
+                             quote(param.name), " share memory but have gradients of their own, ",
+                             "expected one Parameter used twice"));
       }
-      if (!entry) {
-        entry = kNoEntry;
-        if (!std::holds_alternative<Frozen>(groups[group].rule)) {
-          check_trainable(label, weight.view());
-          entry = entries_.size();
-          if (part) {
-            check_part(label, weight.view(), *part);
-            entries_.push_back({name,
-                                weight,
-                                part->shape,
-                                {part->start, part->stop},
-                                Placement::kShard,
-                                group,
-                                listing});
-          } else {
-            entries_.push_back({name,
-                                weight,
-                                weight.shape(),
-                                {0, weight.size()},
-                                Placement::kWhole,
-                                group,
-                                listing});
-          }
-        }
-        repeats.add(weight, *entry);
-      }
-      entry_of_.push_back(*entry);
+      const bool trained = seen && !first && !std::holds_alternative<Frozen>(group.rule);
+      if (trained) enlist(label, param, params_.size());
+      if (seen && !first) repeats.add(param.weight, param.row);
+      if (seen && !trained) param.state.clear();
+      if (!trained) other_listings.push_back(listed_.size());
+      listed_.push_back(params_.size());
+      (trained ? params_ : others).push_back(std::move(param));
     }
+    rules_.push_back(std::move(group.rule));
   }
+  rows_ = params_.size();
+  for (std::size_t i = 0; i < others.size(); ++i) listed_[other_listings[i]] = rows_ + i;
+  std::ranges::move(others, std::back_inserter(params_));
   check_apart(call);
 }
 
 void ParamTable::check_apart(std::string_view call) {
-  for (std::size_t entry = 0; entry < entries_.size(); ++entry) {
-    const Tensor& weight = entries_[entry].weight;
-    if (weight.size() > 0) regions_.push_back({extent_of(weight.view()), entry});
+  for (const Param& param : trained()) {
+    if (param.weight.size() > 0) occupied_.push_back({extent_of(param.weight.view()), param.row});
   }
-  std::ranges::stable_sort(regions_, {}, [](const Region& region) { return region.extent.begin; });
-  for (std::size_t i = 1; i < regions_.size(); ++i) {
-    if (regions_[i - 1].extent.overlaps(regions_[i].extent)) {
-      throw ValueError(cat(call, ": weights ", quote(entries_[regions_[i - 1].entry].name), " and ",
-                           quote(entries_[regions_[i].entry].name),
+  std::ranges::stable_sort(occupied_, {}, [](const Occupied& each) { return each.extent.begin; });
+  for (std::size_t i = 1; i < occupied_.size(); ++i) {
+    if (occupied_[i - 1].extent.overlaps(occupied_[i].extent)) {
+      throw ValueError(cat(call, ": weights ", quote(params_[occupied_[i - 1].row].name), " and ",
+                           quote(params_[occupied_[i].row].name),
                            " overlap in memory, expected separate tensors or the very same one"));
     }
   }
 }
 
 std::vector<std::string> ParamTable::names() const {
-  std::vector<std::string> names;
-  names.reserve(entries_.size());
-  for (const Entry& entry : entries_) names.push_back(entry.name);
+  std::vector<std::string> names(rows_);
+  std::ranges::transform(trained(), names.begin(), &Param::name);
   return names;
+}
+
+Partition ParamTable::partition() const {
+  Partition partition(rows_);
+  std::ranges::transform(trained(), partition.begin(), &Param::bounds);
+  return partition;
 }
 
 std::size_t ParamTable::listing_of(std::string_view call, const std::string& name) const {
@@ -126,55 +132,75 @@ std::size_t ParamTable::listing_of(std::string_view call, const std::string& nam
   return found->second;
 }
 
-void ParamTable::shard_state(const Partition& partition, int rank) {
-  for (std::size_t i = 0; i < entries_.size(); ++i) {
-    entries_[i].interval = interval_of(partition[i], rank);
-    entries_[i].placement = Placement::kZero;
+Param& ParamTable::find(std::string_view call, const std::string& name) {
+  Param& param = params_[listed_[listing_of(call, name)]];
+  return param.row == Param::kNoRow ? param : params_[param.row];
+}
+
+std::vector<Group> ParamTable::groups() const {
+  std::vector<Group> groups;
+  groups.reserve(rules_.size());
+  for (const Rule& rule : rules_) groups.push_back({{}, rule});
+  for (const std::size_t index : listed_)
+    groups[params_[index].group].parameters.push_back(params_[index]);
+  return groups;
+}
+
+void ParamTable::place(Partition partition, std::optional<int> zero_rank) {
+  for (Param& param : trained()) {
+    param.bounds = std::move(partition[param.row]);
+    if (!zero_rank) continue;
+    param.interval = interval_of(param.bounds, *zero_rank);
+    param.placement = Placement::kZero;
   }
+}
+
+bool ParamTable::take_weights(const ParamTable& other) {
+  if (listed_ != other.listed_ ||
+      !std::ranges::equal(others(), other.others(), {}, &Param::row, &Param::row)) {
+    return false;
+  }
+  for (std::size_t i = 0; i < params_.size(); ++i) params_[i].weight = other.params_[i].weight;
+  occupied_ = other.occupied_;
+  return true;
 }
 
 void ParamTable::match(std::string_view call, Gradients gradients,
                        std::vector<const TensorView*>& matched) const {
-  if (gradients.size() != entry_of_.size()) {
-    throw ValueError(
-        cat(call, ": got ", gradients.size(), " gradients, expected ", entry_of_.size()));
-  }
-  matched.assign(entries_.size(), nullptr);
+  if (gradients.size() != listings())
+    throw ValueError(cat(call, ": got ", gradients.size(), " gradients, expected ", listings()));
+  matched.assign(rows_, nullptr);
   for (std::size_t listing = 0; listing < gradients.size(); ++listing) {
-    const std::size_t index = entry_of_[listing];
     const std::optional<TensorView>& gradient = gradients[listing];
-    if (!gradient || index == kNoEntry) continue;
-    const Entry& entry = entries_[index];
-    check_gradient(call, entry, *gradient);
-    if (matched[index] == nullptr && (entry.interval.size() > 0 || entry.size() > 0))
-      matched[index] = &*gradient;
+    if (!gradient) continue;
+    const std::size_t row = params_[listed_[listing]].row;
+    if (row == Param::kNoRow) continue;
+    const Param& param = params_[row];
+    const ErrorLabel label{call, "gradient of", &param.name};
+    check_operand(label, *gradient);
+    check_device(label, *gradient, device());
+    check_shape(label, *gradient, param.weight.shape());
+    if (matched[row] == nullptr && (param.interval.size() > 0 || param.size() > 0))
+      matched[row] = &*gradient;
   }
-}
-
-void ParamTable::check_gradient(std::string_view call, const Entry& entry,
-                                const TensorView& gradient) const {
-  const ErrorLabel label{call, "gradient of", &entry.name};
-  check_operand(label, gradient);
-  check_device(label, gradient, device_);
-  check_shape(label, gradient, entry.weight.shape());
 }
 
 // The step would read such a gradient while it writes that weight. A weight may be its own
 // gradient, since each element is read before it is written. Gaps may hold anything.
 void ParamTable::check_apart_from(const std::vector<const TensorView*>& gradients) const {
   for (std::size_t i = 0; i < gradients.size(); ++i) {
-    if (gradients[i] == nullptr || regions_.empty()) continue;
+    if (gradients[i] == nullptr || occupied_.empty()) continue;
     const TensorView& gradient = *gradients[i];
     const Extent extent = extent_of(gradient);
     // Finds the last weight that begins before the gradient ends, with no branch to mispredict.
-    const Region* region = regions_.data();
-    for (std::size_t left = regions_.size(); left > 1; left -= left / 2) {
-      region += (left / 2) * static_cast<std::size_t>(region[left / 2].extent.begin < extent.end);
+    const Occupied* last = occupied_.data();
+    for (std::size_t left = occupied_.size(); left > 1; left -= left / 2) {
+      last += (left / 2) * static_cast<std::size_t>(last[left / 2].extent.begin < extent.end);
     }
-    if (region->extent.overlaps(extent) && is_dense(gradient) &&
-        !same_tensor(gradient, entries_[i].weight.view())) {
-      throw ValueError(cat(ErrorLabel{"step", "gradient of", &entries_[i].name},
-                           " overlaps the weight ", quote(entries_[region->entry].name),
+    if (last->extent.overlaps(extent) && is_dense(gradient) &&
+        !same_tensor(gradient, params_[i].weight.view())) {
+      throw ValueError(cat(ErrorLabel{"step", "gradient of", &params_[i].name},
+                           " overlaps the weight ", quote(params_[last->row].name),
                            ", expected memory of its own"));
     }
   }

@@ -1,13 +1,15 @@
-// Which listed parameters are trained, once each, and whether their tensors are fit for it.
+// One record for each parameter, and the checks that its tensors are fit for training.
 #pragma once
 
 #include <cstddef>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <unordered_map>
 #include <vector>
 
+#include "params/slots.hpp"
 #include "sharding/partition.hpp"
 #include "shardstep/optimizer.hpp"
 
@@ -15,60 +17,73 @@ namespace shardstep {
 
 enum class Placement : std::uint8_t { kWhole, kZero, kShard };
 
-// A trained tensor. Its position among the entries is its row in every table.
-struct Entry {
-  std::string name;
-  Tensor weight;      // As given: a shard, or the whole.
-  Shape shape;        // Of the logical tensor.
-  Interval interval;  // What this rank updates, and keeps state for.
-  Placement placement;
-  std::size_t group;
-  std::size_t listing;  // Its position among all the groups' parameters.
+struct Param : Parameter {
+  static constexpr std::size_t kNoRow = ~std::size_t{0};
 
-  std::int64_t size() const { return TensorView{.shape = shape}.size(); }
+  std::size_t group = 0;
+  std::size_t row = kNoRow;  // In the device's tables. A repeat has that of its first listing.
+  Placement placement = Placement::kWhole;
+  Interval interval{};  // What this rank updates, and keeps state for.
+  Bounds bounds{};      // Every rank's interval.
+  std::vector<StateSlot> slots{};
+
+  // Of the logical tensor.
+  const Shape& shape() const { return part ? part->shape : weight.shape(); }
+  std::int64_t size() const { return TensorView{.shape = shape()}.size(); }
   // Where the interval starts in `weight`.
   std::int64_t offset() const { return placement == Placement::kZero ? interval.start : 0; }
 };
 
 class ParamTable {
  public:
-  static constexpr std::size_t kNoEntry = ~std::size_t{0};
+  // Checks names, devices and weights, and that no two of them overlap.
+  ParamTable(std::string_view call, std::vector<Group> groups);
 
-  // Checks names, devices and weights.
-  ParamTable(std::string_view call, const std::vector<Group>& groups);
+  Device device() const { return device_.value_or(Device{}); }
+  bool has_weights() const { return device_.has_value(); }
+  const std::vector<Rule>& rules() const { return rules_; }  // For each group.
+  // By row.
+  std::span<Param> trained() { return {params_.data(), rows_}; }
+  std::span<const Param> trained() const { return {params_.data(), rows_}; }
+  // The frozen ones and the repeats.
+  std::span<const Param> others() const { return std::span(params_).subspan(rows_); }
+  std::vector<std::string> names() const;  // By row.
+  Partition partition() const;             // Likewise.
 
-  Device device() const { return device_; }
-  const std::vector<Entry>& entries() const { return entries_; }
-  // For each listing: its entry, the entry of the tensor that it repeats, or kNoEntry if frozen.
-  const std::vector<std::size_t>& entry_of() const { return entry_of_; }
-  std::vector<std::string> names() const;  // Of the entries.
+  // A listing is a position among all the groups' parameters.
+  std::size_t listings() const { return listed_.size(); }
   std::size_t listing_of(std::string_view call, const std::string& name) const;
+  // For a repeat, the record of the tensor that it repeats.
+  Param& find(std::string_view call, const std::string& name);
+  // With their present weights and state, to build another table from.
+  std::vector<Group> groups() const;
 
-  // Gives each entry this rank's interval under ZeRO.
-  void shard_state(const Partition& partition, int rank);
+  // Takes every rank's intervals, and under ZeRO that rank's as its own.
+  void place(Partition partition, std::optional<int> zero_rank);
+  // Takes the other's weights, unless that changes which tensors repeat others.
+  bool take_weights(const ParamTable& other);
 
-  // Checks the gradients, and sets `matched` to each entry's, or to null if it has none or is
-  // empty.
+  // Checks the gradients, and sets `matched` to each row's, or to null if it has none or is empty.
   void match(std::string_view call, Gradients gradients,
              std::vector<const TensorView*>& matched) const;
-
   // Refuses a matched gradient that lies in a weight's memory.
   void check_apart_from(const std::vector<const TensorView*>& gradients) const;
 
  private:
-  struct Region {
+  struct Occupied {
     Extent extent;
-    std::size_t entry;
+    std::size_t row;
   };
 
   void check_apart(std::string_view call);
-  void check_gradient(std::string_view call, const Entry& entry, const TensorView& gradient) const;
 
-  Device device_;
-  std::vector<Entry> entries_;
-  std::vector<std::size_t> entry_of_;
+  std::optional<Device> device_;
+  std::vector<Rule> rules_;
+  std::vector<Param> params_;  // The trained ones first.
+  std::size_t rows_ = 0;
+  std::vector<std::size_t> listed_;  // Each listing's place in params_.
   std::unordered_map<std::string, std::size_t> listings_;
-  std::vector<Region> regions_;  // The trained weights, by address.
+  std::vector<Occupied> occupied_;  // The trained weights, by address.
 };
 
 }  // namespace shardstep

@@ -11,11 +11,6 @@
 namespace shardstep {
 namespace {
 
-Interval overlap(Interval a, Interval b) {
-  const std::int64_t start = std::max(a.start, b.start);
-  return {start, std::max(start, std::min(a.stop, b.stop))};
-}
-
 // Where each rank's state of one tensor lies, and where it is to lie.
 struct StateTransfer {
   std::vector<Interval> from;
@@ -65,56 +60,45 @@ struct StateTransfer {
 };
 
 // Checks the state against the interval that it claims, and names it for the ranks to compare.
-Interval describe_state(std::string_view call, const Parameter& parameter, std::int64_t size,
-                        Fields& fields) {
-  const auto [start, stop] = parameter.state_interval.value_or(std::pair{std::int64_t{0}, size});
+Interval describe_state(std::string_view call, const Param& param, Fields& fields) {
+  const std::int64_t size = param.size();
+  const auto [start, stop] = param.state_interval.value_or(std::pair{std::int64_t{0}, size});
   std::string keys;
-  for (const auto& [key, tensor] : parameter.state) {
+  for (const auto& [key, tensor] : param.state) {
     keys += cat(keys.empty() ? "" : ", ", to_string(tensor.dtype()), " ", quote(key));
     const std::string role = key + " of";
-    const ErrorLabel label{call, role, &parameter.name};
+    const ErrorLabel label{call, role, &param.name};
     check_memory(label, tensor.view());
-    if (key != "step" && (tensor.size() != stop - start || start < 0 || stop > size)) {
+    if (key != kStepSlot.key && (tensor.size() != stop - start || start < 0 || stop > size)) {
       throw ValueError(cat(label, " has ", tensor.size(), " elements, expected those from ", start,
                            " to ", stop, " of ", size));
     }
   }
-  fields.emplace_back("the state of " + quote(parameter.name), keys.empty() ? "empty" : keys);
+  fields.emplace_back("the state of " + quote(param.name), keys.empty() ? "empty" : keys);
   return {start, stop};
 }
 
 }  // namespace
 
-void transfer_state(std::string_view call, std::vector<Group>& groups, const ParamTable& params,
-                    const Communicator& comm, const Partition& partition, Stream stream) {
-  std::vector<Parameter*> listed;
-  for (Group& group : groups) {
-    for (Parameter& parameter : group.parameters) listed.push_back(&parameter);
-  }
+void transfer_state(std::string_view call, ParamTable& params, const Communicator& comm,
+                    Stream stream) {
   const Handshake handshake(comm, call, stream);
   Fields fields;
-  std::vector<std::int64_t> own;
+  std::vector<Interval> own;
   handshake.attempt([&] {
-    for (const Entry& entry : params.entries()) {
-      const Interval held = describe_state(call, *listed[entry.listing], entry.size(), fields);
-      own.insert(own.end(), {held.start, held.stop});
-    }
+    for (const Param& param : params.trained()) own.push_back(describe_state(call, param, fields));
   });
   handshake.agree(fields);
-  const std::vector<std::int64_t> all = handshake.gather(own);
-
-  for (std::size_t index = 0; index < partition.size(); ++index) {
-    Parameter& parameter = *listed[params.entries()[index].listing];
-    StateTransfer transfer{{}, &partition[index]};
-    for (std::size_t at = 2 * index; at < all.size(); at += own.size())
-      transfer.from.push_back({all[at], all[at + 1]});
-    if (!parameter.state.empty() && !transfer.local() && !transfer.tiles()) {
-      throw ValueError(cat(call, ": the ranks' parts of the state of ", quote(parameter.name),
+  std::vector<std::vector<Interval>> all = handshake.gather(own);
+  for (Param& param : params.trained()) {
+    const StateTransfer transfer{std::move(all[param.row]), &param.bounds};
+    if (!param.state.empty() && !transfer.local() && !transfer.tiles()) {
+      throw ValueError(cat(call, ": the ranks' parts of the state of ", quote(param.name),
                            " do not tile it in rank order"));
     }
     // All is copied, even a step count, so that the old state's one allocation can go.
-    for (auto& [key, tensor] : parameter.state) {
-      if (key == "step") {
+    for (auto& [key, tensor] : param.state) {
+      if (key == kStepSlot.key) {
         const Tensor old =
             std::exchange(tensor, Tensor::zeros(tensor.shape(), tensor.dtype(), Device::cpu()));
         tensor.copy_from(old, stream);

@@ -3,12 +3,11 @@
 #pragma once
 
 #include "params/param_table.hpp"
-#include "sharding/partition.hpp"
 
 namespace shardstep {
 
 // Collective. Leaves each parameter's supplied state covering this rank's interval exactly.
-void transfer_state(std::string_view call, std::vector<Group>& groups, const ParamTable& params,
-                    const Communicator& comm, const Partition& partition, Stream stream);
+void transfer_state(std::string_view call, ParamTable& params, const Communicator& comm,
+                    Stream stream);
 
 }  // namespace shardstep

@@ -84,7 +84,7 @@ class KindPlanner {
 
 Partition plan_zero(const std::vector<ZeroTensor>& tensors, int world_size) {
   Partition partition(tensors.size(), Bounds(world_size + 1));
-  std::map<int, std::vector<std::size_t>> kinds;
+  std::map<ZeroTensor::Kind, std::vector<std::size_t>> kinds;
   for (std::size_t index = 0; index < tensors.size(); ++index)
     kinds[tensors[index].kind].push_back(index);
   std::vector<double> work(world_size);

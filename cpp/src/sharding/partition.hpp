@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <tuple>
 #include <vector>
 
 #include "base/layout.hpp"
@@ -17,9 +18,12 @@ inline Interval interval_of(const Bounds& bounds, int rank) {
 }
 
 struct ZeroTensor {
+  // The rule, the weight's type and the number of slots: what decides the bytes of an element.
+  using Kind = std::tuple<std::size_t, Scalar, std::size_t>;
+
   std::int64_t size;
-  int kind;         // Tensors of one kind cost the same bytes an element, in state and in traffic.
-  double work = 0;  // Muon's operations; none under AdamW.
+  Kind kind;
+  double work = 0;         // Muon's operations; none under an element-wise rule.
   std::int64_t units = 1;  // How many equal pieces it falls into without cutting a matrix.
 };
 

@@ -80,7 +80,7 @@ Shard FlatLayout::repartition(const std::vector<Tensor>& shards, int new_rank, i
   Shard result = FlatLayout(shape_, new_world_size).blank(new_rank, shards.front(), stream);
   for (int rank = 0; rank < world_size_; ++rank) {
     const auto [start, stop] = range(rank);
-    const Interval shared{std::max(start, result.part.start), std::min(stop, result.part.stop)};
+    const Interval shared = overlap({start, stop}, {result.part.start, result.part.stop});
     copy_interval(result.local, shared.start - result.part.start, shards[rank],
                   {shared.start - start, shared.stop - start}, stream);
   }

@@ -32,6 +32,13 @@ Lanes::Lanes(const Partition& partition, std::vector<std::int64_t> widths, int w
       std::max<std::int64_t>(std::min(length_, round_up(kBucketBytes / world_size, 256)), 16);
 }
 
+Traffic Lanes::traffic() const {
+  Traffic total;
+  for (std::int64_t index = 0; index < buckets(); ++index)
+    total = total + Traffic::parts(bucket(index).size(), world_size_);
+  return total;
+}
+
 PieceList Lanes::pieces(const Partition& partition, std::optional<int> only) const {
   std::vector<std::vector<std::pair<Piece, Interval>>> by_bucket(buckets());
   std::vector<std::int64_t> offsets(world_size_);
@@ -65,24 +72,22 @@ Zero::Zero(Device device, Communicator comm, const Partition& partition,
     : device_(device),
       backend_(&backend_for(device)),
       comm_(std::move(comm)),
-      gradient_lanes_(partition, std::vector(partition.size(), kFloat32.bytes()),
-                      comm_.world_size()),
-      weight_lanes_(partition, std::move(weight_widths), comm_.world_size()),
-      gradients_(*backend_, gradient_lanes_.pieces(partition), stream),
-      sums_(*backend_, stretches_of(gradient_lanes_), stream),
-      own_weights_(*backend_, weight_lanes_.pieces(partition, comm_.rank()), stream),
-      weights_(*backend_, weight_lanes_.pieces(partition), stream),
+      plan_(partition, std::move(weight_widths), comm_.world_size()),
+      gradients_(*backend_, plan_.gradients.pieces(partition), stream),
+      sums_(*backend_, stretches_of(plan_.gradients), stream),
+      own_weights_(*backend_, plan_.weights.pieces(partition, comm_.rank()), stream),
+      weights_(*backend_, plan_.weights.pieces(partition), stream),
       // No weight is wider than float32, so the gradients' stretch is the longer.
-      stretch_(backend_->allocate(gradient_lanes_.stretch())),
-      bucket_(backend_->allocate(gradient_lanes_.stretch() * comm_.world_size())) {
-  backend_->clear(stretch_.get(), gradient_lanes_.stretch(), stream);
-  backend_->clear(bucket_.get(), gradient_lanes_.stretch() * comm_.world_size(), stream);
+      stretch_(backend_->allocate(plan_.gradients.stretch())),
+      bucket_(backend_->allocate(plan_.gradients.stretch() * comm_.world_size())) {
+  backend_->clear(stretch_.get(), plan_.gradients.stretch(), stream);
+  backend_->clear(bucket_.get(), plan_.gradients.stretch() * comm_.world_size(), stream);
   backend_->synchronize(stream);
 }
 
 void Zero::reduce(const View* gradients, float* lane, bool onto, Stream stream) const {
-  for (std::int64_t index = 0; index < gradient_lanes_.buckets(); ++index) {
-    const Interval bytes = gradient_lanes_.bucket(index);
+  for (std::int64_t index = 0; index < plan_.gradients.buckets(); ++index) {
+    const Interval bytes = plan_.gradients.bucket(index);
     const Flat out{onto ? stretch_.get() : advance(lane, bytes.start),
                    bytes.size() / kFloat32.bytes(), kFloat32, device_};
     gradients_.run(index, {.tensors = gradients, .flat = bucket_.get()}, stream);
@@ -94,8 +99,8 @@ void Zero::reduce(const View* gradients, float* lane, bool onto, Stream stream) 
 }
 
 void Zero::gather(const View* weights, Stream stream) const {
-  for (std::int64_t index = 0; index < weight_lanes_.buckets(); ++index) {
-    const Flat own{stretch_.get(), weight_lanes_.bucket(index).size(), kUInt8, device_};
+  for (std::int64_t index = 0; index < plan_.weights.buckets(); ++index) {
+    const Flat own{stretch_.get(), plan_.weights.bucket(index).size(), kUInt8, device_};
     own_weights_.run(index, {.tensors = weights, .flat = own.data, .wire = Wire::kOwn}, stream);
     comm_.all_gather(own, {bucket_.get(), own.count * comm_.world_size(), kUInt8, device_}, stream);
     weights_.run(

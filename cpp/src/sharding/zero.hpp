@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "base/moves.hpp"
+#include "comm/traffic.hpp"
 #include "sharding/partition.hpp"
 #include "shardstep/communicator.hpp"
 
@@ -17,6 +18,7 @@ class Lanes {
   Lanes(const Partition& partition, std::vector<std::int64_t> widths, int world_size);
 
   std::int64_t length() const { return length_; }
+  Traffic traffic() const;  // Of one collective for each bucket.
   std::int64_t stretch() const { return stretch_; }
   std::int64_t buckets() const { return round_up(length_, stretch_) / stretch_; }
   Interval bucket(std::int64_t index) const {
@@ -37,13 +39,25 @@ class Lanes {
   std::int64_t stretch_;
 };
 
+struct ZeroPlan {
+  ZeroPlan(const Partition& partition, std::vector<std::int64_t> weight_widths, int world_size)
+      : gradients(partition, std::vector(partition.size(), kFloat32.bytes()), world_size),
+        weights(partition, std::move(weight_widths), world_size) {}
+
+  Traffic traffic() const { return gradients.traffic() + weights.traffic(); }
+
+  Lanes gradients;
+  Lanes weights;
+};
+
 class Zero {
  public:
   Zero(Device device, Communicator comm, const Partition& partition,
        std::vector<std::int64_t> weight_widths, Stream stream);
 
+  const Communicator& comm() const { return comm_; }
   // The float32 elements that `reduce` writes: this rank's lane, padded to the longest.
-  std::int64_t lane_elements() const { return gradient_lanes_.length() / kFloat32.bytes(); }
+  std::int64_t lane_elements() const { return plan_.gradients.length() / kFloat32.bytes(); }
 
   // Sums whole gradients over the ranks into `lane`, or onto it.
   void reduce(const View* gradients, float* lane, bool onto, Stream stream) const;
@@ -54,8 +68,7 @@ class Zero {
   Device device_;
   Backend* backend_;
   Communicator comm_;
-  Lanes gradient_lanes_;
-  Lanes weight_lanes_;
+  ZeroPlan plan_;
   Moves gradients_;
   Moves sums_;
   Moves own_weights_;

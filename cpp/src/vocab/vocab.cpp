@@ -48,10 +48,10 @@ void check_table(const detail::VocabTable& table, const VocabOptions& options) {
 }
 
 // `ranges` has each rank's first row and its count of rows.
-void check_tiling(const std::vector<std::int64_t>& ranges, std::int64_t vocab_size) {
+void check_tiling(const std::vector<Interval>& ranges, std::int64_t vocab_size) {
   std::vector<std::pair<std::int64_t, std::size_t>> starts;
-  for (std::size_t rank = 0; rank < ranges.size() / 2; ++rank) {
-    if (ranges[2 * rank + 1] > 0) starts.emplace_back(ranges[2 * rank], rank);
+  for (std::size_t rank = 0; rank < ranges.size(); ++rank) {
+    if (ranges[rank].size() > 0) starts.emplace_back(ranges[rank].start, rank);
   }
   std::ranges::sort(starts);
   starts.emplace_back(vocab_size, ranges.size());
@@ -61,13 +61,13 @@ void check_tiling(const std::vector<std::int64_t>& ranges, std::int64_t vocab_si
     if (start > end) {
       throw ValueError(cat(kCall, ": the shards leave a gap: no rank has rows ", end, " to ",
                            start - 1,
-                           ranges.size() == 2 ? "; expected a comm that reaches them" : ""));
+                           ranges.size() == 1 ? "; expected a comm that reaches them" : ""));
     }
     if (start < end) {
       throw ValueError(cat(kCall, ": the shards of ranks ", previous, " and ", rank,
                            " overlap at row ", start, ", expected them to tile the vocabulary"));
     }
-    if (start < vocab_size) end += ranges[2 * rank + 1];
+    if (start < vocab_size) end += ranges[rank].size();
     previous = rank;
   }
 }
@@ -78,7 +78,7 @@ namespace detail {
 
 void agree_on_vocab(const VocabTable& table, const VocabOptions& options, Stream stream) {
   attempt(options.comm, stream, [&] { check_table(table, options); });
-  std::vector<std::int64_t> ranges{table.vocab_start, table.shape[0]};
+  std::vector<Interval> ranges{{table.vocab_start, table.vocab_start + table.shape[0]}};
   if (options.comm) {
     const Handshake handshake(*options.comm, kCall, stream);
     handshake.agree({{"the vocabulary size", cat(table.vocab_size)},
@@ -86,7 +86,7 @@ void agree_on_vocab(const VocabTable& table, const VocabOptions& options, Stream
                      {"the dtype", to_string(table.dtype)},
                      {"the device", table.device.is_cuda() ? "cuda" : "cpu"},
                      {"padding_idx", options.padding_idx ? cat(*options.padding_idx) : "None"}});
-    ranges = handshake.gather(ranges);
+    ranges = handshake.gather(ranges).front();
   }
   check_tiling(ranges, table.vocab_size);
 }

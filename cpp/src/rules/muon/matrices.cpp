@@ -59,27 +59,6 @@ double lr_scale_of(const Matrix& matrix, const Muon& rule) {
 
 }  // namespace
 
-RuleRow rule_row(const Scope& scope, const Muon& rule, double lr_scale) {
-  check_amount(scope, "lr", rule.lr);
-  check_fraction(scope, "momentum", rule.momentum);
-  check_amount(scope, "eps", rule.eps);
-  check_amount(scope, "weight_decay", rule.weight_decay);
-  check_amount(scope, "lr * weight_decay", rule.lr * rule.weight_decay);
-  check_amount(scope, "lr, adjusted for the matrices' shapes,", rule.lr * lr_scale);
-
-  const Update update{
-      .first = Average::of(rule.momentum),
-      .eps = static_cast<float>(rule.eps),
-      .nesterov = rule.nesterov,
-  };
-  return {.update = update, .lr = rule.lr, .weight_decay = rule.weight_decay, .lr_gain = lr_scale};
-}
-
-bool same_structure(const Muon& a, const Muon& b) {
-  return a.schedule == b.schedule && a.adjust_lr == b.adjust_lr && a.transposed == b.transposed &&
-         a.matrices == b.matrices && a.split == b.split;
-}
-
 std::vector<Matrix> matrices_of(const ErrorLabel& label, const Shape& shape, Interval interval,
                                 const Muon& rule) {
   const Stack stack = stack_of(label, shape, rule.matrices);

@@ -1,4 +1,4 @@
-// Muon's options, and how they cut a tensor into matrices.
+// How Muon's options cut a tensor into matrices.
 #pragma once
 
 #include <algorithm>
@@ -7,7 +7,6 @@
 
 #include "base/checks.hpp"
 #include "base/layout.hpp"
-#include "kernels/guard.hpp"
 #include "shardstep/muon.hpp"
 
 namespace shardstep {
@@ -38,17 +37,11 @@ struct Matrix {
   }
 };
 
-// The matrices of one rule.
+// Matrices that go through the same iteration.
 struct MatrixSet {
   Schedule schedule;
   std::vector<Matrix> matrices;
 };
-
-// `lr_scale` is the largest among the rule's matrices.
-RuleRow rule_row(const Scope& scope, const Muon& rule, double lr_scale);
-
-// Whether two rules have the same matrices and the same iteration.
-bool same_structure(const Muon& a, const Muon& b);
 
 // Checks that the rule can read `shape` as matrices. Their `tensor` is left for the caller.
 std::vector<Matrix> matrices_of(const ErrorLabel& label, const Shape& shape, Interval interval,

@@ -25,7 +25,7 @@ Tensor orthogonalize(const TensorView& x, const Schedule& schedule, double eps, 
 
   const Shape shape(x.shape.begin(), x.shape.end());
   Backend& backend = backend_for(x.device);
-  MuonUpdater muon(x.device, {matrix_set(label, shape, schedule)}, stream);
+  MuonUpdater muon({matrix_set(label, shape, schedule)}, {}, {x.device, {}, stream});
   muon.prepare();
 
   const Tensor result = Tensor::zeros(shape, kFloat32, x.device, stream);

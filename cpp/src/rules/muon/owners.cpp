@@ -2,12 +2,14 @@
 
 #include <set>
 
+#include "kernels/norms.hpp"
+
 namespace shardstep {
 namespace {
 
 // What a rank sends, and what it receives, in one round: 256 MiB each.
 constexpr std::int64_t kRoundElements = std::int64_t{1} << 27;
-// A matrix is not moved for a gain below this, which its journey would eat.
+// A matrix is not moved for a gain below this, which sending it would eat.
 constexpr double kTolerance = 1.02;
 
 struct Task {
@@ -56,27 +58,35 @@ Assignment choose(const std::vector<Task>& tasks, int world_size) {
   return free;
 }
 
-// The most that any rank sends or receives.
-std::int64_t heaviest_traffic(const std::vector<Matrix>& matrices, const Partition& partition,
-                              const Routes& routes, int world_size) {
-  std::vector<std::int64_t> traffic(2 * static_cast<std::size_t>(world_size));
+// Fills in the loads, and returns the most that any rank sends or receives.
+std::int64_t add_loads(Routes& routes, const std::vector<Matrix>& matrices,
+                       const Partition& partition) {
+  std::int64_t most = 0;
   for (std::size_t i = 0; i < matrices.size(); ++i) {
     const int owner = routes.of_matrix[i].owner;
     if (owner == Route::kEveryRank) continue;
+    routes.loads[owner].work += matrices[i].work();
     each_holder(matrices[i], partition[matrices[i].tensor], [&](int rank, Interval held) {
       if (rank == owner) return;
-      traffic[rank] += wire_size(held);
-      traffic[world_size + owner] += wire_size(held);
+      most = std::max({most, routes.loads[rank].sent += wire_size(held),
+                       routes.loads[owner].received += wire_size(held)});
     });
   }
-  return std::ranges::max(traffic);
+  return most;
 }
 
 }  // namespace
 
+Traffic Routes::traffic(int rank) const {
+  const auto world_size = static_cast<int>(loads.size());
+  return Traffic::all_reduce(cut * std::int64_t{sizeof(Magnitude)}, world_size) +
+         Traffic{exchanges ? 2 * rounds : 0,
+                 (loads[rank].sent + loads[rank].received) * kFloat16.bytes()};
+}
+
 Routes plan_routes(const std::vector<Matrix>& matrices, const Partition& partition,
                    int world_size) {
-  Routes routes{std::vector<Route>(matrices.size())};
+  Routes routes{std::vector<Route>(matrices.size()), std::vector<Routes::Load>(world_size)};
   std::vector<Task> tasks;
   for (std::size_t i = 0; i < matrices.size() && !partition.empty(); ++i) {
     const Bounds& bounds = partition[matrices[i].tensor];
@@ -94,7 +104,8 @@ Routes plan_routes(const std::vector<Matrix>& matrices, const Partition& partiti
   for (std::size_t i = 0; i < tasks.size(); ++i)
     routes.of_matrix[tasks[i].matrix] = {owners[i], 0, tasks[i].cut};
 
-  const std::int64_t traffic = heaviest_traffic(matrices, partition, routes, world_size);
+  routes.cut = std::ranges::count(tasks, true, &Task::cut);
+  const std::int64_t traffic = add_loads(routes, matrices, partition);
   routes.exchanges = traffic > 0;
   routes.rounds = static_cast<int>(
       std::max<std::int64_t>(round_up(traffic, kRoundElements) / kRoundElements, 1));

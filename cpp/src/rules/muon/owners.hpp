@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <vector>
 
+#include "comm/traffic.hpp"
 #include "rules/muon/matrices.hpp"
 #include "sharding/partition.hpp"
 
@@ -19,9 +20,20 @@ struct Route {
 };
 
 struct Routes {
+  // A rank's operations, and the 16-bit elements that it sends to owners and receives as one.
+  struct Load {
+    double work = 0;
+    std::int64_t sent = 0;
+    std::int64_t received = 0;
+  };
+
   std::vector<Route> of_matrix;
+  std::vector<Load> loads;
+  std::int64_t cut = 0;  // So many matrices' norms are summed over the ranks.
   int rounds = 1;
-  bool exchanges = false;
+  bool exchanges = false;  // If so, each round has one to the owners and one back.
+
+  Traffic traffic(int rank) const;
 };
 
 // The 16-bit elements that a piece takes in a message.

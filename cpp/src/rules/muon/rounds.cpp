@@ -16,7 +16,7 @@ class RoundPlanner {
     }
     routes_ = plan_routes(matrices_, partition, self.world_size);
     plan_.exchanges = routes_.exchanges;
-    plan_.cut = std::ranges::count(routes_.of_matrix, true, &Route::cut);
+    plan_.cut = routes_.cut;
     plan_.rows.resize(matrices_.size());
     plan_.held.resize(matrices_.size());
     std::int32_t next_cut = 0;

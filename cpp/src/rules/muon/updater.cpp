@@ -17,24 +17,24 @@ std::vector<Interval> in_order(const MuonRounds& plan) {
 
 }  // namespace
 
-MuonUpdater::MuonUpdater(Device device, const std::vector<MatrixSet>& sets, Stream stream,
-                         const std::optional<Communicator>& comm, const Partition& partition)
-    : device_(device),
-      backend_(&backend_for(device)),
-      comm_(comm),
+MuonUpdater::MuonUpdater(const std::vector<MatrixSet>& sets, const Partition& partition,
+                         const Where& where)
+    : device_(where.device),
+      backend_(&backend_for(device_)),
+      comm_(where.comm),
       plan_(plan_rounds(
-          sets, partition, comm ? RankInfo{comm->rank(), comm->world_size()} : RankInfo{},
+          sets, partition, comm_ ? RankInfo{comm_->rank(), comm_->world_size()} : RankInfo{},
           backend_->traits().scratch_budget / backend_->traits().scratch_dtype.bytes())),
-      matrices_(*backend_, plan_.rows, stream),
-      norms_(*backend_, plan_.held, stream),
-      ordered_(*backend_, in_order(plan_), stream, plan_.order),
-      arrivals_(*backend_, plan_.arrivals, stream),
+      matrices_(*backend_, plan_.rows, where.stream),
+      norms_(*backend_, plan_.held, where.stream),
+      ordered_(*backend_, in_order(plan_), where.stream, plan_.order),
+      arrivals_(*backend_, plan_.arrivals, where.stream),
       outbox_(*backend_, plan_.outbox_elements),
       inbox_(*backend_, plan_.inbox_elements) {
   // The gaps that align pieces travel with them.
   for (const DeviceArray<Float16>* box : {&outbox_, &inbox_})
-    backend_->clear(box->data(), bytes_of<Float16>(box->size()), stream);
-  backend_->synchronize(stream);
+    backend_->clear(box->data(), bytes_of<Float16>(box->size()), where.stream);
+  backend_->synchronize(where.stream);
 }
 
 void MuonUpdater::prepare() {

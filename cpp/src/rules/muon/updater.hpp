@@ -6,20 +6,17 @@
 #include <vector>
 
 #include "rules/muon/rounds.hpp"
-#include "shardstep/communicator.hpp"
+#include "rules/rule.hpp"
 
 namespace shardstep {
 
-class MuonUpdater {
+class MuonUpdater final : public Updater {
  public:
-  // Without a communicator the partition is empty.
-  MuonUpdater(Device device, const std::vector<MatrixSet>& sets, Stream stream,
-              const std::optional<Communicator>& comm = {}, const Partition& partition = {});
+  MuonUpdater(const std::vector<MatrixSet>& sets, const Partition& partition, const Where& where);
 
-  // Opens the BLAS, takes the scratch and plans the products, once. It is apart from run so that
-  // whatever can fail does so before the step has written anything.
-  void prepare();
-  void run(const Tables& tables, Stream stream);
+  // Opens the BLAS, takes the scratch and plans the products, once.
+  void prepare() override;
+  void run(const Tables& tables, Stream stream) override;
 
  private:
   void run_wave(const Wave& wave, std::size_t index, MuonArgs args, Stream stream) const;

@@ -1,4 +1,5 @@
-// AdamW over every tensor in one launch.
+// An element-wise rule over all its tensors in one launch.
+#include "rules/registry.hpp"
 #include "step/access.cuh"
 
 namespace shardstep::cuda {
@@ -8,28 +9,35 @@ namespace {
 // on the tables.
 constexpr int kBlocksPerChunk = 4;
 
-template <class W, class G, class Place>
+template <class Traits, class W, class G, class Place>
 __device__ void update_quad(const Update& update, const TensorRow& row, const View& gradient,
                             Place place) {
-  const bool amsgrad = row.max_second_moment != nullptr;
+  const int kept = max(kFewestMomentsOf<Traits>, min(row.moments_kept(), kMostMomentsOf<Traits>));
   const auto raw = place.in(gradient).template load<G>(gradient.data);
   Weights<W, Place> weights(row, place);
-  auto first = place.template load<float>(row.first_moment);
-  auto second = place.template load<float>(row.second_moment);
-  auto maximum = amsgrad ? place.template load<float>(row.max_second_moment) : Quad<float>{};
+  Quad<float> stored[kMostMoments]{};
+#pragma unroll
+  for (int i = 0; i < kMostMoments; ++i) {
+    if (i < kept) stored[i] = place.template load<float>(row.moments[i]);
+  }
 #pragma unroll
   for (int lane = 0; lane < 4; ++lane) {
-    adamw_moments(update, widen(raw[lane]), first[lane], second[lane]);
-    maximum[lane] = amsgrad ? amsgrad_maximum(maximum[lane], second[lane]) : second[lane];
-    weights.set(lane, adamw_weight(update, weights.get(lane), first[lane], maximum[lane]));
+    Moments moments{stored[0][lane], stored[1][lane], stored[2][lane], kept};
+    const float value = update.gradient(widen(raw[lane]));
+    weights.set(lane, Traits::apply(update, value, weights.get(lane), moments));
+    stored[0][lane] = moments.first;
+    stored[1][lane] = moments.second;
+    stored[2][lane] = moments.third;
   }
   weights.store(row);
-  place.store(row.first_moment, first);
-  place.store(row.second_moment, second);
-  if (amsgrad) place.store(row.max_second_moment, maximum);
+#pragma unroll
+  for (int i = 0; i < kMostMoments; ++i) {
+    if (i < kept) place.store(row.moments[i], stored[i]);
+  }
 }
 
-__global__ __launch_bounds__(kThreads, 5) void adamw_kernel(AdamWArgs args) {
+template <class Traits>
+__global__ __launch_bounds__(kThreads, 5) void elementwise_kernel(ElementwiseArgs args) {
   const Chunk chunk = args.chunks.list[blockIdx.x / kBlocksPerChunk];
   const Update update = args.tables.updates[chunk.item];
   const TensorRow row = args.tables.tensors[chunk.item];
@@ -45,7 +53,7 @@ __global__ __launch_bounds__(kThreads, 5) void adamw_kernel(AdamWArgs args) {
         for (int quad = first_quad; quad < kQuadsPerThread; quad += kBlocksPerChunk) {
           const auto place = place_of<Place>(chunk, quad);
           if (place.count <= 0) break;
-          update_quad<W, G>(update, row, gradient, place);
+          update_quad<Traits, W, G>(update, row, gradient, place);
         }
       });
     });
@@ -54,8 +62,10 @@ __global__ __launch_bounds__(kThreads, 5) void adamw_kernel(AdamWArgs args) {
 
 }  // namespace
 
-void CudaBackend::adamw(const AdamWArgs& args, Stream stream) {
-  launch(adamw_kernel, args.chunks.count * kBlocksPerChunk, args, stream);
+void CudaBackend::elementwise(const ElementwiseArgs& args, Stream stream) {
+  with_elementwise(args.rule, [&]<class Traits>(Traits) {
+    launch(elementwise_kernel<Traits>, args.chunks.count * kBlocksPerChunk, args, stream);
+  });
 }
 
 }  // namespace shardstep::cuda

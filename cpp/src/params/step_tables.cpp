@@ -1,32 +1,40 @@
-#include "optimizer/step_tables.hpp"
-
-#include "optimizer/state.hpp"
+#include "params/step_tables.hpp"
 
 namespace shardstep {
 namespace {
 
 std::vector<std::size_t> first_axes(const ParamTable& params) {
   std::vector<std::size_t> first{0};
-  for (const Entry& entry : params.entries())
-    first.push_back(first.back() + 2 * entry.weight.shape().size());
+  for (const Param& param : params.trained())
+    first.push_back(first.back() + 2 * param.weight.shape().size());
   return first;
+}
+
+// Everything but the weight.
+TensorRow row_for(const Param& param) {
+  TensorRow row{.group = static_cast<std::int32_t>(param.group)};
+  for (const StateSlot& slot : param.slots) {
+    void* data = param.state.at(slot.key).data();
+    if (slot.kind == StateSlot::Kind::kStep) row.step = static_cast<std::int64_t*>(data);
+    if (slot.kind == StateSlot::Kind::kMaster) row.extra = data;
+    if (slot.kind == StateSlot::Kind::kMoment)
+      row.moments[row.moments_kept()] = static_cast<float*>(data);
+  }
+  return row;
 }
 
 }  // namespace
 
-StepTables::StepTables(Backend& backend, const ParamTable& params, const std::vector<State>& states,
-                       std::size_t groups)
+StepTables::StepTables(Backend& backend, const ParamTable& params)
     : first_axis_(first_axes(params)),
       axes_(backend, first_axis_.back()),
-      gradients_(backend, states.size()),
-      whole_weights_(backend, !states.empty() && params.entries()[0].placement == Placement::kZero
-                                  ? states.size()
-                                  : 0),
-      tensors_(backend, states.size()),
-      rules_(backend, groups),
-      updates_(backend, states.size()) {
-  for (std::size_t i = 0; i < states.size(); ++i)
-    tensors_.set(i, row_for(params.entries()[i], states[i]));
+      gradients_(backend, params.trained().size()),
+      whole_weights_(backend,
+                     std::ranges::count(params.trained(), Placement::kZero, &Param::placement)),
+      tensors_(backend, params.trained().size()),
+      rules_(backend, params.rules().size()),
+      updates_(backend, params.trained().size()) {
+  for (const Param& param : params.trained()) tensors_.set(param.row, row_for(param));
   set_weights(params);
 }
 
@@ -37,12 +45,12 @@ View StepTables::view_of(const TensorView& tensor, std::int64_t start, std::size
 }
 
 void StepTables::set_weights(const ParamTable& params) {
-  for (std::size_t i = 0; i < params.entries().size(); ++i) {
-    const Entry& entry = params.entries()[i];
+  for (const Param& param : params.trained()) {
+    const std::size_t i = param.row;
     TensorRow row = tensors_[i];
-    row.weight = view_of(entry.weight.view(), entry.offset(), first_axis_[i]);
-    if (entry.placement == Placement::kZero)
-      whole_weights_.set(i, view_of(entry.weight.view(), 0, first_axis_[i]));
+    row.weight = view_of(param.weight.view(), param.offset(), first_axis_[i]);
+    if (param.placement == Placement::kZero)
+      whole_weights_.set(i, view_of(param.weight.view(), 0, first_axis_[i]));
     tensors_.set(i, row);
   }
 }

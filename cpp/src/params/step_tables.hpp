@@ -10,13 +10,12 @@ namespace shardstep {
 
 class StepTables {
  public:
-  StepTables(Backend& backend, const ParamTable& params, const std::vector<State>& states,
-             std::size_t groups);
+  StepTables(Backend& backend, const ParamTable& params);
 
   void set_weights(const ParamTable& params);
   // Each from its first element, with `absent` for a null one.
   void set_gradients(const std::vector<const TensorView*>& gradients, const View& absent = {});
-  void set_gradient(std::size_t entry, const View& view) { gradients_.set(entry, view); }
+  void set_gradient(std::size_t row, const View& view) { gradients_.set(row, view); }
   void set_rules(const std::vector<RuleRow>& rules);
 
   // The most that two flushes of the gradients and one of the rest take from one Staging.
@@ -34,7 +33,7 @@ class StepTables {
  private:
   View view_of(const TensorView& tensor, std::int64_t start, std::size_t first_axis);
 
-  // Each entry has room for the axes of its weight and then of its gradient, whatever their
+  // Each row has room for the axes of its weight and then of its gradient, whatever their
   // strides.
   std::vector<std::size_t> first_axis_;
   Table<Axis> axes_;

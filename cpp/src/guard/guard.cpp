@@ -1,0 +1,70 @@
+#include "guard/guard.hpp"
+
+#include <limits>
+
+#include "base/phase.hpp"
+
+namespace shardstep {
+namespace {
+
+std::vector<Interval> local_intervals(const ParamTable& params) {
+  std::vector<Interval> intervals;
+  for (const Param& param : params.trained()) intervals.push_back({0, param.interval.size()});
+  return intervals;
+}
+
+}  // namespace
+
+Guard::Guard(const ParamTable& params, const Ranks& ranks, const Guard* previous, Stream stream)
+    : backend_(&backend_for(params.device())), norms_(*backend_, local_intervals(params), stream) {
+  if (ranks.comm) reducer_.emplace(params, ranks, stream);
+  if (previous != nullptr && previous->backend_ == backend_) {
+    state_ = previous->state_;
+    return;
+  }
+  state_ = std::make_shared<GuardState>(
+      *backend_, previous != nullptr ? previous->state_->read() : Counters{}, stream);
+  state_->defined = previous == nullptr || previous->state_->defined;
+}
+
+void Guard::measure(const StepContext& step, Unscale& unscale) const {
+  const Phase phase("shardstep: measure");
+  if (step.guard.dynamic_scale) unscale.dynamic_scale = &state_->on_device()->scale.scale;
+  step.tables.flush_gradients(step.staging);
+  norms_.measure(step.tables.tables().gradients, unscale, step.options.stream);
+}
+
+bool Guard::decide(const StepContext& step, Unscale unscale, const std::vector<bool>& present) {
+  const Phase phase("shardstep: guard");
+  const auto& [guard, options, tables, slot, staging, captured] = step;
+  tables.flush_rest(staging);
+  Reason known = Reason::kNone;
+  ReducedStats reduced;
+  if (reducer_) {
+    reduced = reducer_->combine({norms_.totals().data(), present, unscale.count, options.skip},
+                                staging, options.stream);
+  } else if (options.skip || std::find(present.begin(), present.end(), true) == present.end()) {
+    known = options.skip ? Reason::kRequested : Reason::kEmpty;
+  }
+  state_->defined = captured;
+  backend_->guard(
+      {.tensor_count = std::ssize(present),
+       .magnitudes = norms_.totals().data(),
+       .gradients = tables.tables().gradients,
+       .tensors = tables.tables().tensors,
+       .rules = tables.rules(),
+       .rules_to_check = std::ssize(options.rates),
+       .known = known,
+       .max_norm = guard.max_grad_norm.value_or(std::numeric_limits<double>::infinity()),
+       .unscale = unscale,
+       .reduced = reduced,
+       .counters = state_->on_device(),
+       .updates = tables.updates(),
+       .shown = state_->shown(),
+       .decision = slot.decision,
+       .findings = slot.findings},
+      options.stream);
+  return known == Reason::kNone;
+}
+
+}  // namespace shardstep

@@ -1,0 +1,78 @@
+#include "rules/muon/rule.hpp"
+
+#include "rules/muon/updater.hpp"
+
+namespace shardstep {
+namespace {
+
+std::vector<MatrixSet> matrix_sets(const Workload& workload) {
+  std::vector<MatrixSet> sets;
+  for (std::size_t row = 0; row < workload.items.size(); ++row) {
+    const Workload::Item& item = workload.items[row];
+    const auto* muon = std::get_if<Muon>(item.rule);
+    if (muon == nullptr) continue;
+    if (sets.empty() || sets.back().schedule != muon->schedule)
+      sets.push_back({muon->schedule, {}});
+    for (Matrix& matrix : matrices_of({}, item.shape, item.interval, *muon)) {
+      matrix.tensor = row;
+      sets.back().matrices.push_back(matrix);
+    }
+  }
+  return sets;
+}
+
+}  // namespace
+
+RuleRow RuleTraits<Muon>::row(const Scope& scope, const Muon& rule, double lr_gain) {
+  check_amount(scope, "lr", rule.lr);
+  check_fraction(scope, "momentum", rule.momentum);
+  check_amount(scope, "eps", rule.eps);
+  check_amount(scope, "weight_decay", rule.weight_decay);
+  check_amount(scope, "lr * weight_decay", rule.lr * rule.weight_decay);
+  check_amount(scope, "lr, adjusted for the matrices' shapes,", rule.lr * lr_gain);
+
+  const Update update{
+      .first = Average::of(rule.momentum),
+      .eps = static_cast<float>(rule.eps),
+      .nesterov = rule.nesterov,
+  };
+  return {.update = update, .lr = rule.lr, .weight_decay = rule.weight_decay, .lr_gain = lr_gain};
+}
+
+void RuleTraits<Muon>::check_structure(const Scope& scope, const Muon& rule) {
+  check_schedule(scope, rule.schedule);
+}
+
+Footprint RuleTraits<Muon>::footprint(const ErrorLabel& label, const Shape& shape,
+                                      const Muon& rule) {
+  const std::vector<Matrix> matrices = matrices_of(label, shape, {}, rule);
+  const std::int64_t blocks = std::max<std::int64_t>(std::ssize(rule.split), 1);
+  Footprint footprint{.units = std::max<std::int64_t>(std::ssize(matrices) / blocks, 1)};
+  for (const Matrix& matrix : matrices) {
+    footprint.lr_gain = std::max(footprint.lr_gain, matrix.lr_scale);
+    footprint.work += matrix.work();
+  }
+  return footprint;
+}
+
+std::unique_ptr<Updater> RuleTraits<Muon>::updater(std::size_t /*index*/, const Workload& workload,
+                                                   const Where& where) {
+  return std::make_unique<MuonUpdater>(matrix_sets(workload), workload.partition, where);
+}
+
+void RuleTraits<Muon>::estimate(const Workload& workload, detail::CostEstimate& cost) {
+  std::vector<Matrix> matrices;
+  for (const MatrixSet& set : matrix_sets(workload))
+    matrices.insert(matrices.end(), set.matrices.begin(), set.matrices.end());
+  for (const Matrix& matrix : matrices)
+    cost.largest_work = std::max(cost.largest_work, matrix.work());
+  const auto world_size = static_cast<int>(cost.work.size());
+  const Routes routes = plan_routes(matrices, workload.partition, world_size);
+  cost.calls += routes.traffic(0).calls;
+  for (int rank = 0; rank < world_size; ++rank) {
+    cost.work[rank] += routes.loads[rank].work;
+    cost.bytes_sent[rank] += routes.traffic(rank).bytes_sent;
+  }
+}
+
+}  // namespace shardstep

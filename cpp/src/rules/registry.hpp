@@ -1,0 +1,70 @@
+// Every rule, and all that the rest of the library may ask of one.
+#pragma once
+
+#include <string>
+#include <utility>
+
+#include "comm/handshake.hpp"
+#include "rules/adamw.hpp"
+#include "rules/muon/rule.hpp"
+
+namespace shardstep {
+
+template <>
+struct RuleTraits<Frozen> : Elementwise {
+  static constexpr const char* kTitle = "none";
+  static constexpr std::tuple<> kRates{};
+  static constexpr std::tuple<> kStructure{};
+  static constexpr std::array<StateSlot, 0> kSlots{};
+
+  static RuleRow row(const Scope& /*scope*/, const Frozen& /*rule*/, double /*lr_gain*/) {
+    return {};
+  }
+};
+
+// Calls `body(traits, index)` for each rule but Frozen, which does not compile without its traits.
+template <std::size_t kIndex = 1, class Body>
+void each_rule(const Body& body) {
+  body(RuleTraits<std::variant_alternative_t<kIndex, Rule>>{}, kIndex);
+  if constexpr (kIndex + 1 < std::variant_size_v<Rule>) each_rule<kIndex + 1>(body);
+}
+
+// Calls `body(traits)` for the element-wise rule of that index.
+template <class Body>
+void with_elementwise(std::size_t wanted, const Body& body) {
+  each_rule([&]<class Traits>(Traits traits, std::size_t index) {
+    if constexpr (std::is_base_of_v<Elementwise, Traits>) {
+      if (index == wanted) body(traits);
+    }
+  });
+}
+
+template <class Options, class Body>
+void each_option(const Options& options, const Body& body) {
+  std::apply([&](const auto&... option) { (body(option), ...); }, options);
+}
+
+std::vector<StateSlot> slots_of(const Rule& rule, DType weight);
+// These three check what they read.
+void check_structure(const Scope& scope, const Rule& rule);
+Footprint footprint_of(const ErrorLabel& label, const Shape& shape, const Rule& rule);
+RuleRow row_of(const Scope& scope, const Rule& rule, double lr_gain);
+
+bool same_structure(const Rule& a, const Rule& b);
+// Add a group's options to what the ranks compare.
+void describe_structure(Fields& fields, std::size_t group, const Rule& rule);
+void describe_rates(Fields& fields, std::size_t group, const Rule& rule);
+
+// One updater for each rule.
+class Updaters {
+ public:
+  Updaters(const Workload& workload, const Where& where);
+
+  void prepare();
+  void run(const Tables& tables, Stream stream);
+
+ private:
+  std::vector<std::pair<std::string, std::unique_ptr<Updater>>> phases_;
+};
+
+}  // namespace shardstep

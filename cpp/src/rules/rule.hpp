@@ -1,0 +1,118 @@
+// What an update rule states about itself, as a specialisation of RuleTraits:
+//
+//   kName, kTitle  its "algorithm" in Python and in checkpoints, and its name in messages
+//   kRates         the options that may change from step to step
+//   kStructure     the options whose change takes a new plan
+//   kSlots         its state, besides a 16-bit weight's master
+//   row            checks the options, and gives the coefficients of a step
+//   apply          for an element-wise rule, one element's new weight
+//
+// Any other rule replaces the functions that Elementwise has.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <memory>
+#include <optional>
+#include <tuple>
+#include <vector>
+
+#include "base/checks.hpp"
+#include "kernels/elementwise.hpp"
+#include "kernels/guard.hpp"
+#include "params/slots.hpp"
+#include "sharding/partition.hpp"
+#include "shardstep/forecast.hpp"
+
+namespace shardstep {
+
+template <class Options>
+struct RuleTraits;
+
+// The kinds of option, each under torch's key.
+template <class Options, class Value>
+struct Option {
+  const char* key;
+  Value Options::* member;
+};
+
+template <class Options>
+struct OptionPair {
+  const char* key;
+  double Options::* first;
+  double Options::* second;
+};
+
+template <class Options, class Enum>
+struct Choice {
+  const char* key;
+  Enum Options::* member;
+  std::array<std::string_view, 3> names;  // By value. An empty one stands for None.
+};
+
+// A flag of torch's that must stay false.
+struct Unsupported {
+  const char* key;
+  const char* reason;
+};
+
+// What a rule makes of one tensor.
+struct Footprint {
+  double lr_gain = 0;      // The most that its shape multiplies lr by.
+  double work = 0;         // Operations beyond those on each element.
+  std::int64_t units = 1;  // How many equal pieces it falls into that can be stepped apart.
+};
+
+// The trained tensors, by row, of which a rule steps those that are its own.
+struct Workload {
+  struct Item {
+    const Rule* rule;
+    Shape shape;
+    Interval interval;
+  };
+
+  std::vector<Item> items;
+  Partition partition;
+};
+
+struct Where {
+  Device device;
+  std::optional<Communicator> comm;
+  Stream stream;  // For set-up.
+};
+
+// Queues one rule's part of a step.
+class Updater {
+ public:
+  virtual ~Updater() = default;
+  // Does whatever can fail, so that it does so before the step has written anything.
+  virtual void prepare() {}
+  virtual void run(const Tables& tables, Stream stream) = 0;
+};
+
+struct Elementwise {
+  // Checks what does not change from step to step.
+  static void check_structure(const Scope& /*scope*/, const auto& /*rule*/) {}
+  // Checks that the rule can step a tensor of that shape.
+  static Footprint footprint(const ErrorLabel& /*label*/, const Shape& /*shape*/,
+                             const auto& /*rule*/) {
+    return {};
+  }
+  // `index` is the rule's in Rule.
+  static std::unique_ptr<Updater> updater(std::size_t index, const Workload& workload,
+                                          const Where& where);
+  // Adds the work and the traffic of the rule's plan.
+  static void estimate(const Workload& /*workload*/, detail::CostEstimate& /*cost*/) {}
+};
+
+template <class Traits>
+inline constexpr int kMostMomentsOf = static_cast<int>(
+    std::ranges::count(Traits::kSlots, StateSlot::Kind::kMoment, &StateSlot::kind));
+
+// Moments that depend on an option come last.
+template <class Traits>
+inline constexpr int kFewestMomentsOf =
+    kMostMomentsOf<Traits> -
+    static_cast<int>(std::ranges::count_if(Traits::kSlots, &StateSlot::option));
+
+}  // namespace shardstep
