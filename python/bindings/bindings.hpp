@@ -19,11 +19,12 @@ void bind_tensor(py::module_& module);
 void bind_communicator(py::module_& module);
 void bind_shard(py::module_& module);
 void bind_guard(py::module_& module);
+void bind_rules(py::module_& module);
 void bind_muon(py::module_& module);
 void bind_optimizer(py::module_& module);
 void bind_checkpoint(py::module_& module);
 void bind_vocab(py::module_& module);
-void bind_snapshot(py::module_& module);
+void bind_fingerprint(py::module_& module);
 void bind_interrupt(py::module_& module);
 
 // Raises our TypeError, caused by `cause` and ending in its first line.
@@ -32,8 +33,8 @@ void bind_interrupt(py::module_& module);
 // A short repr, for an error message.
 std::string shown(py::handle object);
 
-// Has Ctrl-C reach NCCL's watchdogs too, unless the program handles that signal itself.
-void relay_interrupts();
+// Puts our handler of Ctrl-C before the present one, unless it is there already.
+void watch_interrupts();
 
 template <class Body>
 decltype(auto) without_gil(Body body) {

@@ -148,7 +148,7 @@ void bind_communicator(py::module_& module) {
       "nccl_communicator",
       [](const std::string& id, int rank, int world_size, const std::string& device,
          double timeout) {
-        relay_interrupts();
+        watch_interrupts();
         return without_gil(
             [&] { return nccl_communicator(id, rank, world_size, parse_device(device), timeout); });
       },

@@ -23,8 +23,7 @@ py::dict norms_of(const Report& report) { return py::cast(report.grad_norms()); 
 
 GradientStats measure(const std::vector<std::pair<std::string, py::object>>& gradients,
                       const py::object& loss_scale, const py::object& stream) {
-  const GuardOptions guard =
-      Options("gradient_stats", py::dict("loss_scale"_a = loss_scale)).guard();
+  const GuardOptions guard = guard_from("gradient_stats", py::dict("loss_scale"_a = loss_scale));
   if (guard.dynamic_scale)
     throw TypeError(
         "gradient_stats: loss_scale is 'dynamic', expected a number, such as an optimizer's");

@@ -1,6 +1,6 @@
 // Ctrl-C. Python raises KeyboardInterrupt between any two calls, and only there. That is too soon
 // for a method that has to make several, and never for a thread that waits for a stalled
-// collective.
+// collective. One handler, which stays in front of Python's, sees to both.
 #include <unistd.h>
 
 #include <atomic>
@@ -14,15 +14,32 @@ namespace {
 
 using Action = struct sigaction;
 
-bool calls_a_function(const Action& action) {
-  return action.sa_handler != SIG_DFL && action.sa_handler != SIG_IGN;
+Action behind_ours{};
+std::atomic<bool> ends_waits = false;  // False if the program handles the signal itself.
+std::atomic<pid_t> holder = 0;         // The process that holds signals back, and not its child.
+std::atomic<bool> held = false;
+std::atomic<bool> passing_on = false;
+
+void on_interrupt(int signal, siginfo_t* info, void* context) {
+  if (ends_waits) detail::interrupt_collectives();
+  if (holder == getpid() && !passing_on && !held.exchange(true)) return;
+  held = false;
+  // A handler that another library once put in front of ours calls ours in turn.
+  if (passing_on.exchange(true)) {
+    PyErr_SetInterrupt();
+    return;
+  }
+  if ((behind_ours.sa_flags & SA_SIGINFO) != 0) {
+    behind_ours.sa_sigaction(signal, info, context);
+  } else {
+    behind_ours.sa_handler(signal);
+  }
+  passing_on = false;
 }
 
-void (*pythons_handler)(int) = nullptr;
-
-void relay(int signal) {
-  detail::interrupt_collectives();
-  pythons_handler(signal);
+bool on_main_thread() {
+  thread_local const bool answer = gettid() == getpid();
+  return answer;
 }
 
 // A context manager that keeps one SIGINT back until its end. A second goes through at once.
@@ -34,18 +51,11 @@ class HeldInterrupt {
   HeldInterrupt& operator=(const HeldInterrupt&) = delete;
   ~HeldInterrupt() { release(); }  // An earlier signal may come between `enter` and the block.
 
-  static bool active() { return process != 0; }
-
   void enter() {
-    if (!on_main_thread() || active()) return;
-    sigaction(SIGINT, nullptr, &displaced);
-    if (!calls_a_function(displaced)) return;
-    process = getpid();
+    if (!on_main_thread() || holder != 0) return;
+    watch_interrupts();
+    holder = getpid();
     outermost_ = true;
-    Action action = displaced;
-    action.sa_flags &= ~SA_SIGINFO;
-    action.sa_handler = hold;
-    sigaction(SIGINT, &action, nullptr);
   }
 
   void exit(const py::args& /*error*/) {
@@ -63,47 +73,25 @@ class HeldInterrupt {
   // Returns whether it has passed on a signal.
   bool release() {
     if (!std::exchange(outermost_, false)) return false;
-    Action found{};
-    sigaction(SIGINT, &displaced, &found);
-    if (found.sa_handler != hold) sigaction(SIGINT, &found, nullptr);  // It was set meanwhile.
-    process = 0;
+    holder = 0;
     return held.exchange(false) && std::raise(SIGINT) == 0;
   }
 
-  static bool on_main_thread() {
-    thread_local const bool answer = gettid() == getpid();
-    return answer;
-  }
-
-  static void hold(int signal) {
-    if (getpid() == process && !held.exchange(true)) {
-      if (displaced.sa_handler == relay) detail::interrupt_collectives();
-      return;
-    }
-    held = false;
-    sigaction(signal, &displaced, nullptr);
-    static_cast<void>(std::raise(signal));
-  }
-
-  static inline Action displaced{};
-  static inline std::atomic<pid_t> process = 0;  // The one that holds, and not a child of it.
-  static inline std::atomic<bool> held = false;
   bool outermost_ = false;
 };
 
 }  // namespace
 
-void relay_interrupts() {
-  const py::module_ signal = py::module_::import("signal");
-  if (!signal.attr("getsignal")(SIGINT).is(signal.attr("default_int_handler"))) return;
+void watch_interrupts() {
   Action action{};
   sigaction(SIGINT, nullptr, &action);
-  if ((action.sa_flags & SA_SIGINFO) != 0 || !calls_a_function(action)) return;
-  if (HeldInterrupt::active()) return;
-  if (pythons_handler == nullptr) pythons_handler = action.sa_handler;
-  // Any other is `relay`, or may call it.
-  if (action.sa_handler != pythons_handler) return;
-  action.sa_handler = relay;
+  if (action.sa_sigaction == on_interrupt) return;
+  if (action.sa_handler == SIG_DFL || action.sa_handler == SIG_IGN) return;
+  const py::module_ signal = py::module_::import("signal");
+  ends_waits = signal.attr("getsignal")(SIGINT).is(signal.attr("default_int_handler"));
+  behind_ours = action;
+  action.sa_flags |= SA_SIGINFO;
+  action.sa_sigaction = on_interrupt;
   sigaction(SIGINT, &action, nullptr);
 }
 

@@ -7,10 +7,11 @@ PYBIND11_MODULE(_core, module) {
   shardstep::python::bind_communicator(module);
   shardstep::python::bind_shard(module);
   shardstep::python::bind_guard(module);
+  shardstep::python::bind_rules(module);
   shardstep::python::bind_muon(module);
   shardstep::python::bind_optimizer(module);
   shardstep::python::bind_checkpoint(module);
   shardstep::python::bind_vocab(module);
-  shardstep::python::bind_snapshot(module);
+  shardstep::python::bind_fingerprint(module);
   shardstep::python::bind_interrupt(module);
 }

@@ -7,7 +7,7 @@ namespace {
 using py::literals::operator""_a;
 
 TensorHandle iterate(const py::object& x, const py::dict& options, const py::object& stream) {
-  const Muon rule = Options("orthogonalize", options).muon();
+  const Muon rule = std::get<Muon>(rule_from("orthogonalize", "muon", options));
   Importer importer("orthogonalize", stream);
   const TensorView view = importer.borrow(x, {"x"}, Importer::Use::kRead);
   const Stream on = importer.stream();

@@ -52,7 +52,7 @@ class OptimizerHandle {
       : owns_weights_(owns_weights) {
     const Ranks ranks{std::get<0>(spec), std::get<1>(spec), std::get<2>(spec)};
     const GuardOptions options =
-        refusing(ranks.comm, [&] { return Options("Optimizer", guard).guard(); });
+        refusing(ranks.comm, [&] { return guard_from("Optimizer", guard); });
     install(refusing(ranks.comm, [&] { return convert(groups, owns_weights_, stream); }),
             [&](std::vector<Group> built, Stream on) {
               optimizer_ = std::make_unique<Optimizer>(std::move(built), options, on, ranks);
@@ -67,8 +67,7 @@ class OptimizerHandle {
     });
   }
 
-  // Returns false, having done nothing, if a weight has changed its shape, dtype or device, or has
-  // come to share another's memory.
+  // Returns false, having done nothing, if a weight has changed its shape, dtype or device.
   bool step(const std::vector<RuleSpec>& rules, const py::dict& guard, const py::list& gradients,
             const std::optional<py::list>& weights, bool skip, const py::object& stream) {
     const Turn turn(busy_);
@@ -161,7 +160,7 @@ class OptimizerHandle {
     std::vector<Rule> rules;
     rules.reserve(specs.size());
     for (const RuleSpec& rule : specs) rules.push_back(rule_from("load", rule, rules.size()));
-    const GuardOptions options = Options("load", guard).guard();
+    const GuardOptions options = guard_from("load", guard);
     const auto& [skips, window, pending, scale] = spec;
     Progress progress{.skips = {skips.first, skips.second},
                       .pending = pending,
@@ -180,6 +179,20 @@ class OptimizerHandle {
   }
 
   Pair interval(const std::string& name) const { return optimizer_->interval(name); }
+
+  IntervalSpec state_interval(const std::string& name) const {
+    return detail::record_of(*optimizer_, name).state_interval;
+  }
+
+  // Replaces a frozen parameter's state.
+  void keep(const std::string& name, const StateSpec& state, const IntervalSpec& interval) {
+    const Turn turn(busy_);
+    Importer importer("load", py::none());
+    Parameter& record = detail::record_of(*optimizer_, name);
+    if (!record.handling.frozen) throw ValueError("keep: expected a frozen parameter");
+    record.state = state_from(name, state, importer);
+    record.state_interval = interval;
+  }
 
   // Importer::in_use, for the last step or accumulation.
   py::object take_in_use() { return std::exchange(in_use_, py::none()); }
@@ -251,7 +264,7 @@ class OptimizerHandle {
             const std::optional<py::list>& weights, Importer& importer) {
     importer.streams().consult(producer_, device());
     if (weights && !follow(*weights, importer)) return false;
-    optimizer_->guard() = Options(importer.call(), guard).guard();
+    optimizer_->guard() = guard_from(importer.call(), guard);
     rates_.clear();
     for (std::size_t group = 0; group < rules.size(); ++group) {
       const std::optional<TensorView> rate = rate_for_graph(rules[group].second, importer);
@@ -286,11 +299,10 @@ class OptimizerHandle {
   bool follow(const py::list& weights, Importer& importer) {
     if (const Change change = listing_.compare(weights, importer); change != Change::kMemory)
       return change == Change::kNone;
-    std::optional<std::vector<Tensor>> found = listing_.locate(weights, importer);
-    if (!found) return false;
+    std::vector<Tensor> found = listing_.locate(weights, importer);
     const Stream on = importer.stream();
-    without_gil([&] { optimizer_->rebind(*found, on); });
-    listing_.weights = std::move(*found);
+    without_gil([&] { optimizer_->rebind(found, on); });
+    listing_.weights = std::move(found);
     return true;
   }
 
@@ -331,6 +343,8 @@ void bind_optimizer(py::module_& module) {
       .def("window_open", &OptimizerHandle::window_open)
       .def("window", &OptimizerHandle::window)
       .def("interval", &OptimizerHandle::interval, "name"_a)
+      .def("state_interval", &OptimizerHandle::state_interval, "name"_a)
+      .def("keep", &OptimizerHandle::keep, "name"_a, "state"_a, "interval"_a)
       .def("take_in_use", &OptimizerHandle::take_in_use)
       .def("report", &OptimizerHandle::report)
       .def("state", &OptimizerHandle::state, "name"_a)

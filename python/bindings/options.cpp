@@ -1,164 +1,189 @@
 #include "options.hpp"
 
+#include "rules/registry.hpp"
+
 namespace shardstep::python {
+namespace {
 
-Rule Options::rule(py::handle algorithm) const {
-  if (algorithm.equal(py::str("adamw"))) return adamw();
-  if (algorithm.equal(py::str("muon"))) return muon();
-  if (algorithm.is_none()) return Frozen{};
-  throw ValueError(complaint("algorithm", algorithm, "'muon' or 'adamw'"));
-}
+struct Reader {
+  const char* call;
+  py::handle values;
+  std::int64_t group = -1;
 
-AdamW Options::adamw() const {
-  AdamW rule;
-  read("lr", rule.lr);
-  read("eps", rule.eps);
-  read("weight_decay", rule.weight_decay);
-  read("amsgrad", rule.amsgrad);
-  read("maximize", rule.maximize);
-  bool differentiable = false;
-  read("differentiable", differentiable);
-  if (differentiable) {
-    throw ValueError(complaint("differentiable", find("differentiable"),
-                               "False: autograd cannot see into the step"));
+  py::handle find(const char* key) const { return PyDict_GetItemString(values.ptr(), key); }
+
+  std::string complaint(const char* key, py::handle value, const std::string& expected) const {
+    return cat(Scope{call, group}, key, " is ", shown(value), ", expected ", expected);
   }
-  if (const py::handle given = find("betas")) {
-    const py::tuple betas = items("betas", given, "two numbers", 2);
-    rule.beta1 = number("betas[0]", betas[0]);
-    rule.beta2 = number("betas[1]", betas[1]);
-  }
-  return rule;
-}
 
-Muon Options::muon() const {
-  Muon rule;
-  read("lr", rule.lr);
-  read("eps", rule.eps);
-  read("weight_decay", rule.weight_decay);
-  read("momentum", rule.momentum);
-  read("nesterov", rule.nesterov);
-  read("transposed", rule.transposed);
-  bool maximize = false;
-  read("maximize", maximize);
-  if (maximize)
-    throw ValueError(complaint("maximize", find("maximize"), "False: only AdamW has it"));
-  rule.schedule = schedule();
-  rule.adjust_lr =
-      Muon::AdjustLr{choice("adjust_lr_fn", {"original", "match_rms_adamw", "spectral_unclamped"})};
-  rule.matrices = Muon::Matrices{choice("matrices", {"", "flatten", "batch"})};
-  if (const py::handle given = find("split"); given && !given.is_none()) {
-    for (const py::handle size : items("split", given, "a list of block sizes")) {
-      rule.split.push_back(integer("a size in split", size));
-    }
-  }
-  return rule;
-}
-
-Schedule Options::schedule() const {
-  constexpr const char* kKey = "ns_coefficients";
-  constexpr const char* kExpected = "three numbers, three for each step, or 'polar_express'";
-  const auto quintic = [&](py::handle triple) {
-    const py::tuple values = items(kKey, triple, kExpected, 3);
-    const auto at = [&](int i) { return number("one of ns_coefficients", values[i]); };
-    return Quintic{at(0), at(1), at(2)};
-  };
-
-  const py::handle given_steps = find("ns_steps");
-  const std::int64_t steps =
-      given_steps ? integer("ns_steps", given_steps) : std::ssize(Muon{}.schedule);
-  if (steps < 0 || steps > 99) throw ValueError(complaint("ns_steps", given_steps, "0 to 99"));
-
-  const py::handle given = find(kKey);
-  if (!given) return Schedule(steps);
-  if (py::isinstance<py::str>(given)) {
-    if (given.equal(py::str("polar_express"))) return polar_express();
-    throw ValueError(complaint(kKey, given, kExpected));
-  }
-  const py::tuple entries = items(kKey, given, kExpected);
-  if (PyObject_Length(entries[0].ptr()) < 0) {
+  double number(const char* key, py::handle value) const {
+    const double result = PyFloat_AsDouble(value.ptr());
+    if (result != -1 || PyErr_Occurred() == nullptr) return result;
     PyErr_Clear();
-    return Schedule(steps, quintic(entries));  // NOLINT(modernize-return-braced-init-list)
+    throw TypeError(complaint(key, value, "a number"));
   }
-  Schedule each;
-  for (const py::handle triple : entries) each.push_back(quintic(triple));
-  return each;
+
+  std::int64_t integer(const char* key, py::handle value) const {
+    const std::int64_t result = PyLong_AsLongLong(value.ptr());
+    if (result != -1 || PyErr_Occurred() == nullptr) return result;
+    PyErr_Clear();
+    throw TypeError(complaint(key, value, "a 64-bit integer"));
+  }
+
+  py::tuple items(const char* key, py::handle value, const char* expected,
+                  std::size_t count = 0) const {
+    const bool sequence = PySequence_Check(value.ptr()) != 0 && !py::isinstance<py::str>(value);
+    auto all = py::reinterpret_steal<py::tuple>(sequence ? PySequence_Tuple(value.ptr()) : nullptr);
+    if (!all) {
+      PyErr_Clear();
+      throw TypeError(complaint(key, value, expected));
+    }
+    if (all.empty() || (count != 0 && all.size() != count))
+      throw ValueError(complaint(key, value, expected));
+    return all;
+  }
+
+  // The position of the key's value among `names`. None counts as the first.
+  std::uint8_t choice(const char* key, std::span<const std::string_view> names) const {
+    const py::handle given = find(key);
+    if (!given || given.is_none()) return 0;
+    for (std::size_t i = 0; i < names.size() && py::isinstance<py::str>(given); ++i) {
+      if (!names[i].empty() && given.equal(py::str(names[i]))) return static_cast<std::uint8_t>(i);
+    }
+    std::string expected;
+    for (std::size_t i = 0; i < names.size(); ++i) {
+      expected += i == 0 ? "" : i + 1 == names.size() ? " or " : ", ";
+      expected += names[i].empty() ? "None" : shown(py::str(names[i]));
+    }
+    throw ValueError(complaint(key, given, expected));
+  }
+
+  void read(const char* key, double& value) const {
+    if (const py::handle given = find(key)) value = number(key, given);
+  }
+
+  void read(const char* key, bool& value) const {
+    const py::handle given = find(key);
+    if (!given) return;
+    if (py::isinstance<py::str>(given)) throw TypeError(complaint(key, given, "True or False"));
+    value = py::bool_(py::reinterpret_borrow<py::object>(given));
+  }
+
+  void read(const char* key, Shape& sizes) const {
+    const py::handle given = find(key);
+    if (!given || given.is_none()) return;
+    for (const py::handle size : items(key, given, "a list of block sizes"))
+      sizes.push_back(integer(("a size in " + std::string(key)).c_str(), size));
+  }
+
+  // One triple is repeated "ns_steps" times.
+  void read(const char* key, Schedule& schedule) const {
+    constexpr const char* kExpected = "three numbers, three for each step, or 'polar_express'";
+    const auto quintic = [&](py::handle triple) {
+      const py::tuple all = items(key, triple, kExpected, 3);
+      const auto at = [&](int i) { return number("one of ns_coefficients", all[i]); };
+      return Quintic{at(0), at(1), at(2)};
+    };
+    if (const py::handle given = find("ns_steps")) {
+      const std::int64_t steps = integer("ns_steps", given);
+      if (steps < 0 || steps > 99) throw ValueError(complaint("ns_steps", given, "0 to 99"));
+      schedule.resize(steps);
+    }
+    const py::handle given = find(key);
+    if (!given) return;
+    if (py::isinstance<py::str>(given)) {
+      if (!given.equal(py::str("polar_express")))
+        throw ValueError(complaint(key, given, kExpected));
+      schedule = polar_express();
+      return;
+    }
+    const py::tuple entries = items(key, given, kExpected);
+    if (PyObject_Length(entries[0].ptr()) < 0) {
+      PyErr_Clear();
+      std::ranges::fill(schedule, quintic(entries));
+      return;
+    }
+    schedule.clear();
+    for (const py::handle triple : entries) schedule.push_back(quintic(triple));
+  }
+
+  template <class Options, class Value>
+  void take(const Option<Options, Value>& option, Options& rule) const {
+    read(option.key, rule.*option.member);
+  }
+
+  template <class Options>
+  void take(const OptionPair<Options>& option, Options& rule) const {
+    const py::handle given = find(option.key);
+    if (!given) return;
+    const py::tuple both = items(option.key, given, "two numbers", 2);
+    rule.*option.first = number((option.key + std::string("[0]")).c_str(), both[0]);
+    rule.*option.second = number((option.key + std::string("[1]")).c_str(), both[1]);
+  }
+
+  template <class Options, class Enum>
+  void take(const Choice<Options, Enum>& option, Options& rule) const {
+    rule.*option.member = Enum{choice(option.key, option.names)};
+  }
+
+  void take(const Unsupported& option, const auto& /*rule*/) const {
+    bool wanted = false;
+    read(option.key, wanted);
+    if (wanted)
+      throw ValueError(complaint(option.key, find(option.key), cat("False: ", option.reason)));
+  }
+};
+
+py::tuple slot_spec(const StateSlot& slot) {
+  return py::make_tuple(slot.key, to_string(slot.dtype), slot.option);
 }
 
-GuardOptions Options::guard() const {
+}  // namespace
+
+Rule rule_from(const char* call, const std::optional<std::string>& algorithm,
+               const py::dict& options, std::int64_t group) {
+  const Reader reader{call, options, group};
+  Rule found;
+  each_rule([&]<class Options>(RuleTraits<Options> traits, std::size_t) {
+    if (algorithm != traits.kName) return;
+    Options& rule = found.emplace<Options>();
+    each_option(traits.kRates, [&](const auto& option) { reader.take(option, rule); });
+    each_option(traits.kStructure, [&](const auto& option) { reader.take(option, rule); });
+  });
+  if (algorithm && std::holds_alternative<Frozen>(found))
+    throw ValueError(reader.complaint("algorithm", py::str(*algorithm), "a rule's name"));
+  return found;
+}
+
+GuardOptions guard_from(const char* call, const py::dict& options) {
+  const Reader reader{call, options};
   GuardOptions guard;
-  if (const py::handle limit = find("max_grad_norm"); limit && !limit.is_none()) {
-    guard.max_grad_norm = number("max_grad_norm", limit);
-  }
-  guard.nonfinite = NonFinite{choice("nonfinite", {"skip", "error"})};
-  if (const py::handle scale = find("loss_scale"); scale && py::isinstance<py::str>(scale)) {
+  if (const py::handle limit = reader.find("max_grad_norm"); limit && !limit.is_none())
+    guard.max_grad_norm = reader.number("max_grad_norm", limit);
+  constexpr std::array<std::string_view, 2> kNonFinite{"skip", "error"};
+  guard.nonfinite = NonFinite{reader.choice("nonfinite", kNonFinite)};
+  if (const py::handle scale = reader.find("loss_scale"); scale && py::isinstance<py::str>(scale)) {
     guard.dynamic_scale = scale.equal(py::str("dynamic"));
     if (!guard.dynamic_scale)
-      throw TypeError(complaint("loss_scale", scale, "a number or 'dynamic'"));
+      throw TypeError(reader.complaint("loss_scale", scale, "a number or 'dynamic'"));
   } else {
-    read("loss_scale", guard.loss_scale);
+    reader.read("loss_scale", guard.loss_scale);
   }
   return guard;
 }
 
-py::handle Options::find(const char* key) const { return PyDict_GetItemString(values_.ptr(), key); }
-
-void Options::read(const char* key, double& value) const {
-  if (const py::handle given = find(key)) value = number(key, given);
-}
-
-void Options::read(const char* key, bool& value) const {
-  const py::handle given = find(key);
-  if (!given) return;
-  if (py::isinstance<py::str>(given)) throw TypeError(complaint(key, given, "True or False"));
-  value = py::bool_(py::reinterpret_borrow<py::object>(given));
-}
-
-double Options::number(const char* key, py::handle value) const {
-  const double result = PyFloat_AsDouble(value.ptr());
-  if (result != -1 || PyErr_Occurred() == nullptr) return result;
-  PyErr_Clear();
-  throw TypeError(complaint(key, value, "a number"));
-}
-
-std::int64_t Options::integer(const char* key, py::handle value) const {
-  const std::int64_t result = PyLong_AsLongLong(value.ptr());
-  if (result != -1 || PyErr_Occurred() == nullptr) return result;
-  PyErr_Clear();
-  throw TypeError(complaint(key, value, "a 64-bit integer"));
-}
-
-py::tuple Options::items(const char* key, py::handle value, const char* expected,
-                         std::size_t count) const {
-  const bool sequence = PySequence_Check(value.ptr()) != 0 && !py::isinstance<py::str>(value);
-  auto all = py::reinterpret_steal<py::tuple>(sequence ? PySequence_Tuple(value.ptr()) : nullptr);
-  if (!all) {
-    PyErr_Clear();
-    throw TypeError(complaint(key, value, expected));
-  }
-  if (all.empty() || (count != 0 && all.size() != count))
-    throw ValueError(complaint(key, value, expected));
-  return all;
-}
-
-std::uint8_t Options::choice(const char* key, std::initializer_list<std::string_view> names) const {
-  const py::handle given = find(key);
-  if (!given || given.is_none()) return 0;
-  std::string expected;
-  std::uint8_t position = 0;
-  for (const std::string_view name : names) {
-    if (!name.empty() && py::isinstance<py::str>(given) && given.equal(py::str(name)))
-      return position;
-    expected += position == 0 ? "" : position + 1U == names.size() ? " or " : ", ";
-    expected += name.empty() ? "None" : shown(py::str(name));
-    ++position;
-  }
-  throw ValueError(complaint(key, given, expected));
-}
-
-std::string Options::complaint(const char* key, py::handle value,
-                               const std::string& expected) const {
-  const std::string group = group_ >= 0 ? "group " + std::to_string(group_) + ": " : "";
-  return call_ + (": " + group) + key + " is " + shown(value) + ", expected " + expected;
+void bind_rules(py::module_& module) {
+  py::dict rules;
+  each_rule([&](auto traits, std::size_t) {
+    py::list slots;
+    for (const StateSlot& slot : traits.kSlots) slots.append(slot_spec(slot));
+    rules[traits.kName] = slots;
+  });
+  py::dict masters;
+  for (const auto& [dtype, slot] : kMasterSlots)
+    masters[py::str(to_string(dtype))] = slot_spec(slot);
+  module.attr("RULE_SLOTS") = rules;
+  module.attr("MASTER_SLOTS") = masters;
 }
 
 }  // namespace shardstep::python

@@ -40,13 +40,13 @@ TensorHandle repartition(const FlatLayout& layout, const py::list& shards, int n
       importer.last_producer()};
 }
 
-py::dict forecast(const std::vector<std::tuple<Shape, std::string, py::object>>& tensors,
+py::dict forecast(const std::vector<std::tuple<Shape, std::string, std::string>>& tensors,
                   int world_size, bool zero) {
   std::vector<detail::Planned> planned;
   planned.reserve(tensors.size());
   for (const auto& [shape, dtype, algorithm] : tensors) {
     planned.push_back({shape, parse_dtype(dtype),
-                       Options("forecast", py::dict("matrices"_a = "batch")).rule(algorithm)});
+                       rule_from("forecast", algorithm, py::dict("matrices"_a = "batch"))});
   }
   const detail::CostEstimate result =
       without_gil([&] { return detail::forecast(planned, world_size, zero); });

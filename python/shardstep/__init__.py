@@ -18,9 +18,10 @@ from ._core import (
     nccl_unique_id,
     zeros,
 )
+from ._group import Group
 from ._guard import gradient_stats
 from ._muon import Muon, orthogonalize
-from ._optimizer import Group, Optimizer
+from ._optimizer import Optimizer
 from ._shard import FlatLayout, Shard
 from ._vocab import VocabEmbedding
 from ._window import Window

@@ -2,13 +2,17 @@
 
 from dataclasses import KW_ONLY, dataclass
 
+from ._rules import Rule
+
 
 @dataclass(slots=True)
-class AdamW:
+class AdamW(Rule):
     """`torch.optim.AdamW`'s formulas and options, which may be changed between steps.
 
     `foreach`, `capturable` and `fused` change nothing, and `differentiable` must stay false.
     """
+
+    _algorithm = "adamw"
 
     lr: float = 1e-3
     betas: tuple[float, float] = (0.9, 0.999)

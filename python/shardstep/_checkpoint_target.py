@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -11,37 +11,38 @@ from . import _core
 from ._checkpoint.errors import quoted
 from ._checkpoint.manifest import Record
 from ._checkpoint.target import CheckpointTarget, Groups, Member
+from ._group import Group, rules_of
+from ._guarded import Guarded
 from ._shard import Shard, part_of
 from ._types import StreamLike, TensorLike
 
-if TYPE_CHECKING:
-    from ._optimizer import Optimizer
-
 
 class CoreTarget(CheckpointTarget):
-    def __init__(self, call: str, optimizer: "Optimizer", stream: StreamLike) -> None:
-        super().__init__(call, optimizer, stream)
-        self._optimizer = optimizer
+    def __init__(
+        self, call: str, owner: Guarded, groups: Sequence[Group], stream: StreamLike
+    ) -> None:
+        super().__init__(call, owner, stream)
+        self._groups = groups
 
     def groups(self) -> Groups:
-        return [(name, options) for name, options in self._optimizer._rules(self.call) if name]
+        return [(name, options) for name, options in rules_of(self.call, self._groups) if name]
 
     def outline(self) -> dict[str, str]:
         return {
             name: "trained" if group.rule else "frozen"
-            for group in self._optimizer.groups
+            for group in self._groups
             for name in group.params
         }
 
     def refresh(self, saved: Sequence[Record]) -> None:
-        rules = self._optimizer._rules(self.call)
+        rules = rules_of(self.call, self._groups)
         self.core.refresh(self.call, rules, self.owner._guard(), None, self.stream)
 
     def members(self) -> list[Member]:
         members: dict[str, Member] = {}
         seen: set[int] = set()
         trained, ruled = set(self.core.trained()), 0
-        for group in self._optimizer.groups:
+        for group in self._groups:
             for name, weight in group.params.items():
                 if name in members or (
                     name not in trained and (id(weight) in seen or self.core.state(name))
@@ -49,8 +50,7 @@ class CoreTarget(CheckpointTarget):
                     continue  # It repeats another.
                 seen.add(id(weight))
                 members[name] = self._member(name, weight)
-                if name in trained:
-                    members[name].train(ruled, self.core, name, self._optimizer._zero)
+                members[name].read_record(self.core, name, ruled if name in trained else None)
             ruled += group.rule is not None
         return list(members.values())
 
@@ -58,7 +58,7 @@ class CoreTarget(CheckpointTarget):
         return _core.zeros(shape, dtype, device)
 
     def rules(self, groups: Groups) -> list[tuple[str | None, dict[str, Any]]]:
-        rules, saved = self._optimizer._rules(self.call), iter(groups)
+        rules, saved = rules_of(self.call, self._groups), iter(groups)
         for _, options in (rule for rule in rules if rule[0]):
             known = (item for item in next(saved)[1].items() if item[0] in options)
             options.update((key, _without_tensors(value)) for key, value in known)
@@ -66,7 +66,7 @@ class CoreTarget(CheckpointTarget):
 
     def adopt(self, groups: Groups, frozen: Sequence[Member]) -> None:
         given: dict[int, dict[str, Any]] = {}
-        ruled = [group for group in self._optimizer.groups if group.rule]
+        ruled = [group for group in self._groups if group.rule]
         for group, (_, own), (_, saved) in zip(ruled, self.groups(), groups, strict=True):
             options = {
                 key: value if value is own[key] else _without_tensors(value)
@@ -91,7 +91,7 @@ class CoreTarget(CheckpointTarget):
                 f"{self.call}: weight {quoted(name)} is a shard from {start} to {stop}, expected "
                 f"an interval within its shape {shape} and its local shape {elements.shape}"
             )
-        return Member(name, elements, shape, (start, stop), interval=(start, stop))
+        return Member(name, elements, shape, (start, stop))
 
 
 def _without_tensors(value: Any) -> Any:

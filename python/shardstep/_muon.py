@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 
 from . import _core
+from ._rules import Rule
 from ._types import AdjustLr, Coefficients, Matrices, StreamLike, TensorLike
 
 DEFAULT_COEFFICIENTS = (3.4445, -4.7750, 2.0315)
 
 
 @dataclass(slots=True)
-class Muon:
+class Muon(Rule):
     """`torch.optim.Muon`'s formulas and options, which may be changed between steps.
 
     `ns_coefficients` is one triple, a triple for each step, or "polar_express". `transposed` says
@@ -18,6 +19,8 @@ class Muon:
     as its first axis against the rest ("flatten") or as a stack ("batch"). `split` cuts the output
     axis into blocks, each a matrix of its own.
     """
+
+    _algorithm = "muon"
 
     lr: float = 1e-3
     weight_decay: float = 0.1

@@ -2,54 +2,17 @@
 
 import json
 from collections.abc import Iterable, Mapping
-from dataclasses import fields
-from types import MappingProxyType
 from typing import Any
 
 from . import _core, _keepalive, _warnings
-from ._adamw import AdamW
 from ._arguments import named
 from ._checkpoint.rank_group import RankGroup
 from ._communicator import Communicator, core_of, refusing
+from ._group import Group, rules_of
 from ._guarded import Guarded
-from ._muon import Muon
 from ._shard import Shard, part_of
 from ._types import LossScale, NonFinite, PathLike, StreamLike, TensorLike
 from ._window import count_of
-
-
-def options_of(rule: AdamW | Muon) -> dict[str, Any]:
-    return {field.name: getattr(rule, field.name) for field in fields(rule)}
-
-
-class Group:
-    """Named weights that share a rule. Without one they are frozen."""
-
-    __slots__ = ("_params", "rule")
-
-    def __init__(
-        self, params: Mapping[str, TensorLike | Shard], rule: AdamW | Muon | None = None
-    ) -> None:
-        self._params = named("Group: the weights", params)
-        self.rule = rule
-
-    @property
-    def params(self) -> Mapping[str, TensorLike | Shard]:
-        """The weights by name. Read-only."""
-        return MappingProxyType(self._params)
-
-    def __repr__(self) -> str:
-        return f"Group({list(self._params)}, {self.rule})"
-
-
-def _rule_of(call: str, index: int, group: Group) -> tuple[str | None, dict[str, Any]]:
-    if group.rule is None:
-        return None, {}
-    if not isinstance(group.rule, AdamW | Muon):
-        raise _core.BadTypeError(
-            f"{call}: group {index}: rule is {group.rule!r}, expected an AdamW, a Muon or None"
-        )
-    return "adamw" if isinstance(group.rule, AdamW) else "muon", options_of(group.rule)
 
 
 def _spec_of(name: str, weight: TensorLike | Shard) -> "_core._Parameter":
@@ -89,7 +52,6 @@ class Optimizer(Guarded):
         "_listed",
         "_loss_scale",
         "_places",
-        "_zero",
         "max_grad_norm",
         "nonfinite",
     )
@@ -108,16 +70,13 @@ class Optimizer(Guarded):
         self.max_grad_norm = max_grad_norm
         self.nonfinite = nonfinite
         self._loss_scale = loss_scale
-        self._comm, self._zero = comm, bool(zero) and comm is not None
+        self._comm = comm
         ranks = None if comm is None else core_of("Optimizer", comm), bool(zero), None
         with refusing(comm):
             self._groups = _checked(groups)
             specs = [
-                (
-                    _rule_of("Optimizer", index, group),
-                    [_spec_of(*item) for item in group.params.items()],
-                )
-                for index, group in enumerate(self._groups)
+                (rule, [_spec_of(*item) for item in group.params.items()])
+                for rule, group in zip(self._rules("Optimizer"), self._groups, strict=True)
             ]
         self._core = _core.Optimizer(specs, self._guard(), ranks, True, stream)
         self._listed = [name for group in self._groups for name in group.params]
@@ -182,7 +141,12 @@ class Optimizer(Guarded):
         from ._checkpoint_target import CoreTarget
 
         with _core.HeldInterrupt():
-            save(CoreTarget("save", self, stream), RankGroup("save", [self._comm]), path, extra)
+            save(
+                CoreTarget("save", self, self._groups, stream),
+                RankGroup("save", [self._comm]),
+                path,
+                extra,
+            )
 
     def load(self, path: PathLike, *, stream: StreamLike = None) -> Any:
         """Go on from a checkpoint of any world size, placement and device, and return its `extra`.
@@ -193,7 +157,11 @@ class Optimizer(Guarded):
         from ._checkpoint_target import CoreTarget
 
         with _core.HeldInterrupt():
-            return load(CoreTarget("load", self, stream), RankGroup("load", [self._comm]), path)
+            return load(
+                CoreTarget("load", self, self._groups, stream),
+                RankGroup("load", [self._comm]),
+                path,
+            )
 
     def _in_order(
         self, call: str, grads: Mapping[str, TensorLike | None]
@@ -206,7 +174,7 @@ class Optimizer(Guarded):
         return gradients
 
     def _rules(self, call: str) -> list[tuple[str | None, dict[str, Any]]]:
-        return [_rule_of(call, index, group) for index, group in enumerate(self._groups)]
+        return rules_of(call, self._groups)
 
     def _handle(self) -> _core.Optimizer:
         return self._core

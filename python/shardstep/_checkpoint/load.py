@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from .. import _core
+from .._rules import STEP
 from .._types import TensorLike
 from . import values
 from .blocks import IoPool, Stretch
@@ -192,8 +193,8 @@ def _fill_state(
     for member, record in pairs:
         held = {key: target.elements(member.name, each) for key, each in member.state.items()}
         needs += [(*need, held[need[1]]) for need in _state_needs(member, record) if held]
-        if "step" in held:
-            steps.append((held["step"], record.step))
+        if STEP in held:
+            steps.append((held[STEP], record.step))
     reader.read(needs, _deliver, pool)
     tray, view = pool.tray(8 * len(steps))
     view[:] = np.array([count for _, count in steps], np.int64).tobytes()

@@ -120,7 +120,7 @@ def _copier(reader: Reader) -> writer.Fill[Source]:
         return into
 
     def join(record: Record, start: int, into: memoryview) -> None:
-        extra = "master" if "master" in record.arrays else "master_remainder"
+        extra = _core.MASTER_SLOTS[record.arrays["weight"]][0]
         weights, extras = (
             read(record, key, start, memoryview(bytearray(len(into) // 4 * dtypes.width(dtype))))
             for key, dtype in ((key, record.arrays[key]) for key in ("weight", extra))

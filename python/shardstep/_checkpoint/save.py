@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from .. import _core
+from .._rules import STEP
 from . import dtypes, writer
 from .blocks import IoPool, Run, Stretch, block_size, runs_of
 from .errors import quoted
@@ -155,8 +156,8 @@ def _parameters(
         if member.group is not None and member.core_name in pending:
             state["pending"] = target.core.pending(member.core_name)
         record = Record(member.name, member.shape, {}, member.group)
-        if "step" in state:
-            steps.append((record, target.elements(member.name, state.pop("step"))))
+        if STEP in state:
+            steps.append((record, target.elements(member.name, state.pop(STEP))))
         arrays = {"weight": (member.weight, member.shard[0] if member.shard else 0)}
         for key, tensor in state.items():
             origin = member.interval[0] if member.interval else 0

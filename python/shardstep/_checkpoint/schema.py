@@ -9,6 +9,7 @@ from itertools import pairwise
 from typing import Any, TypeVar
 
 from .._guarded import fits_dynamic_scale
+from .._rules import RULES, STEP, slots_of
 from . import dtypes, values
 from .errors import quoted
 from .manifest import (
@@ -28,20 +29,6 @@ T = TypeVar("T")
 
 DATA_FILE = re.compile(r"shardstep-([0-9a-f]{32})-[0-9]{1,9}-[0-9]{1,9}\.safetensors")
 LARGEST_BLOCK = 8 << 20
-
-_MOMENTS = {"adamw": ("exp_avg", "exp_avg_sq"), "muon": ("momentum_buffer",)}
-_MASTERS = {"bfloat16": {"master_remainder": "int16"}, "float16": {"master": "float32"}}
-
-
-def state_arrays(algorithm: str, dtype: str, amsgrad: bool) -> dict[str, str]:
-    """Return the dtypes of a trained weight's state."""
-    keys = _MOMENTS[algorithm] + (("max_exp_avg_sq",) if algorithm == "adamw" and amsgrad else ())
-    return dict.fromkeys(keys, "float32") | _MASTERS.get(dtype, {})
-
-
-def kept_arrays(dtype: str) -> dict[str, str]:
-    """Return the dtypes of all that a frozen weight may have kept."""
-    return state_arrays("adamw", dtype, True) | state_arrays("muon", dtype, False)
 
 
 def load_json(text: bytes) -> Any:
@@ -190,13 +177,13 @@ def _window(top: _Object, loss_scale: float) -> OpenWindow:
     return OpenWindow(item.maybe_count("count"), item.count("micro_batches", 1))
 
 
-def _group(item: _Object, tensors: list[Record]) -> tuple[str, Any, bool]:
+def _group(item: _Object, tensors: list[Record]) -> tuple[str, Any, Any]:
     algorithm = item.get("algorithm", str)
-    item.need(algorithm in _MOMENTS, "algorithm", "'adamw' or 'muon'")
+    item.need(algorithm in RULES, "algorithm", " or ".join(map(repr, RULES)))
     options = values.decode(item.raw("options"), range(len(tensors)).__getitem__)
     fits = type(options) is dict and not options.keys() & {"params", "param_names", "algorithm"}
     item.need(fits, "options", "a dict of options alone")
-    return algorithm, item.raw("options"), bool(options.get("amsgrad"))
+    return algorithm, item.raw("options"), options
 
 
 def _record(item: _Object, name: str, file_count: int) -> Record:
@@ -227,7 +214,7 @@ def _tensor(item: _Object, position: int, file_count: int) -> Record:
 
 
 def _parameter(
-    item: _Object, groups: list[tuple[str, Any, bool]], file_count: int, window: OpenWindow | None
+    item: _Object, groups: list[tuple[str, Any, Any]], file_count: int, window: OpenWindow | None
 ) -> Record:
     name = item.get("name", str)
     item.title = f"parameter {quoted(name)}"
@@ -237,13 +224,15 @@ def _parameter(
     dtype = state.pop("weight", "")
     item.need(dtype, "arrays", "a weight")
     if record.group is None:
-        item.need(state.items() <= kept_arrays(dtype).items(), "arrays", "a frozen weight's")
+        kept = slots_of(None, dtype, {}).items() - {(STEP, "int64")}
+        item.need(state.items() <= kept, "arrays", "a frozen weight's")
         return record
     if state.get("pending") == "float32":
         item.need(window, "arrays", "no pending sums, since no window is open")
         del state["pending"]
-    algorithm, _, amsgrad = groups[record.group]
-    needed = state_arrays(algorithm, dtype, amsgrad)
+    algorithm, _, options = groups[record.group]
+    needed = slots_of(algorithm, dtype, options)
+    counts = needed.pop(STEP, None) is not None
     item.need(state == needed, "arrays", f"a weight with {', '.join(needed)}")
-    item.need((record.step is None) == (algorithm == "muon"), "step", "one under AdamW alone")
+    item.need((record.step is not None) == counts, "step", "a count" if counts else "none")
     return record

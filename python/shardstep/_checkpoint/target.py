@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 from .. import _core
 from .._guarded import Guarded
+from .._rules import MASTER_DTYPES, STATE_OPTIONS, slots_of
 from .._types import StreamLike, TensorLike
 from .errors import quoted
 from .manifest import Record
@@ -29,9 +30,18 @@ class Member:
     interval: Interval | None = None  # What the state covers, unless that is all.
     state: dict[str, TensorLike] = field(default_factory=dict)
 
-    def train(self, group: int, core: _core.Optimizer, core_name: str, zero: bool) -> None:
-        self.group, self.core_name, self.state = group, core_name, dict(core.state(core_name))
-        self.interval = core.interval(core_name) if zero or self.shard else None
+    def read_record(self, core: _core.Optimizer, core_name: str, group: int | None) -> None:
+        """Take the state that the core has for it, which a frozen one may have kept too."""
+        self.group, self.core_name = group, core_name
+        dtypes = slots_of(None, self.weight.dtype, {})
+        for key, tensor in core.state(core_name).items():
+            # What is kept has not been converted. A master that torch has cast has lost its bits.
+            if tensor.dtype == dtypes.get(key):
+                self.state[key] = tensor
+            elif key not in MASTER_DTYPES:
+                self.state[key] = tensor.to(dtype=dtypes[key])
+        has_interval = self.state or group is not None
+        self.interval = (has_interval and core.state_interval(core_name)) or self.shard
 
 
 class CheckpointTarget(ABC):
@@ -101,8 +111,8 @@ class CheckpointTarget(ABC):
 def outline_fields(target: CheckpointTarget) -> list[tuple[str, str]]:
     fields = [(f"weight {quoted(name)}", text) for name, text in target.outline().items()]
     for index, (algorithm, options) in enumerate(target.groups()):
-        amsgrad = " with amsgrad" if options.get("amsgrad") else ""
-        fields.append((f"group {index}'s rule", algorithm + amsgrad))
+        extras = "".join(f" with {key}" for key in STATE_OPTIONS if options.get(key))
+        fields.append((f"group {index}'s rule", algorithm + extras))
     return fields
 
 

@@ -11,7 +11,8 @@ from torch.utils.dlpack import from_dlpack
 
 from .. import _core
 from .._communicator import Communicator, NcclCommunicator, refusing
-from ._dtensor import is_dtensor, local
+from ._compat import local, timeout_of
+from ._dtensor import is_dtensor
 
 Comm: TypeAlias = "Communicator | dist.ProcessGroup | None"
 
@@ -115,8 +116,7 @@ def _over_nccl(group: "dist.ProcessGroup", device: torch.device) -> Communicator
         # Every rank makes one, which shows that each can open NCCL before any waits for it.
         unique_id = torch.frombuffer(bytearray(_core.nccl_unique_id()), dtype=torch.uint8)
     bootstrap.broadcast(unique_id)
-    options = getattr(group._get_backend(torch.device(bootstrap.device)), "options", None)
-    timeout = options._timeout.total_seconds() if options is not None else 600.0
+    timeout = timeout_of(group, torch.device(bootstrap.device)) or 600.0
     return NcclCommunicator(bytes(unique_id.tolist()), group.rank(), group.size(), device, timeout)
 
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeGuard
 import torch
 
 from .._core import BadValueError
+from ._compat import fsdp_modules, local
 
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
@@ -19,10 +20,6 @@ Part = tuple[tuple[int, ...], int, int]
 def is_dtensor(tensor: object) -> "TypeGuard[DTensor]":
     module: Any = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(tensor, module.DTensor)
-
-
-def local(tensor: torch.Tensor) -> torch.Tensor:
-    return getattr(tensor, "_local_tensor", tensor)
 
 
 def shard_axis(name: str, tensor: "DTensor") -> int | None:
@@ -75,12 +72,7 @@ def like(param: "DTensor", flat: torch.Tensor) -> torch.Tensor:
 
 def drop_gathered_copies(params: Iterable[torch.Tensor]) -> None:
     """FSDP2 may hold whole weights after a forward pass, and would not see its shards change."""
-    registry: Any = sys.modules.get("torch.distributed._composable_state")
     changed = {id(param) for param in params if is_dtensor(param)}
-    for module in list(registry._module_state_mapping) if changed and registry else ():
-        if hasattr(module, "_get_fsdp_state"):
-            state = module._get_fsdp_state()
-            groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
-            owned = (each for group in groups if group for each in group.fsdp_params)
-            if any(id(each.sharded_param) in changed for each in owned):
-                module.reshard()
+    for module, owned in fsdp_modules() if changed else ():
+        if changed.intersection(map(id, owned)):
+            module.reshard()

@@ -7,10 +7,9 @@ from typing import Any, TypeVar
 import torch
 from torch.optim.optimizer import ParamsT
 
-from .._adamw import AdamW
 from .._communicator import refusing
 from .._muon import DEFAULT_COEFFICIENTS
-from .._optimizer import options_of
+from .._rules import RULES
 from .._types import AdjustLr, Coefficients, LossScale, Matrices, NonFinite
 from ._communicator import Comm
 from ._optim.names import names_of
@@ -28,7 +27,7 @@ class Muon(GuardedOptimizer):
     same guard. `for_model` makes such groups. `shardstep.Muon` describes the further options.
     """
 
-    _algorithms = ("muon", "adamw")
+    _algorithms = ("muon", *(name for name in RULES if name != "muon"))
 
     def __init__(
         self,
@@ -112,13 +111,3 @@ class Muon(GuardedOptimizer):
                 )
             ]
         return "\n".join(lines)
-
-    def _add(self, group: dict[str, Any]) -> None:
-        if not isinstance(group, dict) or group.get("algorithm") != "adamw":
-            super()._add(group)
-            return
-        group.update({**options_of(AdamW()), **group})
-        muon_only = self.defaults.keys() - group.keys()
-        super()._add(group)
-        for key in muon_only:
-            del group[key]

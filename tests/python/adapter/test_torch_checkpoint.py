@@ -20,7 +20,8 @@ import shardstep as ss
 import shardstep.torch as sst
 from networks import make, network, train, wrapped
 from runs import joined
-from shardstep.torch._dtensor import local, part_of
+from shardstep.torch._compat import local
+from shardstep.torch._dtensor import part_of
 from support import assert_close, bits, plain_adamw
 
 
@@ -52,12 +53,12 @@ def play(comm, model, opt, moves, first=0):
 def holdings(model, opt):
     """As `Run.holdings`."""
     found, pending = {}, opt._sync.core.progress()[2]
-    names = {param: name for name, param in opt._sync.trained.items()}
+    names = {param: name for name, param in opt._sync.members.trained.items()}
     for index, param in enumerate(model.parameters()):
         arrays = dict(opt.state.get(param, {}))
         if names.get(param) in pending:
             arrays["pending"] = torch.from_dlpack(opt._sync.core.pending(names[param]))
-        starts = dict.fromkeys(arrays, opt._sync.memory.intervals.get(param, (0,))[0])
+        starts = dict.fromkeys(arrays, opt._sync.intervals().get(param, (0,))[0])
         starts.update(step=0, weight=(part_of("", param) or (0, 0))[1])
         for key, array in {**arrays, "weight": local(param)}.items():
             found[names.get(param, index), key] = starts[key] * array.itemsize, bits(array)
@@ -271,6 +272,8 @@ def pickles_its_part(comm, how):
     if how == "zero":
         start, stop = packed["state"][0]["interval"]
         assert copy.deepcopy(packed)["state"][0]["momentum_buffer"].size() == (stop - start,)
+        part = packed["state"][0]["momentum_buffer"]
+        assert torch.empty(part.size()).shape == part.shape == (part.size(0),)
     torch.save(packed, file := io.BytesIO())
     other.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
     for ours, theirs in zip(opt.state.values(), other.state.values(), strict=True):
@@ -296,7 +299,7 @@ def takes_a_whole_dict(comm, how):
         del packed["param_groups"][0]["decoupled_weight_decay"]
         set_optimizer_state_dict(model, opt, packed, options=StateDictOptions(full_state_dict=True))
     for ours, expected in zip(model.parameters(), alone.parameters(), strict=True):
-        interval = slice(*opt._sync.memory.intervals[ours])
+        interval = slice(*opt._sync.intervals()[ours])
         assert torch.equal(
             opt.state[ours]["exp_avg"], theirs.state[expected]["exp_avg"].flatten()[interval]
         )

@@ -418,3 +418,34 @@ def test_a_compiled_step_is_the_same_step():
 def test_an_option_that_would_do_nothing_is_refused(key):
     with pytest.raises(ValueError, match=key):
         sst.Muon([{"params": [parameter(2, 2)], key: True}])
+
+
+def test_a_frozen_parameter_may_be_any_kind_of_tensor(device):
+    weight = parameter(1)
+    odd = torch.ones(2, device="meta"), torch.ones(2).to_sparse(), torch.ones(2, device="cpu")
+    frozen = [nn.Parameter(each, requires_grad=False) for each in (*odd, weight.data)]
+    opt = plain([*frozen, weight])
+    opt.step()
+    weight.data = weight.data.clone()
+    opt.step()
+    assert_close(weight, 0.8)
+
+
+def test_others_entries_in_the_state_cause_no_rebuild(device, monkeypatch):
+    weight = parameter(1)
+    opt = plain([weight])
+    monkeypatch.setattr(opt._sync, "rebuild", pytest.fail)
+    for _ in range(2):
+        opt.state[weight]["average"] = weight.detach().clone()
+        opt.step()
+    assert_close(weight, 0.8)
+
+
+def test_state_that_changes_places_is_honoured(device):
+    first, second = parameter(1), parameter(1)
+    opt = plain([first, second])
+    second.grad.zero_()
+    opt.step()
+    opt.state[first], opt.state[second] = opt.state[second], opt.state[first]
+    opt.step()
+    assert_close(torch.cat([opt.state[each]["exp_avg"] for each in (first, second)]), [0.1, 0.09])

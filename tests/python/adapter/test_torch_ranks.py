@@ -217,3 +217,22 @@ def one_rank_differs(comm):
 
 def test_what_happens_on_one_rank_alone_leaves_none_waiting(on_ranks):
     on_ranks(2, one_rank_differs)
+
+
+def leaves_and_returns(comm):
+    results = []
+    for zero in True, False:
+        torch.manual_seed(0)
+        params = [nn.Parameter(torch.randn(size)) for size in (30, 7, 50)]
+        opt = sst.AdamW(params, zero=zero)
+        for listed in params, params[1:], params[2:], params:
+            opt.param_groups[0]["params"] = list(listed)
+            for param in params:
+                param.grad = param.detach().square()
+            opt.step()
+        results.append(list(map(bits, params)))
+    assert results[0] == results[1]
+
+
+def test_zero_keeps_the_state_of_a_parameter_that_leaves_its_group(on_ranks):
+    on_ranks(2, leaves_and_returns)

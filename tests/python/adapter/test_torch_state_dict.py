@@ -217,3 +217,25 @@ def opens_a_zero_part(comm):
 
 def test_format_1_still_opens_under_zero(on_ranks):
     assert sum(on_ranks(2, opens_a_zero_part)) == 44
+
+
+def test_objects_that_an_earlier_release_pickled_whole_still_open():
+    saved = torch.load(
+        Path(__file__).parents[1] / "data" / "pickled_objects_1.pt", weights_only=False
+    )
+    table, (adamw, muon) = saved["table"], saved["optimizers"]
+    table(torch.tensor([1])).sum().backward()
+    adamw.step()
+    assert_close(adamw.state[table.weight]["exp_avg"], [[0], [0.19], [0]])
+    assert_close(next(iter(muon.state.values()))["momentum_buffer"], 0.05 * torch.eye(2))
+    assert [rule.lr for rule in (*saved["rules"], saved["group"].rule)] == [0.5, 0.25, 2]
+
+
+def test_an_optimizer_with_an_empty_weight_can_be_pickled_whole(device):
+    empty, weight = (nn.Parameter(torch.ones(size, dtype=torch.bfloat16)) for size in (0, 2))
+    opt = sst.AdamW([empty, weight])
+    train(opt, [0])
+    torch.save(opt, file := io.BytesIO())
+    assert everything(torch.load(io.BytesIO(file.getvalue()), weights_only=False)) == everything(
+        opt
+    )

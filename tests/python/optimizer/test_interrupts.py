@@ -16,7 +16,7 @@ import torch
 import shardstep as ss
 import shardstep.torch as sst
 from shardstep._checkpoint import blocks, load
-from support import plain_adamw
+from support import plain_adamw, run_python
 
 
 @pytest.fixture(autouse=True)
@@ -164,3 +164,30 @@ def test_threads_do_not_outlive_work_that_a_signal_ends():
         blocks.IoPool().each([0, 1], body)
         done.append("not interrupted")
     assert done == [1]
+
+
+# Stands for a library that puts its own handler of Ctrl-C first, and passes the signal on.
+CHAINING = """
+import faulthandler, signal, numpy as np, shardstep as ss
+signal.signal(signal.SIGINT, signal.default_int_handler)
+class Pressing:
+    def __float__(self):
+        signal.raise_signal(signal.SIGINT)
+        return 0.1
+weight = np.ones(1, "f")
+opt = ss.Optimizer([ss.Group({"w": weight}, rule := ss.AdamW(lr=0.1, weight_decay=0))])
+opt.step({"w": np.ones(1, "f")})
+faulthandler.register(signal.SIGINT, all_threads=False, chain=True)
+rule.lr = Pressing()
+for _ in range(2):
+    try:
+        opt.step({"w": np.ones(1, "f")})
+    except KeyboardInterrupt:
+        print(round(float(weight[0]), 3))
+"""
+
+
+def test_ctrl_c_is_still_held_and_reaches_a_handler_that_another_library_adds():
+    done = run_python("-c", CHAINING)
+    assert done.stdout.split() == ["0.8", "0.7"]
+    assert done.stderr.count("Stack (most recent call first)") == 2

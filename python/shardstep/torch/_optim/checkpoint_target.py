@@ -1,7 +1,7 @@
 """A torch optimizer, as checkpoints see it."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -9,34 +9,27 @@ from ... import _warnings
 from ..._checkpoint.errors import quoted
 from ..._checkpoint.manifest import Record
 from ..._checkpoint.rank_group import RankGroup
-from ..._checkpoint.schema import kept_arrays
 from ..._checkpoint.target import CheckpointTarget, Groups, Member
 from ..._core import BadValueError
+from ..._rules import STATE_KEYS, STEP
 from ..._shard import FlatLayout
 from ..._types import StreamLike
 from .._communicator import communicator, is_distributed
-from .._dtensor import drop_gathered_copies, local, part_of
-from .members import MASTER_DTYPES, STATE_KEYS, is_trained
-from .names import names_of
-
-if TYPE_CHECKING:
-    from .optimizer import GuardedOptimizer
+from .._compat import local
+from .._dtensor import drop_gathered_copies, part_of
+from .groups import GroupedOptimizer
+from .members import is_trained
+from .names import listed_once
 
 _NOT_OPTIONS = ("params", "param_names", "algorithm")
 
 
 class TorchTarget(CheckpointTarget):
-    def __init__(self, call: str, optimizer: "GuardedOptimizer", stream: StreamLike) -> None:
+    def __init__(self, call: str, optimizer: GroupedOptimizer, stream: StreamLike) -> None:
         super().__init__(call, optimizer, stream)
         self._optimizer, self._sync = optimizer, optimizer._sync
-        self._listed: dict[str, tuple[torch.Tensor, int]] = {}
+        self._listed = listed_once(optimizer.param_groups)
         self._enlisted: list[torch.Tensor] = []
-        groups, seen = optimizer.param_groups, set()
-        for index, names in enumerate(names_of(groups)):
-            for name, param in zip(names, groups[index]["params"], strict=True):
-                if param not in seen:
-                    seen.add(param)
-                    self._listed[name] = param, index
 
     def rank_group(self) -> RankGroup:
         ranks = self._sync.ranks
@@ -65,7 +58,7 @@ class TorchTarget(CheckpointTarget):
                 param = self._listed[record.name][0]
                 plain = param.is_floating_point() and not isinstance(param, torch.nn.Parameter)
                 if plain and not is_trained(param, state, ranks):
-                    state[param]["step"] = torch.tensor(0)
+                    state[param][STEP] = torch.tensor(0)
                     self._enlisted.append(param)
         rules, guard = self._optimizer._rules(), self.owner._guard()
         self._sync.refresh(self.call, rules, state, guard, self.stream)
@@ -76,7 +69,6 @@ class TorchTarget(CheckpointTarget):
 
     def members(self) -> list[Member]:
         members = []
-        core_names = {param: name for name, param in self._sync.trained.items()}
         for name, (param, group) in self._listed.items():
             if torch.nn.parameter.is_lazy(param):
                 raise BadValueError(
@@ -86,10 +78,8 @@ class TorchTarget(CheckpointTarget):
             part = part_of(name, param)
             shard = part and part[1:]
             member = Member(name, self.elements(name, local(param)), tuple(param.shape), shard)
-            if param in core_names:
-                member.train(group, self.core, core_names[param], self._sync.ranks.zero)
-            else:
-                self._add_kept_state(member, param)
+            own = self._sync.names[param]
+            member.read_record(self.core, own, group if own in self._sync.members.trained else None)
             members.append(member)
         entries = self._optimizer.state.values() if self.call == "save" else ()
         if foreign := {key for entry in entries for key in entry}.difference(STATE_KEYS):
@@ -121,10 +111,10 @@ class TorchTarget(CheckpointTarget):
             if key != "weight"
         }
         if record.step is not None:
-            member.state["step"] = self.empty((), "int64", device)
+            member.state[STEP] = self.empty((), "int64", device)
 
     def adopt(self, groups: Groups, frozen: Sequence[Member]) -> None:
-        optimizer, intervals = self._optimizer, self._sync.memory.intervals
+        optimizer = self._optimizer
         for group, (_, saved) in zip(optimizer.param_groups, groups, strict=True):
             group.update(self.kept_in_place(group, saved))
         for member in frozen:
@@ -133,21 +123,8 @@ class TorchTarget(CheckpointTarget):
             entry = {key: each for key, each in entry.items() if key not in STATE_KEYS}
             if entry or member.state:
                 optimizer.state[param] = entry | member.state
-            intervals.pop(param, None)
-            if member.state and member.interval:
-                intervals[param] = member.interval
+            self._sync.keep(param, optimizer.state, member.interval if member.state else None)
         self._sync.publish(optimizer._rules(), optimizer.state)
         params = [param for param, _ in self._listed.values()]
         drop_gathered_copies(params)
         torch.autograd.graph.increment_version([p for p in params if not p.is_inference()])
-
-    def _add_kept_state(self, member: Member, param: torch.Tensor) -> None:
-        """A parameter that was frozen during training keeps its state, for when it thaws."""
-        entry = self._optimizer.state.get(param, {})
-        for key, dtype in kept_arrays(member.weight.dtype).items():
-            if key in entry and entry[key].dtype == MASTER_DTYPES.get(key, entry[key].dtype):
-                member.state[key] = local(entry[key]).to(getattr(torch, dtype))
-        if "step" in entry:
-            member.state["step"] = torch.as_tensor(entry["step"]).to(torch.int64)
-        kept = self._sync.memory.intervals.get(param) if member.state else None
-        member.interval = kept or member.shard

@@ -14,41 +14,42 @@ from torch.utils.dlpack import from_dlpack
 from ... import _core, _keepalive, _warnings
 from ..._communicator import refusing
 from ..._core import BadValueError
+from ..._rules import STATE_KEYS, STATE_OPTIONS
 from ..._types import StreamLike, TensorLike
-from .._dtensor import is_dtensor, local, local_gradient, part_of
-from .live import live_view, same_memory
-from .members import STATE_KEYS, Members, Memory, Rules, State, is_blank, is_trained, members_of
+from .._compat import local
+from .._dtensor import is_dtensor, local_gradient
+from .members import Interval, Members, Rules, State, is_trained, members_of, specs_of, tensors_of
 from .ranks import Ranks
 
 T = TypeVar("T")
 Gradients = list[torch.Tensor | None]
 
+_KEYS = frozenset(STATE_KEYS)
 _grad = attrgetter("grad")
 _requires_grad = attrgetter("requires_grad")
 
 
 class CoreSync:
-    """The core, with what it was built from. Frozen parameters are left out of it."""
+    """The core, and which of its records stands for which parameter."""
 
     def __init__(self, rules: Rules, state: State, guard: dict[str, Any], ranks: Ranks) -> None:
         self.ranks = ranks
-        self.memory = Memory()
         self._warned_frozen = False
-        self._moves: list[None] = []
         with refusing(ranks.comm):
-            members = members_of(rules, state, ranks, self.memory)
+            members = members_of(rules, state, ranks, Members())
+            specs = specs_of(members, rules, state, ranks.zero, {})
         comm, replicas = (each._core if each else None for each in (ranks.comm, ranks.replicas))
         if comm:
             torch.cuda.empty_cache()
         self.core = self._with_memory(
-            lambda: _core.Optimizer(members.specs, guard, (comm, ranks.zero, replicas), False, None)
+            lambda: _core.Optimizer(specs, guard, (comm, ranks.zero, replicas), False, None)
         )
         self._take(members, rules, state)
         _warnings.warn_at_end(self, self.core, ranks)
         if ranks.comm and ranks.zero:
             shaped = {
                 name: param
-                for name, param in self._frozen.items()
+                for name, param in self.members.frozen.items()
                 if not torch.nn.parameter.is_lazy(param)
             }
             ranks.comm.broadcast(shaped)
@@ -65,11 +66,11 @@ class CoreSync:
                 "the parameters, their rules or their state have changed, "
                 "expected a step outside the CUDA graph before its capture"
             )
-        members = members_of(rules, state, self.ranks, self.memory)
-        self._with_memory(lambda: self.core.regroup(members.specs, None))
-        for weight in set(self.weights) - {*members.trained.values(), *members.frozen.values()}:
-            if is_blank(state.get(weight, {})):
-                state.pop(weight, None)
+        members = members_of(rules, state, self.ranks, self.members)
+        specs = specs_of(members, rules, state, self.ranks.zero, self.intervals())
+        self._with_memory(lambda: self.core.regroup(specs, None))
+        for weight in set(self.weights).difference(members.names()):
+            state.pop(weight, None)
         self._take(members, rules, state)
 
     def catch_up(self, rules: Rules, state: State) -> None:
@@ -77,7 +78,7 @@ class CoreSync:
         if self._structure == _structure_of(rules) and self._fresh(rules, state):
             return
         self.rebuild(rules, state)
-        for name, param in self._frozen.items():
+        for name, param in self.members.frozen.items():
             if param.grad is not None and not self._warned_frozen:
                 self._warned_frozen = True
                 _warnings.warn(
@@ -129,41 +130,32 @@ class CoreSync:
     def dynamic_scale(self) -> torch.Tensor:
         return from_dlpack(self.core.dynamic_scale_view())
 
+    def intervals(self) -> dict[torch.Tensor, Interval]:
+        """Return the elements that each parameter's state covers, where that is flat."""
+        found = {param: self.core.state_interval(name) for param, name in self.names.items()}
+        return {param: interval for param, interval in found.items() if interval}
+
+    def keep(self, param: torch.Tensor, state: State, interval: Interval | None) -> None:
+        """Hand the core the state that was loaded for a parameter which it does not train."""
+        self.core.keep(self.names[param], tensors_of(state.get(param, {})), interval)
+
     def publish(self, rules: Rules, state: State) -> None:
         """Show the core's state in `state`."""
-        for name, weight in self.trained.items():
+        for name, weight in self.members.trained.items():
             entry, own = state.setdefault(weight, {}), self.core.state(name)
             for key in STATE_KEYS:
                 if key in own:
-                    entry[key] = live_view(own[key], entry.get(key), self._moves)
+                    entry[key] = _view_of(own[key], entry.get(key))
                 else:
                     entry.pop(key, None)
-        self._moves.clear()
-        self._seen = _core.snapshot(state, *[group["params"] for _, group in rules])
-        self._essentials = _essentials(rules, state)
+        self._fingerprint = _fingerprint_of(rules, state)
         self._structure = _structure_of(rules)
 
-    def exported(self, state: State) -> State:
-        """Return the core's tensors that `state` still shows, with torch storages of their own."""
-        result: State = {}
-        for name, weight in self.trained.items():
-            views = {key: from_dlpack(value) for key, value in self.core.state(name).items()}
-            shown = state.get(weight, {})
-            result[weight] = {
-                key: view for key, view in views.items() if same_memory(shown.get(key), view)
-            }
-        return result
-
     def _take(self, members: Members, rules: Rules, state: State) -> None:
-        self.trained, self._frozen = members.trained, members.frozen
+        self.members, self.names = members, members.names()
         self.weights = list(members.trained.values())
         self._followed = [weight for weight in self.weights if weight.requires_grad]
         self._wrapped = any(map(is_dtensor, self.weights))
-        for name, weight in members.trained.items():
-            if self.ranks.zero or part_of(name, weight):
-                self.memory.intervals[weight] = self.core.interval(name)
-            if self.ranks.zero:
-                self.memory.names[weight] = name
         self.publish(rules, state)
 
     def _with_memory(self, call: Callable[[], T]) -> T:
@@ -191,7 +183,7 @@ class CoreSync:
                 gradients[:] = map(_grad, self.weights)
                 return call(gradients, self.weights)
             if reads_gradients:
-                gradients[:] = map(local_gradient, self.trained, self.weights)
+                gradients[:] = map(local_gradient, self.members.trained, self.weights)
             return call(gradients, list(map(local, self.weights)))
 
         self.catch_up(rules, state)
@@ -205,18 +197,13 @@ class CoreSync:
 
     def _fresh(self, rules: Rules, state: State) -> bool:
         """Whether the lists of parameters, the state's entries and what is frozen are as built."""
-        lists = [group["params"] for _, group in rules]
-        if not _core.unchanged(self._seen, state, *lists):
-            if list(map(id, _essentials(rules, state))) != list(map(id, self._essentials)):
-                return False
-            self._seen = _core.snapshot(state, *lists)
         return (
-            not self._moves
+            _fingerprint_of(rules, state) == self._fingerprint
             and all(map(_requires_grad, self._followed))
             and not any(
                 is_trained(param, state, self.ranks)
                 or not (self._warned_frozen or param.grad is None)
-                for param in self._frozen.values()
+                for param in self.members.frozen.values()
                 if param.requires_grad or param.grad is not None
             )
         )
@@ -234,15 +221,22 @@ class CoreSync:
                 tensor.record_stream(current)
 
 
-def _structure_of(rules: Rules) -> list[tuple[str, bool]]:
+def _structure_of(rules: Rules) -> list[tuple[object, ...]]:
     """The options that decide which entries the state has."""
-    return [(algorithm, bool(group.get("amsgrad"))) for algorithm, group in rules]
+    return [(name, *map(bool, map(group.get, STATE_OPTIONS))) for name, group in rules]
 
 
-def _essentials(rules: Rules, state: State) -> list[object]:
-    """The parameters and our entries in their state, without what others keep there."""
-    found: list[object] = []
-    for _, group in rules:
-        for param in group["params"]:
-            found += group, param, *map(state.get(param, {}).get, STATE_KEYS)
-    return found
+def _fingerprint_of(rules: Rules, state: State) -> bytes:
+    return _core.fingerprint([group["params"] for _, group in rules], state, _KEYS)
+
+
+def _view_of(own: _core.Tensor, held: Any) -> torch.Tensor:
+    """Return a view of `own`: the one that the user may hold, if it still is one."""
+    with torch.inference_mode(False):
+        view = from_dlpack(own)
+    plain = type(held) is torch.Tensor and not held.is_inference()
+    return held if plain and _place(held) == _place(view) else view
+
+
+def _place(tensor: torch.Tensor) -> tuple[object, ...]:
+    return tensor.device, tensor.dtype, tensor.shape, tensor.data_ptr()

@@ -1,71 +1,81 @@
-"""Which of a torch optimizer's parameters the core is given, and with what state."""
+"""A torch optimizer's parameters and their state, as the core is given them."""
 
-import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import torch
 
 from ... import _core
-from ..._core import BadValueError
-from .._dtensor import local, part_of
-from .names import names_of
+from ..._rules import MASTER_DTYPES, STATE_KEYS, STEP
+from .._compat import local
+from .._dtensor import part_of
+from .names import listed_once
 from .ranks import Ranks, mesh_of
 
 State: TypeAlias = dict[torch.Tensor, Any]
 Rules: TypeAlias = Sequence[tuple[str, dict[str, Any]]]
-
-MASTER_DTYPES = {"master": torch.float32, "master_remainder": torch.int16}
-STATE_KEYS = ("step", "exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", *MASTER_DTYPES)
+Interval: TypeAlias = tuple[int, int]
 
 
 @dataclass
 class Members:
-    specs: list["_core._Group"] = field(default_factory=list)
+    """Parameters by the names of their records in the core."""
+
     trained: dict[str, torch.Tensor] = field(default_factory=dict)
     frozen: dict[str, torch.Tensor] = field(default_factory=dict)
+    removed: dict[str, torch.Tensor] = field(default_factory=dict)  # In no group, but with state.
+
+    def names(self) -> dict[torch.Tensor, str]:
+        return {param: name for name, param in (self.trained | self.frozen | self.removed).items()}
 
 
-@dataclass
-class Memory:
-    """What a sharded optimizer knows of the parameters that it has trained."""
-
-    intervals: dict[torch.Tensor, tuple[int, int]] = field(default_factory=dict)  # Of flat state.
+def members_of(rules: Rules, state: State, ranks: Ranks, before: Members) -> Members:
+    members, known = Members(), before.names()
+    listed = {param: name for name, (param, _) in listed_once([g for _, g in rules]).items()}
     # Under ZeRO a name stays with its parameter, so that every rank notices when two change places.
-    names: dict[torch.Tensor, str] = field(default_factory=dict)
+    kept = {param: known[param] for param in listed if ranks.zero and param in known}
+    taken = set(kept.values())
 
-    def name_of(self, param: torch.Tensor, proposed: str, taken: set[str]) -> str:
-        if param in self.names:
-            return self.names[param]
-        while proposed in taken:
-            proposed += "'"
-        taken.add(proposed)
-        return proposed
+    def distinct(name: str) -> str:
+        while name in taken:
+            name += "'"
+        taken.add(name)
+        return name
 
-
-def members_of(rules: Rules, state: State, ranks: Ranks, memory: Memory) -> Members:
-    members = Members()
-    taken = {memory.names[p] for _, group in rules for p in group["params"] if p in memory.names}
-    listed: set[torch.Tensor] = set()
-    for rule, names in zip(rules, names_of([group for _, group in rules]), strict=True):
-        specs: list[_core._Parameter] = []
-        for proposed, param in zip(names, rule[1]["params"], strict=True):
-            if param in listed:
-                continue
-            listed.add(param)
-            name = memory.name_of(param, proposed, taken)
-            if not is_trained(param, state, ranks):
-                members.frozen[name] = param
-                continue
-            members.trained[name] = param
-            part = part_of(name, param)
-            given = _adoptable(param, state.get(param, {}), whole=part is None and not ranks.zero)
-            specs.append((name, local(param), given, part, memory.intervals.get(param)))
-        members.specs.append((rule, specs))
+    for param, proposed in listed.items():
+        kind = members.trained if is_trained(param, state, ranks) else members.frozen
+        kind[kept.get(param) or distinct(proposed)] = param
+    for param, name in known.items():
+        entry = {} if param in listed else state.get(param, {})
+        if entry and not (name in before.trained and is_blank(entry)):
+            members.removed[distinct(name)] = param
     mesh_of(members.trained, ranks.zero)
-    _check_apart({name: local(param) for name, param in members.trained.items()})
     return members
+
+
+def specs_of(
+    members: Members,
+    rules: Rules,
+    state: State,
+    zero: bool,
+    intervals: Mapping[torch.Tensor, Interval],
+) -> list["_core._Group"]:
+    """The core is not shown a weight that it does not train, which may be any kind of tensor."""
+    specs: list[list[_core._Parameter]] = [[] for _ in rules]
+    groups = dict(listed_once([group for _, group in rules]).values())
+    for param, name in members.names().items():
+        entry, weight, part = state.get(param, {}), None, None
+        given = tensors_of(entry)
+        if name in members.trained:
+            weight, part = local(param), part_of(name, param)
+            arrays = given.keys() - {STEP}
+            if part or zero:
+                given.update({key: given[key].flatten() for key in arrays})
+            elif any(getattr(given[key], "shape", None) != param.shape for key in arrays):
+                given = {} if is_blank(entry) else given
+        specs[groups.get(param, 0)].append((name, weight, given, part, intervals.get(param)))
+    return list(zip(rules, specs, strict=True))
 
 
 def is_trained(param: torch.Tensor, state: State, ranks: Ranks) -> bool:
@@ -85,28 +95,9 @@ def is_blank(entry: dict[str, Any]) -> bool:
     return not any(torch.as_tensor(entry[key]).any() for key in kept)
 
 
-def _adoptable(param: torch.Tensor, entry: dict[str, Any], whole: bool) -> dict[str, torch.Tensor]:
+def tensors_of(entry: dict[str, Any]) -> dict[str, torch.Tensor]:
+    """Return our own part of a parameter's entry in `state`."""
     given = {key: local(entry[key]) for key in STATE_KEYS if key in entry}
-    arrays = given.keys() - {"step"}
-    if not whole:
-        given.update({key: given[key].flatten() for key in arrays})
-    elif any(getattr(given[key], "shape", None) != param.shape for key in arrays) and is_blank(
-        entry
-    ):
-        return {}
-    if "step" in given:
-        given["step"] = torch.as_tensor(given["step"]).reshape(()).to(torch.int64)
+    if STEP in given:
+        given[STEP] = torch.as_tensor(given[STEP]).reshape(()).to(torch.int64)
     return given
-
-
-def _check_apart(weights: dict[str, torch.Tensor]) -> None:
-    owners: dict[int, str] = {}
-    for name, weight in weights.items():
-        if weight.layout != torch.strided or weight.is_meta or weight.numel() == 0:
-            continue
-        first = owners.setdefault(weight.data_ptr(), name)
-        if first != name:
-            raise BadValueError(
-                f"Optimizer: weights {json.dumps(first)} and {json.dumps(name)} share memory "
-                "but have gradients of their own, expected one Parameter used twice"
-            )

@@ -4,7 +4,9 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-_WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
+from .._compat import WRAPPER_NAMES
+
+_WRAPPERS = re.compile(rf"(?<![^.])({'|'.join(WRAPPER_NAMES)})\.")
 _DATA_PARALLEL = re.compile(r"^(module\.)+")
 
 
@@ -35,9 +37,10 @@ def names_of(groups: Sequence[dict[str, Any]]) -> list[list[str]]:
     return result
 
 
-def named_params(groups: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    return {
-        name: param
-        for group, names in zip(groups, names_of(groups), strict=True)
-        for name, param in zip(names, group["params"], strict=True)
-    }
+def listed_once(groups: Sequence[dict[str, Any]]) -> dict[str, tuple[Any, int]]:
+    """Return each parameter and the index of its group, by name, from its first listing."""
+    found: dict[int, tuple[str, tuple[Any, int]]] = {}
+    for index, names in enumerate(names_of(groups)):
+        for name, param in zip(names, groups[index]["params"], strict=True):
+            found.setdefault(id(param), (name, (param, index)))
+    return dict(found.values())

@@ -2,8 +2,8 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, TypeVar, overload
+from collections.abc import Callable
+from typing import Any, TypeVar, overload
 
 import torch
 from torch.optim.optimizer import ParamsT
@@ -13,31 +13,29 @@ from ..._checkpoint.load import load
 from ..._checkpoint.save import save
 from ..._communicator import refusing
 from ..._core import BadTypeError, BadValueError, Report
-from ..._guarded import Guarded, is_dynamic
+from ..._guarded import is_dynamic
 from ..._types import LossScale, NonFinite, PathLike, StreamLike
 from ..._window import count_of
 from .._communicator import Comm
 from . import state_dict as _state_dict
 from .checkpoint_target import TorchTarget
 from .core_sync import CoreSync
-from .hooks import wrap_when_watched
-from .members import Rules
-from .names import by_position, named_params
+from .groups import GroupedOptimizer
+from .names import listed_once
 from .ranks import Ranks, choose_ranks
 
 Loss = TypeVar("Loss")
 
 
-class GuardedOptimizer(Guarded, torch.optim.Optimizer):
+class GuardedOptimizer(GroupedOptimizer):
     """The attributes `max_grad_norm`, `nonfinite` and `loss_scale` may change between steps."""
 
-    # The first is that of a group which names none.
-    _algorithms: ClassVar[tuple[str, ...]]
-
     _scale_seen = False
-    _ids: set[int] | None = None  # The parameters', while the constructor adds groups.
 
-    profile_hook_step = staticmethod(wrap_when_watched)
+    @staticmethod
+    def profile_hook_step(func: Any) -> Any:
+        """Wrap `step` as torch does, and keep the compiler out: it has nothing to trace there."""
+        return torch.compiler.disable(torch.optim.Optimizer.profile_hook_step(func))  # type: ignore[no-untyped-call]
 
     def __init__(
         self,
@@ -52,7 +50,8 @@ class GuardedOptimizer(Guarded, torch.optim.Optimizer):
             self._ids = set()
             super().__init__(params, defaults)
             del self._ids
-            ranks = choose_ranks(named_params(self.param_groups), zero, comm)
+            listed = listed_once(self.param_groups)
+            ranks = choose_ranks({name: p for name, (p, _) in listed.items()}, zero, comm)
         with refusing(ranks.comm):
             rules = self._rules()
         self._sync = CoreSync(rules, self.state, self._guard(), ranks)
@@ -111,24 +110,6 @@ class GuardedOptimizer(Guarded, torch.optim.Optimizer):
         with _core.HeldInterrupt():
             self._sync.accumulate(self._rules(), self.state, self._guard(), count_of(count), stream)
 
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """Add a group, as torch does. A parameter that is already listed stays where it is."""
-        if isinstance(param_group, dict) and not isinstance(param_group.get("params", set()), set):
-            if misplaced := sorted(param_group.keys() & self._guard().keys()):
-                raise BadValueError(
-                    f"add_param_group: a group has {misplaced[0]}, which is the whole optimizer's; "
-                    "give it to the constructor"
-                )
-            self._drop_repeats(param_group)
-        with _core.HeldInterrupt():
-            self._add(param_group)
-            if hasattr(self, "_sync"):
-                try:
-                    self._sync.rebuild(self._rules(), self.state)
-                except BaseException:
-                    self.param_groups.pop()
-                    raise
-
     def save(self, path: PathLike, extra: object = None, *, stream: StreamLike = None) -> None:
         """Write the weights, state, options, any open window and rank 0's `extra` to a directory.
 
@@ -169,7 +150,7 @@ class GuardedOptimizer(Guarded, torch.optim.Optimizer):
             nonlocal saved
             self._sync.catch_up(self._rules(), state)
             trained = set(self._sync.weights)
-            wanted = {p: each for p, each in self._sync.memory.intervals.items() if p in trained}
+            wanted = {p: each for p, each in self._sync.intervals().items() if p in trained}
             saved = _state_dict.read(packed, self.param_groups, self._algorithms[0], wanted)
             self._sync.rebuild(self._rules(saved.groups), state)
             groups = [{**group, "params": range(len(group["params"]))} for group in saved.groups]
@@ -179,7 +160,9 @@ class GuardedOptimizer(Guarded, torch.optim.Optimizer):
 
         def install(_: object) -> None:
             self.state = state
-            _state_dict.write(saved.entries, state, self._sync.weights, self._sync.memory.intervals)
+            _state_dict.write(saved.entries, state, self._sync.weights, self._sync.intervals())
+            for param in self._sync.names.keys() - set(self._sync.weights):
+                self._sync.keep(param, state, state.get(param, {}).pop("interval", None))
             self._sync.publish(self._rules(), state)
             self._sync.core.set_skip_counts(*saved.skip_counts)
             was_dynamic = is_dynamic(self._loss_scale)
@@ -229,18 +212,10 @@ class GuardedOptimizer(Guarded, torch.optim.Optimizer):
         if self._sync.ranks.comm is None:  # With other ranks, catching up is collective.
             self._sync.refresh("state_dict", self._rules(), self.state, self._guard(), None)
         counts = _warnings.skip_counts(self._sync.core, to_save=True)
-        live, own = self.state, self._sync.exported(self.state)
-        listed = [
-            param for group in self.param_groups for param in group["params"] if live.get(param)
-        ]
+        live, intervals = self.state, self._sync.intervals()
+        listed = [p for group in self.param_groups for p in group["params"] if live.get(p)]
         self.state = defaultdict(
-            dict,
-            {
-                p: _state_dict.portable(
-                    live[p], own.get(p, {}), p, self._sync.memory.intervals.get(p)
-                )
-                for p in listed
-            },
+            dict, {p: _state_dict.portable(live[p], p, intervals.get(p)) for p in listed}
         )
         try:
             packed = super().state_dict()
@@ -267,51 +242,3 @@ class GuardedOptimizer(Guarded, torch.optim.Optimizer):
                 f"{call}: a window is open, and its sums would be lost; "
                 "step first, or use save and load, which keep it"
             )
-
-    def _add(self, group: dict[str, Any]) -> None:
-        """Append a group, filled in with the defaults."""
-        # torch would search every earlier group for repeats, and they have been dropped.
-        groups = self.param_groups
-        self.param_groups = groups[:1]
-        try:
-            super().add_param_group(group)
-        finally:
-            self.param_groups = groups
-        groups.append(group)
-
-    def _drop_repeats(self, group: dict[str, Any]) -> None:
-        given = group["params"]
-        items = [given] if isinstance(given, torch.Tensor) else list(given)
-        if (listed := self._ids) is None:
-            listed = {id(param) for each in self.param_groups for param in each["params"]}
-        kept = []
-        for position, item in enumerate(items):
-            param = item[1] if isinstance(item, tuple) else item
-            if id(param) not in listed:
-                listed.add(id(param))
-                kept.append(position)
-        group["params"] = [items[position] for position in kept]
-
-        # torch wants names in every group or in none.
-        named = [isinstance(item, tuple) for item in items]
-        if len(group.get("param_names", ())) == len(items) > 0:
-            group["param_names"] = [group["param_names"][position] for position in kept]
-        elif any(named) or (self.param_groups and "param_names" in self.param_groups[0]):
-            group["param_names"] = [
-                by_position(len(self.param_groups), i) for i in range(len(kept))
-            ]
-
-    def _rules(self, groups: Sequence[dict[str, Any]] | None = None) -> Rules:
-        rules = []
-        for index, group in enumerate(self.param_groups if groups is None else groups):
-            algorithm = group.get("algorithm", self._algorithms[0])
-            if algorithm not in self._algorithms:
-                raise BadValueError(
-                    f"{type(self).__name__}: group {index}: algorithm is {algorithm!r}, "
-                    f"expected {' or '.join(map(repr, self._algorithms))}"
-                )
-            rules.append((algorithm, group))
-        return rules
-
-    def _handle(self) -> _core.Optimizer:
-        return self._sync.core

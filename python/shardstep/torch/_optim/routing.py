@@ -10,10 +10,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..._adamw import AdamW
 from ..._core import BadTypeError, BadValueError
-from ..._muon import Muon
-from ..._optimizer import options_of
+from ..._rules import RULES, options_of
 from .._vocab import VocabParallelEmbedding
 from .names import unwrapped
 
@@ -31,7 +29,7 @@ _CONVOLUTIONS = (
     nn.ConvTranspose2d,
     nn.ConvTranspose3d,
 )
-_OPTIONS = {"muon": set(options_of(Muon())), "adamw": set(options_of(AdamW()))}
+_OPTIONS = {algorithm: set(options_of(rule())) for algorithm, rule in RULES.items()}
 
 
 class _Role(IntEnum):
@@ -67,7 +65,7 @@ def groups_for(
     matches = {pattern: _matching(pattern, names) for pattern in overrides}
 
     roles = _roles(model)
-    groups: dict[tuple[bool, _Role, tuple[int, ...]], dict[str, Any]] = {}
+    groups: dict[tuple[bool, str, _Role, tuple[int, ...]], dict[str, Any]] = {}
     for param in filter(lambda param: param.requires_grad, names):
         role = roles[param]
         chosen: dict[str, Any] = {}
@@ -79,8 +77,10 @@ def groups_for(
         if algorithm == "muon":
             base = _ROLE_OPTIONS.get(role, {})
         else:
-            base = {**adamw, "weight_decay": 0.0} if role == _Role.VECTOR else dict(adamw)
-        key = algorithm == "adamw", role, tuple(map(list(overrides).index, applied))
+            base = dict(adamw if algorithm == "adamw" else {})
+            if role == _Role.VECTOR:
+                base["weight_decay"] = 0.0
+        key = algorithm != "muon", algorithm, role, tuple(map(list(overrides).index, applied))
         group = groups.setdefault(key, {"params": [], "algorithm": algorithm, **base, **chosen})
         group["params"].append((names[param][0], param))
     if not groups:

@@ -11,16 +11,16 @@ import torch
 
 from ..._core import BadValueError
 from ..._guarded import fits_dynamic_scale
-from .._dtensor import is_dtensor, like, local, part_of
-from .members import MASTER_DTYPES, STATE_KEYS, State
+from ..._rules import MASTER_DTYPES, STATE_KEYS, STEP, slots_of
+from .._compat import local
+from .._dtensor import is_dtensor, like, part_of
+from .members import Interval, State
 from .names import names_of
 from .zero_part import ZeroPart, zero_part
 
-Interval = tuple[int, int]
 Intervals = dict[torch.Tensor, Interval]
 
 FORMAT = 1
-_REQUIRED = {"adamw": ("step", "exp_avg", "exp_avg_sq"), "muon": ("momentum_buffer",)}
 
 
 def _refuse(problem: str) -> BadValueError:
@@ -28,18 +28,15 @@ def _refuse(problem: str) -> BadValueError:
 
 
 def portable(
-    entry: dict[str, Any],
-    own: dict[str, torch.Tensor],
-    param: torch.Tensor,
-    interval: Interval | None,
+    entry: dict[str, Any], param: torch.Tensor, interval: Interval | None
 ) -> dict[str, Any]:
-    """Return a parameter's state as torch's optimizers want it, from `own` where that has it."""
-    result = {**entry, **own}
+    """Return a parameter's state as torch's optimizers want it."""
+    result = dict(entry)
     for key in filter(result.__contains__, STATE_KEYS):
         value = result[key]
-        if key != "step" and value.numel() == 0:
+        if key != STEP and value.numel() == 0:
             value = value.clone()  # torch.save refuses its address, which is the next tensor's.
-        if key == "step":
+        if key == STEP:
             result[key] = torch.tensor(float(value), dtype=torch.float64, device="cpu")
         elif is_dtensor(param):
             result[key] = like(param, local(value).detach())
@@ -108,10 +105,11 @@ def read(
         theirs = saved.get("algorithm", "muon" if "ns_steps" in saved else "adamw")
         if theirs != own:
             raise _refuse(f"group {index} was saved by {theirs!r}, expected {own!r}")
+        required = list(slots_of(own, "float32", {}))
         for key, param, name in zip(saved["params"], group["params"], names, strict=True):
             if entry := packed["state"].get(key):
                 result.entries[param] = _checked(
-                    json.dumps(name), entry, param, _REQUIRED[own], intervals.get(param)
+                    json.dumps(name), entry, param, required, intervals.get(param)
                 )
         saved.pop("decoupled_weight_decay", None)  # torch's AdamW overrules it too.
         result.groups.append({**group, **saved, "params": group["params"]})
@@ -153,13 +151,13 @@ def _checked(
         wanted = result["interval"] = saved[0], saved[1]
     for key in filter(entry.__contains__, STATE_KEYS):
         value = entry[key]
-        if key == "step":
+        if key == STEP:
             result[key] = torch.tensor(_step_count(name, value), device="cpu")
         elif not isinstance(value, torch.Tensor) or value.is_meta or value.layout != torch.strided:
             raise _refuse(f"{key} of {name} is a {type(value).__name__}, expected a dense tensor")
         elif value.shape != shape:
             raise _refuse(f"{key} of {name} has shape {tuple(value.shape)}, expected {shape}")
-        elif key in MASTER_DTYPES and value.dtype != MASTER_DTYPES[key]:
+        elif key in MASTER_DTYPES and value.dtype != getattr(torch, MASTER_DTYPES[key]):
             del result[key]  # torch's loader has cast it, and its bits are gone.
         elif key not in MASTER_DTYPES and not value.is_floating_point():
             raise _refuse(f"{key} of {name} has dtype {value.dtype}, expected a floating type")
@@ -200,7 +198,10 @@ def _step_count(name: str, value: Any) -> int:
 def write(
     entries: State, state: State, trained: Sequence[torch.Tensor], intervals: Intervals
 ) -> None:
-    """Make `state` equal `entries`, copying into the memory that the trained weights' has."""
+    """Make `state` equal `entries`, copying into the memory that the trained weights' has.
+
+    The others' entries keep their "interval", if they have one.
+    """
     live = {param: {k: v for k, v in state[param].items() if k in STATE_KEYS} for param in trained}
     # Our own dict may have been rearranged, so that one copy would spoil the source of another.
     targets = {tensor.data_ptr() for entry in live.values() for tensor in entry.values()}
@@ -215,15 +216,11 @@ def write(
     for param, entry in entries.items():
         kept = {k: v for k, v in entry.items() if param not in live or k not in STATE_KEYS}
         state[param] = copy.deepcopy(kept)
-        if param not in live:
-            intervals.pop(param, None)
-            if interval := state[param].pop("interval", None):
-                intervals[param] = interval
     for param, entry in live.items():
         for key, tensor in entry.items():
             if key in entries.get(param, {}):
                 tensor.copy_(entries[param][key])
-            elif key == "master":
+            elif MASTER_DTYPES.get(key) == "float32":
                 tensor.copy_(_cut("", param, param, None, intervals.get(param)))
             else:
                 tensor.zero_()

@@ -4,27 +4,43 @@ It takes any plain tensor to be the same on every rank, and would save one rank'
 """
 
 import math
-import sys
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
+from .._compat import PLAIN_RESULTS
+
 Box = tuple[tuple[int, ...], tuple[int, ...]]  # Offsets and sizes.
+
+
+class _Size(list[int]):
+    """A part's own size, which also equals that of the whole tensor.
+
+    Loading compares `size()` with the saved size, and `async_save` copies that many elements. It is
+    a list because a tuple on the left of `!=` would not ask another tuple.
+    """
+
+    def __init__(self, own: torch.Size, whole: torch.Size) -> None:
+        super().__init__(own)
+        self._equals, self.numel = (own, whole), own.numel
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, tuple | list) and tuple(other) in self._equals
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
 
 
 class ZeroPart(torch.Tensor):
     """Results of arithmetic on it are plain tensors, and so is what `torch.save` writes."""
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = PLAIN_RESULTS
     whole: torch.Size
     interval: tuple[int, int]
 
-    def size(self, *args: Any, **kwargs: Any) -> Any:
-        # The planner compares this with the saved size, and has no hook for it.
-        if sys._getframe(1).f_globals.get("__name__", "").endswith("checkpoint.default_planner"):
-            return self.whole
-        return super().size(*args, **kwargs)
+    def size(self, dim: int | None = None) -> Any:  # type: ignore[override]
+        return _Size(self.shape, self.whole) if dim is None else self.shape[dim]
 
     def to(self, *args: Any, **kwargs: Any) -> "ZeroPart":
         return zero_part(self._plain().to(*args, **kwargs), self.whole, self.interval)

@@ -13,7 +13,8 @@ from ..._communicator import refusing
 from ..._core import BadTypeError, BadValueError
 from ..._vocab import padding_of
 from .._communicator import Comm
-from .._dtensor import is_dtensor, local
+from .._compat import is_tracing, local, metadata_of
+from .._dtensor import is_dtensor
 from .autograd import CrossEntropy, Lookup, SumGradient
 from .ranks import VocabRanks
 
@@ -22,7 +23,6 @@ Method = TypeVar("Method", bound=Callable[..., Tensor])
 
 _NAME = "VocabParallelEmbedding"
 _REDUCTIONS = ("none", "mean", "sum")
-_PROXY = torch._C._TorchDispatchModeKey.PROXY  # The mode of make_fx.
 _DRAWN_AT_ONCE = 1 << 20
 
 
@@ -33,7 +33,7 @@ def _outside_graphs(method: Method) -> Method:
     def call(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             return torch.compiler.disable(method)(*args, **kwargs)  # type: ignore[no-untyped-call]
-        if torch._C._is_tracing() or torch._C._get_dispatch_mode(_PROXY) is not None:
+        if is_tracing():
             raise BadValueError(f"{_NAME}: a trace cannot record its kernels; use torch.compile")
         return method(*args, **kwargs)
 
@@ -205,6 +205,7 @@ class VocabParallelEmbedding(nn.Module):
         self._ranks.check()
 
     def extra_repr(self) -> str:
+        """Describe the table, for the module's printout."""
         padding = "" if self.padding_idx is None else f", padding_idx={self.padding_idx}"
         rows = f", rows {self.vocab_start} to {self.vocab_end}" if self._ranks.several else ""
         return f"{self.num_embeddings}, {self.embedding_dim}{padding}{rows}"
@@ -264,8 +265,8 @@ class VocabParallelEmbedding(nn.Module):
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         # A pickled DTensor does not say whose rows it has.
-        if self._ranks.several and hasattr(destination, "_metadata"):
-            destination._metadata[prefix[:-1]]["vocab_start"] = self.vocab_start
+        if self._ranks.several and (metadata := metadata_of(destination)) is not None:
+            metadata[prefix[:-1]]["vocab_start"] = self.vocab_start
 
 
 def _tensor(subject: str, given: Tensor) -> Tensor:

@@ -1,0 +1,93 @@
+"""A torch optimizer's `param_groups`: adding one, and reading their rules."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import torch
+
+from ... import _core
+from ..._core import BadValueError
+from ..._guarded import Guarded
+from ..._rules import RULES, options_of
+from .core_sync import CoreSync
+from .members import Rules
+from .names import by_position
+
+
+class GroupedOptimizer(Guarded, torch.optim.Optimizer):
+    # The first is that of a group which names none.
+    _algorithms: ClassVar[tuple[str, ...]]
+    _ids: set[int] | None = None  # The parameters', while the constructor adds groups.
+    _sync: CoreSync
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Add a group, as torch does. A parameter that is already listed stays where it is."""
+        if isinstance(param_group, dict) and not isinstance(param_group.get("params", set()), set):
+            if misplaced := sorted(param_group.keys() & self._guard().keys()):
+                raise BadValueError(
+                    f"add_param_group: a group has {misplaced[0]}, which is the whole optimizer's; "
+                    "give it to the constructor"
+                )
+            self._drop_repeats(param_group)
+        with _core.HeldInterrupt():
+            self._add(param_group)
+            if hasattr(self, "_sync"):
+                try:
+                    self._sync.rebuild(self._rules(), self.state)
+                except BaseException:
+                    self.param_groups.pop()
+                    raise
+
+    def _add(self, group: dict[str, Any]) -> None:
+        """Append a group, filled in with the defaults of its own algorithm."""
+        foreign = set[str]()
+        if isinstance(group, dict) and group.get("algorithm") in self._algorithms[1:]:
+            group.update({**options_of(RULES[group["algorithm"]]()), **group})
+            foreign = self.defaults.keys() - group.keys()
+        # torch would search every earlier group for repeats, and they have been dropped.
+        groups = self.param_groups
+        self.param_groups = groups[:1]
+        try:
+            super().add_param_group(group)
+        finally:
+            self.param_groups = groups
+        for key in foreign:
+            del group[key]
+        groups.append(group)
+
+    def _drop_repeats(self, group: dict[str, Any]) -> None:
+        given = group["params"]
+        items = [given] if isinstance(given, torch.Tensor) else list(given)
+        if (listed := self._ids) is None:
+            listed = {id(param) for each in self.param_groups for param in each["params"]}
+        kept = []
+        for position, item in enumerate(items):
+            param = item[1] if isinstance(item, tuple) else item
+            if id(param) not in listed:
+                listed.add(id(param))
+                kept.append(position)
+        group["params"] = [items[position] for position in kept]
+
+        # torch wants names in every group or in none.
+        named = [isinstance(item, tuple) for item in items]
+        if len(group.get("param_names", ())) == len(items) > 0:
+            group["param_names"] = [group["param_names"][position] for position in kept]
+        elif any(named) or (self.param_groups and "param_names" in self.param_groups[0]):
+            group["param_names"] = [
+                by_position(len(self.param_groups), i) for i in range(len(kept))
+            ]
+
+    def _rules(self, groups: Sequence[dict[str, Any]] | None = None) -> Rules:
+        rules = []
+        for index, group in enumerate(self.param_groups if groups is None else groups):
+            algorithm = group.get("algorithm", self._algorithms[0])
+            if algorithm not in self._algorithms:
+                raise BadValueError(
+                    f"{type(self).__name__}: group {index}: algorithm is {algorithm!r}, "
+                    f"expected {' or '.join(map(repr, self._algorithms))}"
+                )
+            rules.append((algorithm, group))
+        return rules
+
+    def _handle(self) -> _core.Optimizer:
+        return self._sync.core
