@@ -13,18 +13,6 @@ from gpt import CONTEXT
 MOST_BYTES = 64 << 20
 
 
-def guess_encoding(raw: bytes) -> str | None:
-    if raw.count(0) <= len(raw) / 100:  # So not UTF-16 or UTF-32.
-        decoded = raw.decode("utf-8", "replace")
-        foreign = len(decoded) - len(decoded.encode("ascii", "ignore"))
-        if decoded.count("\ufffd") <= foreign / 10:
-            return "utf-8"
-        if foreign < len(raw) / 20:  # Too few to tell one Latin alphabet from another.
-            return "cp1252"
-    guess = charset_normalizer.from_bytes(raw, preemptive_behaviour=False).best()
-    return guess.encoding if guess is not None else None
-
-
 def read_text(path: Path | None, encoding: str | None = None) -> str:
     if path is None:
         return " ".join("\n".join(topics.values()).split())
@@ -35,7 +23,8 @@ def read_text(path: Path | None, encoding: str | None = None) -> str:
         raise SystemExit(f"cannot read {str(path)!r}: {error.strerror}") from None
     if len(raw) > MOST_BYTES:
         raise SystemExit(f"{str(path)!r} is larger than {MOST_BYTES >> 20} MiB")
-    if (encoding := encoding or guess_encoding(raw)) is None:
+    encoding = encoding or charset_normalizer.detect(raw)["encoding"]
+    if encoding is None:
         raise SystemExit(f"{str(path)!r} is not text in any known encoding; try --encoding")
     try:
         text = unicodedata.normalize("NFC", raw.decode(encoding, "replace"))

@@ -41,8 +41,13 @@ def test_text_is_read_in_any_encoding(read_text, tmp_path, encoding, line_end):
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [(b"", "0 characters"), (bytes(range(256)) * 9, "not text"), (None, "cannot read")],
-    ids=["empty", "binary", "missing"],
+    [
+        (b"", "0 characters"),
+        (bytes(range(256)) * 9, "not text"),
+        (TEXT.encode()[:-3], "try --encoding"),
+        (None, "cannot read"),
+    ],
+    ids=["empty", "binary", "cut short", "missing"],
 )
 def test_what_is_not_text_is_refused(read_text, tmp_path, content, message):
     if content is not None:
@@ -54,16 +59,13 @@ def test_what_is_not_text_is_refused(read_text, tmp_path, content, message):
 @pytest.mark.parametrize(
     ("content", "given", "meant"),
     [
-        ("😀🎉🚀✨ ".encode() * 100, None, "utf-8"),
-        (TEXT.encode()[:-3], None, "utf-8"),
-        (
-            "Die Straße führt an einem kleinen Garten vorbei. ".encode("latin-1") * 9,
-            None,
-            "latin-1",
-        ),
+        ("We shipped it today 🎉 and the party is at eight 🚀. ".encode() * 9, None, "utf-8"),
+        ("😀🎉🚀✨ ".encode() * 100, "utf-8", "utf-8"),
+        (TEXT.encode()[:-3], "utf-8", "utf-8"),
+        ("Die Straße führt an einem Garten vorbei. ".encode("latin-1") * 9, None, "latin-1"),
         ("Ten dům stojí na konci ulice, hned vedle nás. ".encode("cp1250") * 9, "cp1250", "cp1250"),
     ],
-    ids=["emoji", "cut short", "western", "named"],
+    ids=["emoji", "emoji alone", "cut short", "western", "named"],
 )
 def test_doubtful_encodings(read_text, tmp_path, content, given, meant):
     (tmp_path / "text").write_bytes(content)
@@ -102,6 +104,7 @@ def losses_of(device, ranks, *flags):
     return [float(loss) for loss in re.findall(r"loss (\S+)", printed)]
 
 
+@pytest.mark.slow
 def test_the_loss_is_the_same_on_any_number_of_ranks_and_after_a_resume(device, tmp_path):
     runs = [(1,), (2,), (3, "--fsdp"), (3, "--checkpoint", tmp_path, "--stop-after", "10")]
     with ThreadPoolExecutor(len(runs) if os.cpu_count() > 8 else 1) as pool:
@@ -115,6 +118,7 @@ def test_the_loss_is_the_same_on_any_number_of_ranks_and_after_a_resume(device, 
     assert float(re.search(r"loss (\S+)", printed)[1]) == pytest.approx(alone[-1], abs=0.005)
 
 
+@pytest.mark.slow
 def test_a_sharded_vocabulary_resumes_on_other_ranks(device, tmp_path):
     flags = "--vocab-parallel", "--checkpoint", tmp_path
     runs = [(1, "--vocab-parallel"), (3, *flags, "--stop-after", "10")]
