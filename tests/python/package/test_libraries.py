@@ -1,5 +1,6 @@
 """What the extension links, and the libraries that it opens at run time."""
 
+import re
 import subprocess
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import pytest
 import shardstep as ss
 from support import run_python
 
+ROOT = Path(__file__).parents[3]
 EXTENSION = Path(ss._core.__file__)
 needs_cuda = pytest.mark.skipif(not ss.build_info()["cuda"], reason="needs the CUDA back end")
 
@@ -21,7 +23,7 @@ def test_the_extension_links_only_the_systems_libraries():
 
 
 def test_the_extension_holds_no_path_of_the_build():
-    assert f"{Path(__file__).parents[3]}/".encode() not in EXTENSION.read_bytes()
+    assert f"{ROOT}/".encode() not in EXTENSION.read_bytes()
 
 
 @pytest.mark.parametrize("imports", ["torch, shardstep as ss", "shardstep as ss; ss.build_info()"])
@@ -37,11 +39,15 @@ print(weight[0, 0].item())
     assert float(run_python("-c", code).stdout) == pytest.approx(1 - 1.108, abs=0.03)
 
 
+def stand_in(folder, soname, source):
+    flags = "-shared", "-fPIC", f"-Wl,-soname,{soname}", "-xc", "-"
+    subprocess.run(["cc", *flags, "-o", folder / soname], input=source, text=True, check=True)
+    return folder / soname
+
+
 def with_stand_in(tmp_path, soname, source, code):
     """Runs `code` where the only library to be found is one built from `source`."""
-    path = tmp_path / soname
-    flags = "-shared", "-fPIC", f"-Wl,-soname,{soname}", "-xc", "-"
-    subprocess.run(["cc", *flags, "-o", path], input=source, text=True, check=True)
+    path = stand_in(tmp_path, soname, source)
     start = f"import shardstep as ss, shardstep._libraries as it; it.find = lambda *_: '{path}'\n"
     return run_python("-c", start + code).stdout
 
@@ -90,13 +96,21 @@ def test_an_nccl_of_another_version_is_refused(tmp_path, version):
 
 
 @needs_cuda
-def test_a_cublas_of_another_version_is_not_used(tmp_path):
-    printed = with_stand_in(tmp_path, "libcublasLt.so.11", "void cublasLtMatmul() {}", INFO)
-    line = next(line for line in printed.splitlines() if line.startswith("cublasLt"))
+def test_a_cublas_of_another_version_is_not_used(tmp_path, monkeypatch):
+    def cublas_line():
+        printed = with_stand_in(tmp_path, "libcublasLt.so.11", source, INFO)
+        return next(line for line in printed.splitlines() if line.startswith("cublasLt"))
+
+    # Both have every function, so that only the version tells them apart.
+    imports = (ROOT / "cuda" / "products" / "blas.cpp").read_text()
+    names = re.findall(r"SHARDSTEP_IMPORT\(cublasLt, (\w+)\)", imports)
+    source = "".join(f"void cublasLt{name}() {{}}" for name in names)
     major = ss.build_info()["cuda_version"][:2]
-    # The system may have the right one.
-    if "not found" in line:
-        assert 'libcublasLt.so.11" will not do' in line
-        assert line.endswith(f"extra [cu{major}]")
-    else:
-        assert f"libcublasLt.so.{major}" in line
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path))
+    systems = stand_in(tmp_path, f"libcublasLt.so.{major}", source)
+    assert cublas_line() == f"cublasLt: {systems}"
+
+    systems.write_bytes(b"")  # The loader gives up at this, and does not look further.
+    line = cublas_line()
+    assert 'libcublasLt.so.11" will not do' in line
+    assert line.endswith(f"extra [cu{major}]")

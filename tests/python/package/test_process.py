@@ -1,7 +1,9 @@
 """Imports, the command, threads and forks."""
 
 import copy
+import inspect
 import os
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
@@ -52,9 +54,22 @@ def test_a_missing_gpu_is_a_clear_error():
         ss.zeros((1,), device="cuda:99")
 
 
+def prose_of(item):
+    """Its own docstring, without the signatures that dataclasses and pybind11 write there."""
+    lines = (item.__doc__ or "").splitlines()
+    return " ".join(line for line in lines if not re.match(r"\w+\(.*\)( -> .*)?$", line)).strip()
+
+
 @pytest.mark.parametrize("module", [ss, sst])
-def test_every_public_name_is_documented(module):
-    assert all(getattr(module, name).__doc__ for name in module.__all__)
+def test_every_public_name_and_member_is_documented(module):
+    items = {name: getattr(module, name) for name in module.__all__}
+    for name, owner in list(items.items()):
+        for base in getattr(owner, "__mro__", ()):
+            members = vars(base) if base.__module__.startswith("shardstep") else {}
+            for key, member in members.items():
+                if key[0] != "_" and (inspect.isroutine(member) or isinstance(member, property)):
+                    items[f"{name}.{key}"] = getattr(base, key)
+    assert not [name for name, item in items.items() if not prose_of(item).endswith(".")]
 
 
 def test_the_thread_count_changes_no_bit():
