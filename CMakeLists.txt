@@ -23,6 +23,19 @@ set(CMAKE_COMPILE_WARNING_AS_ERROR ${SHARDSTEP_WERROR})
 list(APPEND CMAKE_MODULE_PATH ${PROJECT_SOURCE_DIR}/third_party)
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")
 
+# Most of a file's compile time goes to its headers, so a folder's C++ files are compiled as one.
+function(compile_by_folder target)
+  get_target_property(sources ${target} SOURCES)
+  list(FILTER sources INCLUDE REGEX "\\.cpp$")
+  list(FILTER sources EXCLUDE REGEX "/src/cpu/[^/]*$")  # Kernels are the exception.
+  foreach(source IN LISTS sources)
+    cmake_path(GET source PARENT_PATH folder)
+    cmake_path(GET folder FILENAME name)
+    set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${name})
+  endforeach()
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+endfunction()
+
 include(cuda)
 add_subdirectory(cpp)
 if(SHARDSTEP_HAS_CUDA)

@@ -1,31 +1,51 @@
-# demo, test and lint set up an environment of their own in .venv.
+# demo, test, test-full and lint set up an environment of their own in .venv.
 # test-gpu and bench use $(PYTHON) as it is, and need no network.
 PYTHON ?= python3
 VENV := $(CURDIR)/.venv
 SITE := $(CURDIR)/build/given/site
 
-own := PATH="$(VENV)/bin:$$PATH" PYTHONPATH=
-given := PYTHONPATH="$(SITE)$${PYTHONPATH:+:$$PYTHONPATH}"
-build := -m pip install --quiet --no-build-isolation .
+# Build only what this machine can run.
+SHARDSTEP_CUDA ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo AUTO || echo OFF)
+SHARDSTEP_CUDA_ARCHITECTURES ?= native
+# Each process that runs tests has ranks of its own, and all of them share the card.
+WORKERS ?= $(shell n=$$(nproc); echo $$((n < 10 ? n : 10)))
+
+# Python compiles what it imports once, which is quicker than pip compiling everything.
+own := PATH="$(VENV)/bin:$$PATH" PYTHONPATH= PYTHONDONTWRITEBYTECODE=
+given := PYTHONPATH="$(SITE)$${PYTHONPATH:+:$$PYTHONPATH}" PYTHONDONTWRITEBYTECODE= \
+         PYTHONPYCACHEPREFIX="$(CURDIR)/build/given/bytecode"
+install := -m pip install --quiet --no-compile
+build := $(install) --no-build-isolation . -Ccmake.define.SHARDSTEP_CUDA=$(SHARDSTEP_CUDA) \
+         "-Ccmake.define.SHARDSTEP_CUDA_ARCHITECTURES=$(SHARDSTEP_CUDA_ARCHITECTURES)"
+build_given := $(PYTHON) $(build) --no-index --no-deps --upgrade --target "$(SITE)" -Cbuild-dir=build/given/cmake
 checked := -Ccmake.define.SHARDSTEP_TESTS=ON -Ccmake.define.SHARDSTEP_WERROR=ON \
            -Ccmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON
+headers := $(if $(filter OFF,$(SHARDSTEP_CUDA)),,$(VENV)/headers)
 cpp_files = $(shell find cpp cuda python tests examples -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test test-gpu test-install sanitize sanitize-gpu bench lint format clean checked-build googletest
+# $(call suite,environment,build folder,Python,pytest's marks)
+define suite
+	$(1) ctest --test-dir $(2) --output-on-failure --no-tests=error -j$(WORKERS)
+	$(if $(ARGS),,$(1) $(3) -m pytest -q -m alone tests/python/optimizer)
+	$(1) OMP_NUM_THREADS=1 SHARDSTEP_NUM_THREADS=2 $(3) -m pytest -n $(WORKERS) --dist loadgroup -m "$(4)" $(ARGS)
+endef
 
-demo: $(VENV)/group-demo
-	@echo "Building shardstep. The first time takes a few minutes."
+.PHONY: demo test test-full test-gpu test-install sanitize sanitize-gpu bench lint format clean checked-build googletest
+
+demo: $(VENV)/group-demo $(headers)
+	@echo "Building shardstep. The first time takes a minute or two."
 	$(own) python $(build) -Cbuild-dir=build/own -Ccmake.define.SHARDSTEP_TESTS=OFF
-	$(own) python examples/train.py $(ARGS)
+	$(own) python examples/train.py $(or $(ARGS),--steps 200)
 
 test: checked-build
-	$(own) ctest --test-dir build/own --output-on-failure --no-tests=error
-	$(own) python -m pytest $(ARGS)
+	$(call suite,$(own),build/own,python,not alone and not slow)
+
+test-full: sanitize checked-build
+	$(call suite,$(own),build/own,python,not alone)
 
 test-gpu:
-	$(PYTHON) $(build) --no-index --no-deps --upgrade --target "$(SITE)" -Cbuild-dir=build/given/cmake $(checked)
-	SHARDSTEP_REQUIRE_GPU=1 ctest --test-dir build/given/cmake --output-on-failure --no-tests=error -j8
-	SHARDSTEP_REQUIRE_GPU=1 $(given) $(PYTHON) -m pytest $(ARGS)
+	$(build_given) $(checked)
+	$(call suite,SHARDSTEP_REQUIRE_GPU=1 $(given),build/given/cmake,$(PYTHON),gpu and not alone)
 
 test-install: $(VENV)/group-test
 	$(own) python -m pytest tests/install $(ARGS)
@@ -39,16 +59,16 @@ sanitize-gpu:
 	tools/sanitize_gpu.sh build/given/cmake/tests/cpp/shardstep_tests
 
 bench:
-	$(PYTHON) $(build) --no-index --no-deps --upgrade --target "$(SITE)" -Cbuild-dir=build/given/cmake
+	$(build_given)
 	$(given) $(PYTHON) benchmarks/run.py $(ARGS)
 
 lint: checked-build $(VENV)/group-lint
 	$(own) ruff check
 	$(own) ruff format --check
-	$(own) mypy
 	$(own) python tools/layers.py
-	$(own) python -m mypy.stubtest --concise --allowlist tools/stubtest.txt shardstep._core
 	@echo clang-format; $(own) clang-format --dry-run --Werror $(cpp_files)
+	$(own) mypy
+	$(own) python -m mypy.stubtest --concise --allowlist tools/stubtest.txt shardstep._core
 	$(own) tools/tidy.sh build/own
 
 format: $(VENV)/group-lint
@@ -59,8 +79,8 @@ format: $(VENV)/group-lint
 clean:
 	rm -rf build .venv
 
-checked-build: $(VENV)/group-test googletest
-	@echo "Building shardstep. The first time takes a few minutes."
+checked-build: $(VENV)/group-test $(headers) googletest
+	@echo "Building shardstep. The first time takes a minute or two."
 	$(own) python $(build) -Cbuild-dir=build/own $(checked)
 
 # If this fails, CMake fetches it.
@@ -68,13 +88,17 @@ googletest:
 	@test -e /usr/include/gtest/gtest.h || { apt-get update -qq && apt-get install -qq -y libgtest-dev; } >/dev/null 2>&1 || true
 
 $(VENV)/group-%: $(VENV)/ready
-	$(own) python -m pip install --quiet --group $*
+	$(own) python $(install) --group $*
+	@touch $@
+
+# NVIDIA's wheels with the headers that this machine's toolkit lacks.
+$(VENV)/headers: $(VENV)/ready
+	$(own) python tools/build_backend.py > $@.txt
+	test ! -s $@.txt || $(own) python $(install) --no-deps -r $@.txt
 	@touch $@
 
 $(VENV)/ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(own) python -m pip install --quiet 'pip>=25.1'
-	$(own) python -m pip install --quiet --group build
-	$(own) python tools/build_backend.py > $(VENV)/headers.txt
-	test ! -s $(VENV)/headers.txt || $(own) python -m pip install --quiet --no-deps -r $(VENV)/headers.txt
+	$(own) python $(install) 'pip>=25.1'
+	$(own) python $(install) --group build
 	@touch $@

@@ -8,6 +8,7 @@ if(SHARDSTEP_HAS_CUDA)
 endif()
 
 add_library(shardstep STATIC ${sources})
+compile_by_folder(shardstep)
 add_library(shardstep::shardstep ALIAS shardstep)
 target_compile_features(shardstep PUBLIC cxx_std_20)
 target_include_directories(shardstep PRIVATE src

@@ -3,6 +3,7 @@ include(nccl)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp *.cu)
 add_library(shardstep_cuda OBJECT ${sources})
+compile_by_folder(shardstep_cuda)
 set_target_properties(shardstep_cuda PROPERTIES
   CUDA_STANDARD 20 CUDA_STANDARD_REQUIRED ON CUDA_VISIBILITY_PRESET hidden)
 target_include_directories(shardstep_cuda PRIVATE . ../cpp/include ../cpp/src)

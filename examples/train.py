@@ -122,18 +122,19 @@ def sample(model: GPT, ids: Tensor, letters: list[str]) -> str:
 def milliseconds(
     trained: GPT, data: Tensor, make: Callable[[GPT], sst.Muon | TorchOptimizers]
 ) -> float:
-    """Return the median time of an optimizer's step on a copy of the model."""
+    """Return the median time of an optimizer's step on a copy of the model, after a first."""
     model = copy.deepcopy(trained)
-    opt, times = make(model), []
+    opt, times = make(model), list[float]()
     wait = torch.cuda.synchronize if data.is_cuda else torch.cpu.synchronize
-    for _ in range(15):
+    # Without bfloat16 instructions, one step of torch's Muon takes a CPU over a second.
+    while len(times) < 15 and sum(times[1:]) < 0.5:
         backward(model, data)
         wait()
         start = time.perf_counter()
         opt.step()
         wait()
         times.append(time.perf_counter() - start)
-    return 1e3 * statistics.median(times)
+    return 1e3 * statistics.median(times[1:])
 
 
 def start() -> str:

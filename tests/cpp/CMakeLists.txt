@@ -3,6 +3,7 @@ include(googletest)
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 add_executable(shardstep_tests ${sources})
 target_include_directories(shardstep_tests PRIVATE ${PROJECT_SOURCE_DIR}/cpp/src)
+compile_by_folder(shardstep_tests)
 target_link_libraries(shardstep_tests PRIVATE shardstep GTest::gtest_main)
 
 # Where the libraries that are opened at run time lie, if they are not the system's.

@@ -5,8 +5,6 @@
 namespace shardstep {
 namespace {
 
-constexpr AdamW kPlain{.lr = 0.1, .weight_decay = 0};
-
 SHARDSTEP_ON_EACH_DEVICE(OptimizerTest);
 
 TEST_P(OptimizerTest, OneStepClipsAndUpdatesEveryGroup) {

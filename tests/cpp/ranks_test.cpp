@@ -9,8 +9,6 @@
 namespace shardstep {
 namespace {
 
-constexpr AdamW kPlain{.lr = 0.1, .weight_decay = 0};
-
 SHARDSTEP_ON_EACH_DEVICE(RanksTest);
 
 TEST_P(RanksTest, ShardsShareOneNormAndOneSkip) {

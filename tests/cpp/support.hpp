@@ -10,6 +10,8 @@
 
 namespace shardstep {
 
+inline constexpr AdamW kPlain{.lr = 0.1, .weight_decay = 0};
+
 class OnEachDevice : public testing::TestWithParam<Device> {
  protected:
   void SetUp() override {

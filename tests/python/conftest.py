@@ -18,7 +18,22 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 
+RANK_POOLS = {"adapter": "adapter", "manual": "adapter", "checkpoint": "saved", "vocab": "saved"}
 HAS_GPU = torch.cuda.is_available() and bool(ss.build_info()["devices"])
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """In a parallel run, keeps the tests that reuse ranks on three workers, which start them."""
+    for item in items:
+        if "on_ranks" in item.fixturenames and item.path.name != "test_lost_ranks.py":
+            folder = item.path.parent.name
+            item.add_marker(pytest.mark.xdist_group(RANK_POOLS.get(folder, "core")))
+
+
+def pytest_runtest_teardown():
+    if HAS_GPU and torch.cuda.memory_reserved() > 1 << 30:  # Other workers share the card.
+        torch.cuda.empty_cache()
 
 
 def pytest_runtest_setup(item):

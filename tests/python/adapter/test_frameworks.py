@@ -159,6 +159,7 @@ def test_a_nan_under_trainer_costs_one_step(device, tmp_path):
         assert weights_of(model).isfinite().all()
 
 
+@pytest.mark.slow
 def test_a_compiled_model_trains_as_it_does_uncompiled(device):
     results = []
     for wrap in torch.compile, lambda model: model:

@@ -5,6 +5,7 @@ import re
 import shutil
 from pathlib import Path
 
+import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
@@ -23,6 +24,7 @@ def test_spirals_are_learnt_without_torch(device):
     assert "torch" not in printed.split()
 
 
+@pytest.mark.slow
 def test_fine_tuning_learns_and_resumes_to_the_same_bits(device, tmp_path):
     tiny_gpt2(vocabulary=384).save_pretrained(tmp_path / "model")
     transformers.ByT5Tokenizer().save_pretrained(tmp_path / "model")

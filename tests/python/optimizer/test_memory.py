@@ -11,7 +11,7 @@ import shardstep.torch as sst
 from shardstep._checkpoint import load
 from support import plain_adamw, relative_error, used_outside_torch
 
-pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("cuda")]
+pytestmark = [pytest.mark.gpu, pytest.mark.alone, pytest.mark.usefixtures("cuda")]
 
 
 def test_memory_is_flat_over_200_steps():
