@@ -12,6 +12,7 @@
 namespace shardstep::python {
 
 namespace py = pybind11;
+using py::literals::operator""_a;
 
 void bind_errors(py::module_& module);
 void bind_build_info(py::module_& module);

@@ -3,8 +3,6 @@
 namespace shardstep::python {
 namespace {
 
-using py::literals::operator""_a;
-
 std::string find_library(const std::string& name) {
   const py::gil_scoped_acquire gil;
   return py::module_::import("shardstep._libraries")

@@ -7,16 +7,14 @@ namespace {
 
 using detail::Elements;
 using detail::Tray;
-using py::literals::operator""_a;
 using StretchSpec = std::tuple<const Elements*, std::int64_t, std::int64_t, std::int64_t>;
 
 Elements elements_of(const std::string& call, const std::string& name, const py::object& tensor,
                      bool written, const py::object& stream) {
   Importer importer(call.c_str(), stream);
-  const auto use = written ? Importer::Use::kWrite : Importer::Use::kRead;
+  const auto use = written ? Use::kWrite : Use::kRead;
   const Tensor held = importer.own(tensor, {"tensor", &name}, use).tensor;
-  const Stream on = importer.stream();
-  return without_gil([&] { return Elements(call, name, held, on); });
+  return importer.run([&](Stream on) { return Elements(call, name, held, on); });
 }
 
 auto carrying(void (Tray::*carry)(std::span<const detail::Stretch>)) {
@@ -50,7 +48,7 @@ void join_masters(const std::string& dtype, const py::buffer& weights, const py:
 
 void bind_checkpoint(py::module_& module) {
   py::class_<Elements>(module, "Elements")
-      .def(py::init(&elements_of), "call"_a, "name"_a, "tensor"_a, "written"_a, "stream"_a)
+      .def(py::init(&elements_of))
       .def_property_readonly(
           "shape", [](const Elements& self) { return py::tuple(py::cast(self.tensor().shape())); })
       .def_property_readonly("dtype",
@@ -62,18 +60,17 @@ void bind_checkpoint(py::module_& module) {
 
   py::class_<Tray>(module, "Tray", py::buffer_protocol())
       .def(py::init([](const std::string& device, std::int64_t size) {
-             return without_gil([&] { return Tray(parse_device(device), size); });
-           }),
-           "device"_a, "size"_a)
+        return without_gil([&] { return Tray(parse_device(device), size); });
+      }))
       .def_buffer([](const Tray& self) {
         return py::buffer_info(static_cast<std::uint8_t*>(self.data()), self.bytes());
       })
-      .def("fetch", carrying(&Tray::fetch), "stretches"_a)
-      .def("deliver", carrying(&Tray::deliver), "stretches"_a);
+      .def("fetch", carrying(&Tray::fetch))
+      .def("deliver", carrying(&Tray::deliver));
 
-  module.def("join_masters", join_masters, "dtype"_a, "weights"_a, "extras"_a, "masters"_a);
-  module.def("agree", detail::agree, "comm"_a, "call"_a, "fields"_a, Waits());
-  module.def("share", detail::share, "comm"_a, "call"_a, "text"_a, Waits());
+  module.def("join_masters", join_masters);
+  module.def("agree", detail::agree, Waits());
+  module.def("share", detail::share, Waits());
 }
 
 }  // namespace shardstep::python

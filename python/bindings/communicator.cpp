@@ -3,9 +3,6 @@
 namespace shardstep::python {
 namespace {
 
-using py::literals::operator""_a;
-using Use = Importer::Use;
-
 constexpr std::array kReductions{"sum", "max", "min"};
 
 // Calls the methods of a Python object, with flat tensors and the stream's handle.
@@ -127,39 +124,32 @@ void bind_communicator(py::module_& module) {
       .def("world_size", &Communicator::world_size)
       .def("device", [](const Communicator& comm) { return to_string(comm.device()); })
       .def("stats", stats_of)
-      .def("bounded", &Communicator::bounded, "max_chunk_bytes"_a)
+      .def("bounded", &Communicator::bounded)
       .def("max_chunk_bytes", &Communicator::max_chunk_bytes)
-      .def("all_reduce", all_reduce, "x"_a, "op"_a, "stream"_a)
-      .def("reduce_scatter", from_to("reduce_scatter", "full", &Communicator::reduce_scatter),
-           "full"_a, "out"_a, "stream"_a)
-      .def("all_gather", from_to("all_gather", "local", &Communicator::all_gather), "local"_a,
-           "out"_a, "stream"_a)
-      .def("broadcast", broadcast, "tensors"_a, "root"_a, "stream"_a)
+      .def("all_reduce", all_reduce)
+      .def("reduce_scatter", from_to("reduce_scatter", "full", &Communicator::reduce_scatter))
+      .def("all_gather", from_to("all_gather", "local", &Communicator::all_gather))
+      .def("broadcast", broadcast)
       .def(
           "refuse",
           [](const Communicator& comm, const std::string& problem) { comm.refuse(problem); },
-          "problem"_a, Waits())
+          Waits())
       .def("close", &Communicator::close, Waits());
 
   module.def(
       "nccl_unique_id", [] { return py::bytes(without_gil(nccl_unique_id)); },
       "Return the bytes that one rank makes and every rank gives to NcclCommunicator.");
-  module.def(
-      "nccl_communicator",
-      [](const std::string& id, int rank, int world_size, const std::string& device,
-         double timeout) {
-        watch_interrupts();
-        return without_gil(
-            [&] { return nccl_communicator(id, rank, world_size, parse_device(device), timeout); });
-      },
-      "unique_id"_a, "rank"_a, "world_size"_a, "device"_a, "timeout"_a);
-  module.def(
-      "callback_communicator",
-      [](py::object target, int rank, int world_size, const std::string& device) {
-        return Communicator(std::make_shared<CallbackTransport>(std::move(target), rank, world_size,
-                                                                parse_device(device)));
-      },
-      "target"_a, "rank"_a, "world_size"_a, "device"_a);
+  module.def("nccl_communicator", [](const std::string& id, int rank, int world_size,
+                                     const std::string& device, double timeout) {
+    watch_interrupts();
+    return without_gil(
+        [&] { return nccl_communicator(id, rank, world_size, parse_device(device), timeout); });
+  });
+  module.def("callback_communicator",
+             [](py::object target, int rank, int world_size, const std::string& device) {
+               return Communicator(std::make_shared<CallbackTransport>(
+                   std::move(target), rank, world_size, parse_device(device)));
+             });
 }
 
 }  // namespace shardstep::python

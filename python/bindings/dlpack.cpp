@@ -5,8 +5,6 @@ static_assert(DLPACK_MAJOR_VERSION == 1 && DLPACK_MINOR_VERSION >= 3, "needs DLP
 namespace shardstep::python {
 namespace {
 
-using py::literals::operator""_a;
-
 template <class Managed>
 constexpr const char* kCapsuleName =
     std::is_same_v<Managed, DLManagedTensor> ? "dltensor" : "dltensor_versioned";

@@ -20,15 +20,15 @@ struct Label {
   const std::string* name = nullptr;
 };
 
+enum class Use : std::uint8_t {
+  kRead,
+  kWrite,
+  kPeek,  // The memory as it lies, even if it is `negated` or `conjugated`.
+};
+
 // The tensors of one call from Python. Needs the GIL, also to be destroyed.
 class Importer {
  public:
-  enum class Use : std::uint8_t {
-    kRead,
-    kWrite,
-    kPeek,  // The memory as it lies, even if it is `negated` or `conjugated`.
-  };
-
   Importer(const char* call, py::handle stream) : call_(call), streams_(call, stream) {}
 
   // Valid while `object` and this importer live.
@@ -45,6 +45,11 @@ class Importer {
   StreamChoice& streams() { return streams_; }
   // The stream to work on, behind whatever makes the tensors.
   Stream stream() const;
+  // Calls `body` with that stream, and without the GIL.
+  auto run(const auto& body) const {
+    const Stream on = stream();
+    return without_gil([&] { return body(on); });
+  }
   // After work on `device` that was not waited for. None if the given objects may be freed at once,
   // or went into a graph, whose user keeps them.
   // Otherwise a call that waits for the work, and a list that must live until then, as they must.

@@ -21,7 +21,7 @@ py::bytes fingerprint(const py::list& groups, const py::dict& state, const py::f
       if (!keys.contains(key)) continue;
       marks.insert(marks.end(), {param.ptr(), value.ptr()});
       try {
-        marks.push_back(importer.borrow(value, {"state"}, Importer::Use::kPeek).data);
+        marks.push_back(importer.borrow(value, {"state"}, Use::kPeek).data);
       } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
         // A count may be a plain number. Anything else is refused once the change is noticed.
       }
@@ -32,8 +32,6 @@ py::bytes fingerprint(const py::list& groups, const py::dict& state, const py::f
 
 }  // namespace
 
-void bind_fingerprint(py::module_& module) {
-  module.def("fingerprint", fingerprint, py::arg("groups"), py::arg("state"), py::arg("keys"));
-}
+void bind_fingerprint(py::module_& module) { module.def("fingerprint", fingerprint); }
 
 }  // namespace shardstep::python

@@ -2,44 +2,39 @@
 #pragma once
 
 #include "dlpack.hpp"
+#include "params/param_table.hpp"
 
 namespace shardstep::python {
 
 using RuleSpec = std::pair<std::optional<std::string>, py::dict>;  // Algorithm, options.
 using PartSpec = std::optional<std::tuple<Shape, std::int64_t, std::int64_t>>;
 using Pair = std::pair<std::int64_t, std::int64_t>;
-using IntervalSpec = std::optional<Pair>;
 using StateSpec = std::map<std::string, py::object>;
 // Name, weight, state, part and the state's interval. Without a weight it is frozen.
-using ParameterSpec = std::tuple<std::string, py::object, StateSpec, PartSpec, IntervalSpec>;
+using ParameterSpec = std::tuple<std::string, py::object, StateSpec, PartSpec, std::optional<Pair>>;
 using GroupSpec = std::pair<RuleSpec, std::vector<ParameterSpec>>;
-
-// The parameters that were given with a weight. Every list that is shown has one entry for each.
-struct Listing {
-  enum class Change : std::uint8_t { kNone, kMemory, kKind };
-
-  Device device() const { return places.empty() ? Device{} : weights[places[0]].device(); }
-  // How `shown` differs from `weights`.
-  Change compare(const py::list& shown, Importer& importer) const;
-  // Where `shown` lies. This and `views` have an entry for the frozen parameters too.
-  std::vector<Tensor> locate(const py::list& shown, Importer& importer) const;
-  void borrow(const py::list& gradients, Importer& importer, Importer::Use use,
-              std::vector<std::optional<TensorView>>& views) const;
-
-  std::vector<std::string> names;
-  std::vector<std::size_t> places;  // Among all the parameters.
-  std::vector<Tensor> weights;      // Of all.
-};
 
 struct Converted {
   std::vector<Group> groups;
-  Listing listing;
   Producer producer;
   Stream stream;
 };
 
-Rule rule_from(const char* call, const RuleSpec& spec, std::size_t group);
-State state_from(const std::string& name, const StateSpec& spec, Importer& importer);
 Converted convert(const std::vector<GroupSpec>& specs, bool own_weights, const py::object& stream);
+State state_from(const std::string& name, const StateSpec& spec, Importer& importer);
+
+// Calls `body(listing, record, tensor)` for each parameter that was given with a weight.
+void each_shown(const ParamTable& params, const py::list& shown, const auto& body) {
+  for (std::size_t listing = 0, next = 0; listing < params.listings(); ++listing) {
+    const Param& param = params.listed(listing);
+    if (param.handling.frozen) continue;
+    if (next == shown.size()) throw ValueError("step: expected one entry for each parameter");
+    body(listing, param, py::handle(PyList_GET_ITEM(shown.ptr(), next++)));
+  }
+}
+
+// How the weights that are shown differ from the records'.
+enum class Change : std::uint8_t { kNone, kMemory, kKind };
+Change compare(const ParamTable& params, const py::list& weights, Importer& importer);
 
 }  // namespace shardstep::python

@@ -4,8 +4,6 @@
 namespace shardstep::python {
 namespace {
 
-using py::literals::operator""_a;
-
 // A property of a report, which lets other threads run while it waits for the step.
 template <class Read>
 auto waiting(Read read) {
@@ -30,11 +28,9 @@ GradientStats measure(const std::vector<std::pair<std::string, py::object>>& gra
   Importer importer("gradient_stats", stream);
   NamedGradients views;
   for (const auto& [name, gradient] : gradients) {
-    views.emplace_back(name,
-                       importer.borrow(gradient, {"gradient of", &name}, Importer::Use::kRead));
+    views.emplace_back(name, importer.borrow(gradient, {"gradient of", &name}, Use::kRead));
   }
-  const Stream on = importer.stream();
-  return without_gil([&] { return gradient_stats(views, guard.loss_scale, on); });
+  return importer.run([&](Stream on) { return gradient_stats(views, guard.loss_scale, on); });
 }
 
 }  // namespace
@@ -85,7 +81,7 @@ void bind_guard(py::module_& module) {
       });
   stats.attr("__module__") = "shardstep";
 
-  module.def("gradient_stats", measure, "gradients"_a, "loss_scale"_a, "stream"_a);
+  module.def("gradient_stats", measure);
 }
 
 }  // namespace shardstep::python

@@ -5,15 +5,11 @@
 namespace shardstep::python {
 namespace {
 
-using py::literals::operator""_a;
-using Use = Importer::Use;
-
 TensorHandle partition(const FlatLayout& layout, const py::object& full, int rank,
                        const py::object& stream) {
   Importer importer("partition", stream);
   const TensorHandle given = importer.own(full, {"full"}, Use::kRead);
-  const Stream on = importer.stream();
-  return {without_gil([&] { return layout.partition(given.tensor, rank, on).local; }),
+  return {importer.run([&](Stream on) { return layout.partition(given.tensor, rank, on).local; }),
           given.producer};
 }
 
@@ -34,10 +30,10 @@ TensorHandle repartition(const FlatLayout& layout, const py::list& shards, int n
   std::vector<Tensor> given;
   for (const py::handle shard : shards)
     given.push_back(importer.own(shard, {"a shard"}, Use::kRead).tensor);
-  const Stream on = importer.stream();
-  return {
-      without_gil([&] { return layout.repartition(given, new_rank, new_world_size, on).local; }),
-      importer.last_producer()};
+  return {importer.run([&](Stream on) {
+            return layout.repartition(given, new_rank, new_world_size, on).local;
+          }),
+          importer.last_producer()};
 }
 
 py::dict forecast(const std::vector<std::tuple<Shape, std::string, std::string>>& tensors,
@@ -59,13 +55,13 @@ py::dict forecast(const std::vector<std::tuple<Shape, std::string, std::string>>
 
 void bind_shard(py::module_& module) {
   py::class_<FlatLayout>(module, "FlatLayout")
-      .def(py::init<Shape, int>(), "shape"_a, "world_size"_a)
+      .def(py::init<Shape, int>())
       .def("slots", &FlatLayout::slots)
-      .def("range", &FlatLayout::range, "rank"_a)
-      .def("partition", partition, "full"_a, "rank"_a, "stream"_a)
-      .def("gather", gather, "local"_a, "comm"_a, "stream"_a)
-      .def("repartition", repartition, "shards"_a, "new_rank"_a, "new_world_size"_a, "stream"_a);
-  module.def("forecast", forecast, "tensors"_a, "world_size"_a, "zero"_a);
+      .def("range", &FlatLayout::range)
+      .def("partition", partition)
+      .def("gather", gather)
+      .def("repartition", repartition);
+  module.def("forecast", forecast);
 }
 
 }  // namespace shardstep::python

@@ -3,9 +3,6 @@
 namespace shardstep::python {
 namespace {
 
-using py::literals::operator""_a;
-using Use = Importer::Use;
-
 // Takes a name, or NumPy's or torch's own object for it.
 DType dtype_from(const py::object& dtype) {
   const py::str name(py::getattr(dtype, "__name__", dtype));
@@ -53,16 +50,15 @@ py::object to(const py::object& self, const py::object& device, const py::object
   const Device where = device.is_none() ? tensor.device() : device_from(device);
   const DType type = dtype.is_none() ? tensor.dtype() : dtype_from(dtype);
   if (where == tensor.device() && type == tensor.dtype()) return self;
-  const Stream on = importer.stream();
-  return py::cast(TensorHandle{without_gil([&] { return tensor.to(where, type, on); })});
+  return py::cast(
+      TensorHandle{importer.run([&](Stream on) { return tensor.to(where, type, on); })});
 }
 
 void copy_from(const py::object& self, const py::object& source, const py::object& stream) {
   Importer importer("copy_from", stream);
   const Tensor target = importer.own(self, {"the tensor"}, Use::kWrite).tensor;
   const Tensor from = importer.own(source, {"the source"}, Use::kRead).tensor;
-  const Stream on = importer.stream();
-  without_gil([&] { target.copy_from(from, on); });
+  importer.run([&](Stream on) { target.copy_from(from, on); });
 }
 
 py::object as_array(const py::object& self, const py::object& dtype, std::optional<bool> copy) {

@@ -6,8 +6,6 @@ namespace shardstep::python {
 namespace {
 
 using detail::VocabRows;
-using py::literals::operator""_a;
-using Use = Importer::Use;
 
 // The local shape, the dtype, the device, the vocabulary's size and the first row.
 using TableSpec = std::tuple<Shape, std::string, std::string, std::int64_t, std::int64_t>;
@@ -37,8 +35,8 @@ std::tuple<TensorHandle, std::int64_t, std::int64_t> own_rows(
     const py::object& weight, const std::optional<Communicator>& comm, const py::object& stream) {
   Importer importer("VocabEmbedding", stream);
   const TensorHandle full = importer.own(weight, {"the weight"}, Use::kRead);
-  const Stream on = importer.stream();
-  const auto [rows, start] = without_gil([&] { return detail::own_rows(full.tensor, comm, on); });
+  const auto [rows, start] =
+      importer.run([&](Stream on) { return detail::own_rows(full.tensor, comm, on); });
   return {{rows, full.producer}, full.tensor.shape()[0], start};
 }
 
@@ -103,8 +101,7 @@ void lookup(VocabRows& rows, const py::object& weight, const py::object& ids,
   const TensorView table = importer.borrow(weight, {"the weight"}, Use::kRead);
   const TensorView given = importer.borrow(ids, {"ids"}, Use::kRead);
   const TensorView result = importer.borrow(out, {"out"}, Use::kPeek);
-  const Stream on = importer.stream();
-  without_gil([&] { rows.forward(table, given, result, on); });
+  importer.run([&](Stream on) { rows.forward(table, given, result, on); });
 }
 
 void gradient(VocabRows& rows, const py::object& ids, const py::object& grad_out,
@@ -115,8 +112,7 @@ void gradient(VocabRows& rows, const py::object& ids, const py::object& grad_out
   const TensorView result = importer.borrow(out, {"out"}, Use::kPeek);
   const Flat memory =
       flat_of("backward: scratch", importer.borrow(scratch, {"scratch"}, Use::kPeek), true);
-  const Stream on = importer.stream();
-  without_gil([&] {
+  importer.run([&](Stream on) {
     rows.backward(given, incoming, result, {.fresh = true, .checked = false, .scratch = memory},
                   on);
   });
@@ -136,8 +132,7 @@ void cross_entropy(VocabRows& rows, const LossSpec& spec, const py::object& loss
   Importer importer("cross_entropy", py::none());
   const detail::LossInputs inputs = inputs_of(spec, importer);
   const TensorView result = importer.borrow(loss, {"the loss"}, Use::kPeek);
-  const Stream on = importer.stream();
-  without_gil([&] { rows.cross_entropy(inputs, result, on); });
+  importer.run([&](Stream on) { rows.cross_entropy(inputs, result, on); });
 }
 
 void logit_gradient(const VocabRows& rows, const LossSpec& spec, const py::object& grad_loss,
@@ -146,8 +141,7 @@ void logit_gradient(const VocabRows& rows, const LossSpec& spec, const py::objec
   const detail::LossInputs inputs = inputs_of(spec, importer);
   const TensorView incoming = importer.borrow(grad_loss, {"the loss's gradient"}, Use::kRead);
   const TensorView result = importer.borrow(out, {"the gradient"}, Use::kPeek);
-  const Stream on = importer.stream();
-  without_gil([&] { rows.cross_entropy_backward(inputs, incoming, result, on); });
+  importer.run([&](Stream on) { rows.cross_entropy_backward(inputs, incoming, result, on); });
 }
 
 }  // namespace
@@ -156,25 +150,24 @@ void bind_vocab(py::module_& module) {
   py::class_<VocabRows>(module, "VocabRows", py::release_gil_before_calling_cpp_dtor())
       .def(py::init([](const TableSpec& spec, const std::optional<Communicator>& comm,
                        std::optional<std::int64_t> padding_idx) {
-             return without_gil([&] {
-               return std::make_unique<VocabRows>(table_of(spec), VocabOptions{comm, padding_idx});
-             });
-           }),
-           "table"_a, "comm"_a, "padding_idx"_a)
+        return without_gil([&] {
+          return std::make_unique<VocabRows>(table_of(spec), VocabOptions{comm, padding_idx});
+        });
+      }))
       .def("start", &VocabRows::start)
       .def("stop", &VocabRows::stop)
       .def("check", &VocabRows::check, Waits())
-      .def("scratch_bytes", &VocabRows::scratch_bytes, "tokens"_a)
-      .def("saved_floats", &VocabRows::saved_floats, "tokens"_a)
-      .def("forward", forward, "weight"_a, "ids"_a, "out"_a, "stream"_a)
-      .def("backward", backward, "weight"_a, "ids"_a, "grad_out"_a, "into"_a, "stream"_a)
-      .def("lookup", lookup, "weight"_a, "ids"_a, "out"_a)
-      .def("gradient", gradient, "ids"_a, "grad_out"_a, "out"_a, "scratch"_a)
-      .def("cross_entropy", cross_entropy, "inputs"_a, "loss"_a)
-      .def("logit_gradient", logit_gradient, "inputs"_a, "grad_loss"_a, "out"_a);
-  module.def("agree_on_vocab", agree, "table"_a, "comm"_a, "padding_idx"_a);
-  module.def("vocab_shard", vocab_shard, "weight"_a, "stream"_a);
-  module.def("own_rows", own_rows, "weight"_a, "comm"_a, "stream"_a);
+      .def("scratch_bytes", &VocabRows::scratch_bytes)
+      .def("saved_floats", &VocabRows::saved_floats)
+      .def("forward", forward)
+      .def("backward", backward)
+      .def("lookup", lookup)
+      .def("gradient", gradient)
+      .def("cross_entropy", cross_entropy)
+      .def("logit_gradient", logit_gradient);
+  module.def("agree_on_vocab", agree);
+  module.def("vocab_shard", vocab_shard);
+  module.def("own_rows", own_rows);
 }
 
 }  // namespace shardstep::python

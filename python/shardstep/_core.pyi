@@ -1,5 +1,5 @@
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias, final
+from typing import Any, Final, TypeAlias, final
 
 from numpy.typing import NDArray
 
@@ -34,12 +34,9 @@ class DeviceError(Error, RuntimeError): ...
 
 @final
 class Tensor:
-    @property
-    def shape(self) -> tuple[int, ...]: ...
-    @property
-    def dtype(self) -> str: ...
-    @property
-    def device(self) -> str: ...
+    shape: Final[tuple[int, ...]]
+    dtype: Final[str]
+    device: Final[str]
     def to(
         self, device: object = None, dtype: object = None, *, stream: StreamLike = None
     ) -> Tensor: ...
@@ -57,31 +54,20 @@ class Tensor:
 
 @final
 class Report:
-    @property
-    def skipped(self) -> bool: ...
-    @property
-    def reason(self) -> str | None: ...
-    @property
-    def grad_norm(self) -> float | None: ...
-    @property
-    def clip(self) -> float: ...
-    @property
-    def nonfinite_names(self) -> list[str]: ...
-    @property
-    def grad_norms(self) -> dict[str, float]: ...
+    skipped: Final[bool]
+    reason: Final[str | None]
+    grad_norm: Final[float | None]
+    clip: Final[float]
+    nonfinite_names: Final[list[str]]
+    grad_norms: Final[dict[str, float]]
 
 @final
 class GradientStats:
-    @property
-    def norm(self) -> float: ...
-    @property
-    def max_abs(self) -> float: ...
-    @property
-    def nonfinite_names(self) -> list[str]: ...
-    @property
-    def elements(self) -> int: ...
-    @property
-    def tensors(self) -> int: ...
+    norm: Final[float]
+    max_abs: Final[float]
+    nonfinite_names: Final[list[str]]
+    elements: Final[int]
+    tensors: Final[int]
 
 @final
 class Communicator:
@@ -188,14 +174,10 @@ class Elements:
     def __init__(
         self, call: str, name: str, tensor: TensorLike, written: bool, stream: StreamLike
     ) -> None: ...
-    @property
-    def shape(self) -> tuple[int, ...]: ...
-    @property
-    def dtype(self) -> str: ...
-    @property
-    def device(self) -> str: ...
-    @property
-    def read_only(self) -> bool: ...
+    shape: Final[tuple[int, ...]]
+    dtype: Final[str]
+    device: Final[str]
+    read_only: Final[bool]
 
 @final
 class Tray:

@@ -20,7 +20,7 @@ namespace shardstep {
 
 class Engine;
 class Optimizer;
-struct Parameter;
+class ParamTable;
 
 namespace detail {
 
@@ -32,8 +32,7 @@ struct Handling {
   bool distinct = false;
 };
 
-// The optimizer's record of that name. Only the state of one that is `frozen` may be changed.
-Parameter& record_of(Optimizer& optimizer, const std::string& name);
+ParamTable& params_of(const Optimizer& optimizer);
 
 }  // namespace detail
 
@@ -182,7 +181,7 @@ class Optimizer {
   void on_warning(std::function<void(const std::string&)> handler);
 
  private:
-  friend Parameter& detail::record_of(Optimizer&, const std::string&);
+  friend ParamTable& detail::params_of(const Optimizer&);
 
   std::unique_ptr<Engine> successor(std::string_view call, std::vector<Group> groups,
                                     Stream stream) const;

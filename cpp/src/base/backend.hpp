@@ -7,7 +7,6 @@
 
 #include "kernels/copy.hpp"
 #include "kernels/cross_entropy.hpp"
-#include "kernels/elementwise.hpp"
 #include "kernels/guard.hpp"
 #include "kernels/move.hpp"
 #include "kernels/muon.hpp"

@@ -43,6 +43,20 @@ void check_memory(const ErrorLabel& label, const TensorView& tensor) {
   }
 }
 
+void check_dtype(const ErrorLabel& label, DType dtype, std::initializer_list<DType> expected) {
+  if (std::ranges::find(expected, dtype) != expected.end()) return;
+  std::string names;
+  for (const DType& each : expected)
+    names += (names.empty() ? "" : &each + 1 == expected.end() ? " or " : ", ") + to_string(each);
+  throw TypeError(cat(label, " has dtype ", to_string(dtype), ", expected ", names));
+}
+
+void check_whole_bytes(const ErrorLabel& label, DType dtype) {
+  if (dtype.bits * dtype.lanes % 8 == 0) return;
+  throw TypeError(
+      cat(label, " has dtype ", to_string(dtype), ", expected elements of whole bytes"));
+}
+
 void check_one_element(const ErrorLabel& label, const TensorView& tensor) {
   check_memory(label, tensor);
   if (tensor.size() != 1)
@@ -50,10 +64,7 @@ void check_one_element(const ErrorLabel& label, const TensorView& tensor) {
 }
 
 void check_operand(const ErrorLabel& label, const TensorView& tensor) {
-  if (tensor.dtype != kFloat32 && tensor.dtype != kBFloat16 && tensor.dtype != kFloat16) {
-    throw TypeError(cat(label, " has dtype ", to_string(tensor.dtype),
-                        ", expected float32, bfloat16 or float16"));
-  }
+  check_dtype(label, tensor.dtype, {kFloat32, kBFloat16, kFloat16});
   check_memory(label, tensor);
   check_size(label, tensor.size());
 }

@@ -13,6 +13,8 @@ namespace shardstep {
 
 // Sizes are not negative, bytes can be counted, and elements have aligned memory.
 void check_memory(const ErrorLabel& label, const TensorView& tensor);
+void check_dtype(const ErrorLabel& label, DType dtype, std::initializer_list<DType> expected);
+void check_whole_bytes(const ErrorLabel& label, DType dtype);
 void check_one_element(const ErrorLabel& label, const TensorView& tensor);
 // The elements of a logical tensor of that shape, which are within the limit.
 std::int64_t checked_size(const ErrorLabel& label, std::span<const std::int64_t> shape);

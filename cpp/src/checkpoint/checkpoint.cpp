@@ -45,10 +45,7 @@ Elements::Elements(std::string_view call, const std::string& name, Tensor tensor
     : tensor_(std::move(tensor)) {
   const ErrorLabel label{call, "tensor", &name};
   check_memory(label, tensor_.view());
-  if (const DType dtype = tensor_.dtype(); dtype.bits * dtype.lanes % 8 != 0) {
-    throw TypeError(
-        cat(label, " has dtype ", to_string(dtype), ", expected elements of whole bytes"));
-  }
+  check_whole_bytes(label, tensor_.dtype());
   tensor_.order_before(stream);
   backend_for(tensor_.device()).synchronize(stream);
   if (!is_row_major(tensor_.view())) strided_ = std::make_shared<OwnedView>(tensor_.view(), stream);

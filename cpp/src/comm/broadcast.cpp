@@ -3,80 +3,18 @@
 #include <algorithm>
 
 #include "base/checks.hpp"
-#include "base/table.hpp"
+#include "base/interval_copy.hpp"
 #include "comm/handshake.hpp"
 #include "comm/link.hpp"
 #include "shardstep/error.hpp"
 
 namespace shardstep {
+namespace {
 
 constexpr std::int64_t kLargestMessage = std::int64_t{256} << 20;
 // Below the first, a tensor shares a message of at most the second.
 constexpr std::int64_t kSmallTensor = 1 << 20;
 constexpr std::int64_t kSharedMessage = 16 << 20;
-
-struct Slice {
-  const TensorView* tensor;
-  Interval elements;
-
-  std::int64_t bytes() const { return elements.size() * tensor->dtype.bytes(); }
-  void* data() const { return advance(tensor->data, elements.start * tensor->dtype.bytes()); }
-};
-
-struct Message {
-  std::vector<Slice> slices;
-  std::int64_t bytes = 0;
-
-  Device device() const { return slices.front().tensor->device; }
-  bool direct() const { return slices.size() == 1 && is_row_major(*slices.front().tensor); }
-};
-
-namespace {
-
-std::vector<Message> plan_messages(const Communicator::Named& tensors, std::int64_t limit) {
-  std::vector<Message> messages;
-  std::optional<std::size_t> shared;
-  for (const auto& [name, tensor] : tensors) {
-    const Slice whole{&tensor, {0, tensor.size()}};
-    if (whole.bytes() == 0) continue;
-    if (whole.bytes() < std::min(limit, kSmallTensor)) {
-      if (!shared || messages[*shared].device() != tensor.device ||
-          messages[*shared].bytes + whole.bytes() > std::min(limit, kSharedMessage)) {
-        shared = messages.size();
-        messages.emplace_back();
-      }
-      messages[*shared].slices.push_back(whole);
-      messages[*shared].bytes += whole.bytes();
-      continue;
-    }
-    const std::int64_t most = limit / tensor.dtype.bytes();
-    for (std::int64_t start = 0; start < tensor.size(); start += most) {
-      const Slice slice{&tensor, {start, std::min(start + most, tensor.size())}};
-      messages.push_back({{slice}, slice.bytes()});
-    }
-  }
-  return messages;
-}
-
-void copy_slices(const Message& message, void* staging, bool into_staging, Stream stream) {
-  Backend& backend = backend_for(message.device());
-  for (const Slice& slice : message.slices) {
-    if (is_row_major(*slice.tensor)) {
-      backend.transfer(into_staging ? staging : slice.data(), into_staging ? slice.data() : staging,
-                       slice.bytes(), stream);
-    } else {
-      const OwnedView owned(*slice.tensor, stream);
-      View strided = owned.get();
-      strided.first = slice.elements.start;
-      const View packed{.data = staging};
-      backend.copy({into_staging ? packed : strided, into_staging ? strided : packed,
-                    slice.elements.size(), slice.tensor->dtype.bytes()},
-                   stream);
-      backend.synchronize(stream);
-    }
-    staging = advance(staging, slice.bytes());
-  }
-}
 
 }  // namespace
 
@@ -122,16 +60,62 @@ class Broadcast {
   }
 
  private:
+  struct Slice {
+    const TensorView* tensor;
+    Interval elements;
+
+    std::int64_t bytes() const { return elements.size() * tensor->dtype.bytes(); }
+    void* data() const { return advance(tensor->data, elements.start * tensor->dtype.bytes()); }
+  };
+
+  struct Message {
+    std::vector<Slice> slices;
+    std::int64_t bytes = 0;
+
+    Device device() const { return slices.front().tensor->device; }
+    bool direct() const { return slices.size() == 1 && is_row_major(*slices.front().tensor); }
+  };
+
+  static std::vector<Message> plan_messages(const Communicator::Named& tensors,
+                                            std::int64_t limit) {
+    std::vector<Message> messages;
+    std::optional<std::size_t> shared;
+    for (const auto& [name, tensor] : tensors) {
+      const Slice whole{&tensor, {0, tensor.size()}};
+      if (whole.bytes() == 0) continue;
+      if (whole.bytes() < std::min(limit, kSmallTensor)) {
+        if (!shared || messages[*shared].device() != tensor.device ||
+            messages[*shared].bytes + whole.bytes() > std::min(limit, kSharedMessage)) {
+          shared = messages.size();
+          messages.emplace_back();
+        }
+        messages[*shared].slices.push_back(whole);
+        messages[*shared].bytes += whole.bytes();
+        continue;
+      }
+      const std::int64_t most = limit / tensor.dtype.bytes();
+      for (std::int64_t start = 0; start < tensor.size(); start += most) {
+        const Slice slice{&tensor, {start, std::min(start + most, tensor.size())}};
+        messages.push_back({{slice}, slice.bytes()});
+      }
+    }
+    return messages;
+  }
+
+  static void copy_slices(const Message& message, void* staging, bool into_staging, Stream stream) {
+    for (const Slice& slice : message.slices) {
+      copy_flat(*slice.tensor, slice.elements, staging, into_staging, stream);
+      staging = advance(staging, slice.bytes());
+    }
+  }
+
   void admit(const std::string& name, const TensorView& tensor) {
     const ErrorLabel label{"broadcast", "tensor", &name};
     check_memory(label, tensor);
     if (!comm_->transport().reaches(tensor.device)) check_device(label, tensor, comm_->device());
     if (tensor.device.is_cuda())
       check_device(label, tensor, gpu_.emplace(gpu_.value_or(tensor.device)));
-    if (tensor.dtype.bits * tensor.dtype.lanes % 8 != 0) {
-      throw TypeError(
-          cat(label, " has dtype ", to_string(tensor.dtype), ", expected elements of whole bytes"));
-    }
+    check_whole_bytes(label, tensor.dtype);
     if (tensor.dtype.bytes() > limit_) {
       throw ValueError(cat(label, " has elements of ", tensor.dtype.bytes(),
                            " bytes, but max_chunk_bytes is ", limit_));

@@ -62,4 +62,19 @@ struct Tables {
   const Update* updates = nullptr;
 };
 
+// One element's moments, in the order that its rule lists them. Those after `kept` are not stored.
+struct Moments {
+  float first;
+  float second;
+  float third;
+  int kept;
+};
+
+// For the kernel that serves every element-wise rule. The chunks' items are tensors.
+struct ElementwiseArgs {
+  std::size_t rule;  // Its index in Rule.
+  Chunks chunks;
+  Tables tables;
+};
+
 }  // namespace shardstep

@@ -31,7 +31,7 @@ std::unique_ptr<Engine> Engine::make(Request request, const Engine* previous) {
   auto engine = handshake.attempt([&] {
     auto built = build();
     // What would otherwise wait for the first step may fail on one rank alone.
-    built->updaters_.prepare();
+    for (const auto& [name, updater] : built->updaters_) updater->prepare();
     return built;
   });
   handshake.agree({});
@@ -44,9 +44,17 @@ Engine::Engine(StepPlan&& plan, const Engine* previous, Stream stream)
       tables_(*backend_, params()),
       gradients_(params(), ranks(), plan_.new_layout ? nullptr : &previous->gradients_, stream),
       guard_(params(), ranks(), previous != nullptr ? &previous->guard_ : nullptr, stream),
-      updaters_(plan_.workload(), {params().device(), ranks().comm, stream}),
       queue_(*backend_, params().names(), tables_.staging_bytes() + guard_.staging_bytes()),
-      rule_rows_(params().rules().size()) {}
+      rule_rows_(params().rules().size()) {
+  Workload workload{{}, params().partition()};
+  for (const Param& param : params().trained())
+    workload.items.push_back({&params().rules()[param.group], param.shape(), param.interval});
+  each_rule([&]<class Traits>(Traits, std::size_t index) {
+    updaters_.emplace_back(
+        cat("shardstep: ", Traits::kTitle),
+        Traits::updater(index, workload, {params().device(), ranks().comm, stream}));
+  });
+}
 
 Engine::~Engine() {
   try {

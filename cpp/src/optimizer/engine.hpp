@@ -76,7 +76,7 @@ class Engine : NonCopyable {
   StepTables tables_;
   GradientSource gradients_;
   Guard guard_;
-  Updaters updaters_;
+  std::vector<std::pair<std::string, std::unique_ptr<Updater>>> updaters_;  // With their phases.
   StepQueue queue_;
   std::deque<Capture> captures_;
   std::optional<Stream> last_stream_;

@@ -26,14 +26,10 @@ void Engine::take_rates(const StepOptions& options) {
     const ErrorLabel label{"step", role};
     check_one_element(label, *rate);
     check_device(label, *rate, params().device());
-    if (rate->dtype == kFloat32) {
+    check_dtype(label, rate->dtype, {kFloat32, kFloat64});
+    if (rate->dtype == kFloat32)
       rule_rows_[group].narrow_lr = static_cast<const float*>(rate->data);
-    } else if (rate->dtype == kFloat64) {
-      rule_rows_[group].wide_lr = static_cast<const double*>(rate->data);
-    } else {
-      throw TypeError(
-          cat(label, " has dtype ", to_string(rate->dtype), ", expected float32 or float64"));
-    }
+    if (rate->dtype == kFloat64) rule_rows_[group].wide_lr = static_cast<const double*>(rate->data);
   }
 }
 
@@ -59,7 +55,7 @@ void Engine::check(const std::vector<Rule>& rules, const GuardOptions& guard, Gr
   gradients_.take("step", gradients, guard);
   gradients_.refuse_beside_window();
   check_usable("step");
-  updaters_.prepare();
+  for (const auto& [name, updater] : updaters_) updater->prepare();
 }
 
 const StepQueue::Slot& Engine::begin(Stream stream) {
@@ -87,8 +83,12 @@ void Engine::run(const StepContext& step) {
   guard_.measure(step, unscale);
   if (can_call_off()) confirm(step.options);
   step.tables.set_rules(rule_rows_);
-  if (guard_.decide(step, unscale, gradients_.present()))
-    updaters_.run(step.tables.tables(), step.options.stream);
+  if (guard_.decide(step, unscale, gradients_.present())) {
+    for (const auto& [name, updater] : updaters_) {
+      const Phase phase(name.c_str());
+      updater->run(step.tables.tables(), step.options.stream);
+    }
+  }
   gradients_.end_step(step);
   guard_state().defined = true;
 }

@@ -88,10 +88,7 @@ void check_count(const Count& count, Device device) {
   const ErrorLabel label{"accumulate", "count"};
   const auto* scalar = std::get_if<TensorView>(&count);
   if (scalar != nullptr) {
-    if (scalar->dtype != kInt64 && scalar->dtype != kInt32) {
-      throw TypeError(
-          cat(label, " has dtype ", to_string(scalar->dtype), ", expected int64 or int32"));
-    }
+    check_dtype(label, scalar->dtype, {kInt64, kInt32});
     check_one_element(label, *scalar);
     if (scalar->device.is_cuda()) return check_device(label, *scalar, device);
   }

@@ -146,10 +146,7 @@ void Optimizer::rebind(std::vector<Tensor> weights, Stream stream) {
       const ErrorLabel label{"rebind", "weight", &parameter.name};
       check_shape(label, weight->view(), parameter.weight.shape());
       check_device(label, weight->view(), parameter.weight.device());
-      if (weight->dtype() != parameter.weight.dtype()) {
-        throw TypeError(cat(label, " has dtype ", to_string(weight->dtype()), ", expected ",
-                            to_string(parameter.weight.dtype())));
-      }
+      check_dtype(label, weight->dtype(), {parameter.weight.dtype()});
       parameter.weight = std::move(*weight++);
     }
   }
@@ -179,9 +176,7 @@ void Optimizer::adopt(std::unique_ptr<Engine> engine) {
   engine_ = std::move(engine);
 }
 
-Parameter& detail::record_of(Optimizer& optimizer, const std::string& name) {
-  return optimizer.engine_->params().find("state", name);
-}
+ParamTable& detail::params_of(const Optimizer& optimizer) { return optimizer.engine_->params(); }
 
 const State& Optimizer::state(const std::string& name) const {
   return engine_->params().find("state", name).state;

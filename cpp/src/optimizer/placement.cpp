@@ -40,7 +40,7 @@ Fields structure_of(std::string_view call, const ParamTable& params, const Ranks
   Fields fields{{"zero", ranks.zero ? "True" : "False"},
                 {"the device", params.device().is_cuda() ? "cuda" : "cpu"}};
   for (std::size_t group = 0; group < params.rules().size(); ++group)
-    describe_structure(fields, group, params.rules()[group]);
+    describe(fields, group, params.rules()[group], true);
   for (const Param& param : params.trained()) {
     const ErrorLabel label{call, "weight", &param.name};
     if (param.part && ranks.zero)
@@ -60,7 +60,7 @@ void describe_options(Fields& fields, const ParamTable& params, const GuardOptio
                  {"nonfinite", guard.nonfinite == NonFinite::kSkip ? "'skip'" : "'error'"},
                  {"loss_scale", scale_text(fixed_scale(guard))}});
   for (std::size_t group = 0; group < params.rules().size(); ++group)
-    describe_rates(fields, group, params.rules()[group]);
+    describe(fields, group, params.rules()[group], false);
 }
 
 Partition gather_shards(std::string_view call, const ParamTable& params,

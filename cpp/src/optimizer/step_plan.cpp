@@ -1,6 +1,6 @@
 #include "optimizer/step_plan.hpp"
 
-#include "params/state_transfer.hpp"
+#include "params/state.hpp"
 #include "shardstep/error.hpp"
 
 namespace shardstep {
@@ -33,13 +33,6 @@ bool same_layout(const StepPlan& a, const StepPlan& b) {
 }
 
 }  // namespace
-
-Workload StepPlan::workload() const {
-  Workload workload{{}, params.partition()};
-  for (const Param& param : params.trained())
-    workload.items.push_back({&params.rules()[param.group], param.shape(), param.interval});
-  return workload;
-}
 
 StepPlan plan_step(Request request, const StepPlan* previous, bool window_open) {
   const std::string_view call = request.call;

@@ -23,8 +23,6 @@ struct StepPlan {
   Fields structure;              // What the ranks have compared.
   std::vector<double> lr_gains;  // Each group's largest.
   bool new_layout = true;  // The ranks have just talked, and will again once they have memory.
-
-  Workload workload() const;
 };
 
 // Collective, unless the layout is that of `previous`. With a window open, it must be.

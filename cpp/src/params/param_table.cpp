@@ -173,7 +173,7 @@ void ParamTable::match(std::string_view call, Gradients gradients,
   for (std::size_t listing = 0; listing < gradients.size(); ++listing) {
     const std::optional<TensorView>& gradient = gradients[listing];
     if (!gradient) continue;
-    const std::size_t row = params_[listed_[listing]].row;
+    const std::size_t row = listed(listing).row;
     if (row == Param::kNoRow) continue;
     const Param& param = params_[row];
     const ErrorLabel label{call, "gradient of", &param.name};

@@ -52,6 +52,7 @@ class ParamTable {
 
   // A listing is a position among all the groups' parameters.
   std::size_t listings() const { return listed_.size(); }
+  const Param& listed(std::size_t listing) const { return params_[listed_[listing]]; }
   std::size_t listing_of(std::string_view call, const std::string& name) const;
   // For a repeat, the record of the tensor that it repeats.
   Param& find(std::string_view call, const std::string& name);

@@ -1,11 +1,10 @@
-#include "params/state_transfer.hpp"
-
 #include <algorithm>
 #include <utility>
 
 #include "base/checks.hpp"
 #include "base/interval_copy.hpp"
 #include "comm/handshake.hpp"
+#include "params/state.hpp"
 #include "shardstep/error.hpp"
 
 namespace shardstep {

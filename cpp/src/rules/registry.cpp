@@ -1,17 +1,15 @@
 #include "rules/registry.hpp"
 
 #include "base/norms.hpp"
-#include "base/phase.hpp"
 
 namespace shardstep {
 namespace {
 
-// Calls `body(traits, options)`.
-template <class Body>
-auto with_traits(const Rule& rule, const Body& body) {
-  return std::visit(
-      [&]<class Options>(const Options& options) { return body(RuleTraits<Options>{}, options); },
-      rule);
+// Calls `body(traits, options)`, unless the rule is Frozen.
+void with_traits(const Rule& rule, const auto& body) {
+  each_rule([&]<class Options>(RuleTraits<Options> traits, std::size_t) {
+    if (const auto* options = std::get_if<Options>(&rule)) body(traits, *options);
+  });
 }
 
 std::string text_of(const auto& value) { return cat(value); }
@@ -22,24 +20,15 @@ std::string text_of(const Schedule& schedule) {
   return text;
 }
 
-template <class Options, class Value>
-std::string text_of(const Options& rule, const Option<Options, Value>& option) {
-  return text_of(rule.*option.member);
-}
-template <class Options>
-std::string text_of(const Options& rule, const OptionPair<Options>& option) {
-  return cat("(", rule.*option.first, ", ", rule.*option.second, ")");
-}
-template <class Options, class Enum>
-std::string text_of(const Options& rule, const Choice<Options, Enum>& option) {
-  return cat("choice ", static_cast<int>(rule.*option.member));
-}
-std::string text_of(const auto& /*rule*/, const Unsupported& /*option*/) { return ""; }
-
-void describe(Fields& fields, std::size_t group, const auto& rule, const auto& options) {
-  each_option(options, [&](const auto& option) {
-    fields.emplace_back(cat("group ", group, "'s ", option.key), text_of(rule, option));
-  });
+std::string text_of(const auto& rule, const auto& option) {
+  if constexpr (requires { option.names; }) {
+    return quote(option.names.at(static_cast<std::size_t>(rule.*option.member)));
+  } else if constexpr (requires { option.member; }) {
+    return text_of(rule.*option.member);
+  } else if constexpr (requires { option.first; }) {
+    return cat("(", rule.*option.first, ", ", rule.*option.second, ")");
+  }
+  return "";
 }
 
 template <class Options>
@@ -99,13 +88,15 @@ void check_structure(const Scope& scope, const Rule& rule) {
 }
 
 Footprint footprint_of(const ErrorLabel& label, const Shape& shape, const Rule& rule) {
-  return with_traits(
-      rule, [&]<class T>(T, const auto& options) { return T::footprint(label, shape, options); });
+  Footprint found;
+  with_traits(rule, [&]<class T>(T, const auto& own) { found = T::footprint(label, shape, own); });
+  return found;
 }
 
 RuleRow row_of(const Scope& scope, const Rule& rule, double lr_gain) {
-  return with_traits(
-      rule, [&]<class T>(T, const auto& options) { return T::row(scope, options, lr_gain); });
+  RuleRow row;
+  with_traits(rule, [&]<class T>(T, const auto& own) { row = T::row(scope, own, lr_gain); });
+  return row;
 }
 
 bool same_structure(const Rule& a, const Rule& b) {
@@ -119,33 +110,16 @@ bool same_structure(const Rule& a, const Rule& b) {
   return same;
 }
 
-void describe_structure(Fields& fields, std::size_t group, const Rule& rule) {
-  with_traits(rule, [&]<class T>(T, const auto& options) {
-    fields.emplace_back(cat("group ", group, "'s rule"), T::kTitle);
-    describe(fields, group, options, T::kStructure);
+void describe(Fields& fields, std::size_t group, const Rule& rule, bool structure) {
+  const std::string prefix = cat("group ", group, "'s ");
+  if (structure) fields.emplace_back(prefix + "rule", "none");
+  with_traits(rule, [&]<class T>(T, const auto& own) {
+    const auto add = [&](const auto& option) {
+      fields.emplace_back(prefix + option.key, text_of(own, option));
+    };
+    if (structure) fields.back().second = T::kTitle;
+    structure ? each_option(T::kStructure, add) : each_option(T::kRates, add);
   });
-}
-
-void describe_rates(Fields& fields, std::size_t group, const Rule& rule) {
-  with_traits(
-      rule, [&]<class T>(T, const auto& options) { describe(fields, group, options, T::kRates); });
-}
-
-Updaters::Updaters(const Workload& workload, const Where& where) {
-  each_rule([&]<class T>(T, std::size_t index) {
-    phases_.emplace_back(cat("shardstep: ", T::kTitle), T::updater(index, workload, where));
-  });
-}
-
-void Updaters::prepare() {
-  for (const auto& [name, updater] : phases_) updater->prepare();
-}
-
-void Updaters::run(const Tables& tables, Stream stream) {
-  for (const auto& [name, updater] : phases_) {
-    const Phase phase(name.c_str());
-    updater->run(tables, stream);
-  }
 }
 
 }  // namespace shardstep

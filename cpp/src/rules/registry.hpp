@@ -1,28 +1,13 @@
 // Every rule, and all that the rest of the library may ask of one.
 #pragma once
 
-#include <string>
-#include <utility>
-
 #include "comm/handshake.hpp"
 #include "rules/adamw.hpp"
 #include "rules/muon/rule.hpp"
 
 namespace shardstep {
 
-template <>
-struct RuleTraits<Frozen> : Elementwise {
-  static constexpr const char* kTitle = "none";
-  static constexpr std::tuple<> kRates{};
-  static constexpr std::tuple<> kStructure{};
-  static constexpr std::array<StateSlot, 0> kSlots{};
-
-  static RuleRow row(const Scope& /*scope*/, const Frozen& /*rule*/, double /*lr_gain*/) {
-    return {};
-  }
-};
-
-// Calls `body(traits, index)` for each rule but Frozen, which does not compile without its traits.
+// Calls `body(traits, index)` for each rule but Frozen.
 template <std::size_t kIndex = 1, class Body>
 void each_rule(const Body& body) {
   body(RuleTraits<std::variant_alternative_t<kIndex, Rule>>{}, kIndex);
@@ -51,20 +36,7 @@ Footprint footprint_of(const ErrorLabel& label, const Shape& shape, const Rule& 
 RuleRow row_of(const Scope& scope, const Rule& rule, double lr_gain);
 
 bool same_structure(const Rule& a, const Rule& b);
-// Add a group's options to what the ranks compare.
-void describe_structure(Fields& fields, std::size_t group, const Rule& rule);
-void describe_rates(Fields& fields, std::size_t group, const Rule& rule);
-
-// One updater for each rule.
-class Updaters {
- public:
-  Updaters(const Workload& workload, const Where& where);
-
-  void prepare();
-  void run(const Tables& tables, Stream stream);
-
- private:
-  std::vector<std::pair<std::string, std::unique_ptr<Updater>>> phases_;
-};
+// Adds a group's structure, or else its rates, to what the ranks compare.
+void describe(Fields& fields, std::size_t group, const Rule& rule, bool structure);
 
 }  // namespace shardstep

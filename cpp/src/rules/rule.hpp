@@ -18,7 +18,6 @@
 #include <vector>
 
 #include "base/checks.hpp"
-#include "kernels/elementwise.hpp"
 #include "kernels/guard.hpp"
 #include "params/slots.hpp"
 #include "sharding/partition.hpp"
@@ -29,24 +28,28 @@ namespace shardstep {
 template <class Options>
 struct RuleTraits;
 
+// Through an alias, because nvcc would put the declarator in parentheses that gcc warns of.
+template <class Options, class Value>
+using Member = Value Options::*;
+
 // The kinds of option, each under torch's key.
 template <class Options, class Value>
 struct Option {
   const char* key;
-  Value Options::* member;
+  Member<Options, Value> member;
 };
 
 template <class Options>
 struct OptionPair {
   const char* key;
-  double Options::* first;
-  double Options::* second;
+  Member<Options, double> first;
+  Member<Options, double> second;
 };
 
 template <class Options, class Enum>
 struct Choice {
   const char* key;
-  Enum Options::* member;
+  Member<Options, Enum> member;
   std::array<std::string_view, 3> names;  // By value. An empty one stands for None.
 };
 

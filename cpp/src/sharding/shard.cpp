@@ -67,10 +67,7 @@ Shard FlatLayout::repartition(const std::vector<Tensor>& shards, int new_rank, i
     const Tensor& shard = shards[rank];
     check_memory({"repartition", role}, shard.view());
     check_device({"repartition", role}, shard.view(), shards.front().device());
-    if (shard.dtype() != shards.front().dtype()) {
-      throw TypeError(cat("repartition: ", role, " has dtype ", to_string(shard.dtype()),
-                          ", expected ", to_string(shards.front().dtype())));
-    }
+    check_dtype({"repartition", role}, shard.dtype(), {shards.front().dtype()});
     const auto [start, stop] = range(rank);
     if (shard.size() != slots() && shard.size() != stop - start) {
       throw ValueError(

@@ -33,10 +33,7 @@ Rows over_axes(const ErrorLabel& label, const TensorView& tensor, std::size_t co
 }  // namespace
 
 Ids ids_of(const ErrorLabel& label, const TensorView& tensor, Device device) {
-  if (tensor.dtype != kInt64 && tensor.dtype != kInt32) {
-    throw TypeError(
-        cat(label, " has dtype ", to_string(tensor.dtype), ", expected int64 or int32"));
-  }
+  check_dtype(label, tensor.dtype, {kInt64, kInt32});
   check_device(label, tensor, device);
   check_memory(label, tensor);
   if (reinterpret_cast<std::intptr_t>(tensor.data) % tensor.dtype.bytes() != 0)
@@ -65,10 +62,7 @@ Rows scalars_of(const ErrorLabel& label, const TensorView& tensor, Device device
 }
 
 void check_output(const ErrorLabel& label, const TensorView& tensor, DType dtype) {
-  if (tensor.dtype != dtype) {
-    throw TypeError(
-        cat(label, " has dtype ", to_string(tensor.dtype), ", expected ", to_string(dtype)));
-  }
+  check_dtype(label, tensor.dtype, {dtype});
   if (tensor.read_only || !is_row_major(tensor))
     throw ValueError(cat(label, " is read-only or strided, expected writable, contiguous memory"));
 }

@@ -39,7 +39,7 @@ class ZeroPart(torch.Tensor):
     whole: torch.Size
     interval: tuple[int, int]
 
-    def size(self, dim: int | None = None) -> Any:  # type: ignore[override]
+    def size(self, dim: int | None = None) -> Any:
         return _Size(self.shape, self.whole) if dim is None else self.shape[dim]
 
     def to(self, *args: Any, **kwargs: Any) -> "ZeroPart":
