@@ -1,5 +1,7 @@
 #include "runtime/cuda_backend.hpp"
 
+#include <nvtx3/nvToolsExt.h>
+
 #include <algorithm>
 #include <atomic>
 #include <map>
@@ -197,6 +199,9 @@ int current_device() {
   check(cudaGetDevice(&index), "looking for a GPU");
   return index;
 }
+
+void push_range(const char* name) { nvtxRangePushA(name); }
+void pop_range() { nvtxRangePop(); }
 
 int major_version() { return CUDART_VERSION / 1000; }
 

@@ -6,6 +6,7 @@
 
 #include <string>
 
+#include "base/checks.hpp"
 #include "gil.hpp"
 #include "shardstep/shardstep.hpp"
 
@@ -21,18 +22,33 @@ void bind_communicator(py::module_& module);
 void bind_shard(py::module_& module);
 void bind_guard(py::module_& module);
 void bind_rules(py::module_& module);
-void bind_muon(py::module_& module);
 void bind_optimizer(py::module_& module);
 void bind_checkpoint(py::module_& module);
 void bind_vocab(py::module_& module);
 void bind_fingerprint(py::module_& module);
 void bind_interrupt(py::module_& module);
 
+// Both read a dict under torch's keys, in which a key that is missing keeps its default.
+// Without an `algorithm` the group is frozen.
+Rule rule_from(const char* call, const std::optional<std::string>& algorithm,
+               const py::dict& options, std::int64_t group = -1);
+GuardOptions guard_from(const char* call, const py::dict& options);
+
 // Raises our TypeError, caused by `cause` and ending in its first line.
 [[noreturn]] void raise_type_error(const std::string& message, py::error_already_set& cause);
 
 // A short repr, for an error message.
 std::string shown(py::handle object);
+
+// A `__repr__` that shows these attributes.
+inline auto repr_of(const std::vector<const char*>& names) {
+  std::string fields;
+  for (const char* name : names)
+    fields += cat(fields.empty() ? "" : ", ", name, "={0.", name, "!r}");
+  return [form = cat("{0.__class__.__name__}(", fields, ")")](py::handle self) {
+    return py::str(form).format(self);
+  };
+}
 
 // Puts our handler of Ctrl-C before the present one, unless it is there already.
 void watch_interrupts();

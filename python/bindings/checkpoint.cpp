@@ -5,16 +5,16 @@
 namespace shardstep::python {
 namespace {
 
-using detail::Elements;
 using detail::Tray;
-using StretchSpec = std::tuple<const Elements*, std::int64_t, std::int64_t, std::int64_t>;
+using StretchSpec = std::tuple<const TensorHandle*, std::int64_t, std::int64_t, std::int64_t>;
 
-Elements elements_of(const std::string& call, const std::string& name, const py::object& tensor,
+TensorHandle settled(const std::string& call, const std::string& name, const py::object& tensor,
                      bool written, const py::object& stream) {
   Importer importer(call.c_str(), stream);
   const auto use = written ? Use::kWrite : Use::kRead;
   const Tensor held = importer.own(tensor, {"tensor", &name}, use).tensor;
-  return importer.run([&](Stream on) { return Elements(call, name, held, on); });
+  importer.run([&](Stream on) { detail::settle(call, name, held, on); });
+  return {held};
 }
 
 auto carrying(void (Tray::*carry)(std::span<const detail::Stretch>)) {
@@ -23,7 +23,7 @@ auto carrying(void (Tray::*carry)(std::span<const detail::Stretch>)) {
     stretches.reserve(specs.size());
     for (const auto& [elements, first, bytes, at] : specs) {
       if (elements == nullptr) throw TypeError("a stretch has no elements");
-      stretches.push_back({elements, first, bytes, at});
+      stretches.push_back({&elements->tensor, first, bytes, at});
     }
     without_gil([&] { (tray.*carry)(stretches); });
   };
@@ -47,17 +47,6 @@ void join_masters(const std::string& dtype, const py::buffer& weights, const py:
 }  // namespace
 
 void bind_checkpoint(py::module_& module) {
-  py::class_<Elements>(module, "Elements")
-      .def(py::init(&elements_of))
-      .def_property_readonly(
-          "shape", [](const Elements& self) { return py::tuple(py::cast(self.tensor().shape())); })
-      .def_property_readonly("dtype",
-                             [](const Elements& self) { return to_string(self.tensor().dtype()); })
-      .def_property_readonly("device",
-                             [](const Elements& self) { return to_string(self.tensor().device()); })
-      .def_property_readonly("read_only",
-                             [](const Elements& self) { return self.tensor().read_only(); });
-
   py::class_<Tray>(module, "Tray", py::buffer_protocol())
       .def(py::init([](const std::string& device, std::int64_t size) {
         return without_gil([&] { return Tray(parse_device(device), size); });
@@ -68,9 +57,9 @@ void bind_checkpoint(py::module_& module) {
       .def("fetch", carrying(&Tray::fetch))
       .def("deliver", carrying(&Tray::deliver));
 
+  module.def("settled", settled);
+  module.def("read_only", [](const TensorHandle& self) { return self.tensor.read_only(); });
   module.def("join_masters", join_masters);
-  module.def("agree", detail::agree, Waits());
-  module.def("share", detail::share, Waits());
 }
 
 }  // namespace shardstep::python

@@ -1,3 +1,4 @@
+#include "comm/handshake.hpp"
 #include "dlpack.hpp"
 
 namespace shardstep::python {
@@ -58,13 +59,6 @@ class CallbackTransport final : public Transport {
   Device device_;
 };
 
-template <class Queue>
-py::object submit(Importer& importer, Device device, Queue queue) {
-  const Stream on = importer.stream();
-  without_gil([&] { queue(on); });
-  return importer.in_use(device, on);
-}
-
 py::object all_reduce(const Communicator& comm, const py::object& x, const py::object& op,
                       const py::object& stream) {
   const auto* found =
@@ -73,9 +67,10 @@ py::object all_reduce(const Communicator& comm, const py::object& x, const py::o
     throw ValueError("all_reduce: op is " + shown(op) + ", expected 'sum', 'max' or 'min'");
   Importer importer("all_reduce", stream);
   const Flat data = flat_of("all_reduce: x", importer.borrow(x, {"x"}, Use::kWrite), true);
-  return submit(importer, data.device, [&](Stream on) {
+  importer.run([&](Stream on) {
     comm.all_reduce(data, static_cast<Reduction>(found - kReductions.begin()), on);
   });
+  return importer.in_use(data.device);
 }
 
 // A collective that reads one tensor and writes another.
@@ -87,7 +82,8 @@ auto from_to(const char* call, const char* role,
     const std::string prefix = std::string(call) + ": ";
     const Flat from = flat_of(prefix + role, importer.borrow(source, {role}, Use::kRead), false);
     const Flat to = flat_of(prefix + "out", importer.borrow(out, {"out"}, Use::kWrite), true);
-    return submit(importer, to.device, [&](Stream on) { (comm.*method)(from, to, on); });
+    importer.run([&](Stream on) { (comm.*method)(from, to, on); });
+    return importer.in_use(to.device);
   };
 }
 
@@ -110,6 +106,13 @@ void broadcast(const Communicator& comm,
   without_gil([&] { comm.broadcast(views, root, on); });
 }
 
+template <class Result, class Argument>
+auto in_handshake(Result (Handshake::*method)(Argument) const) {
+  return [method](const Communicator& comm, std::string_view call, Argument argument) {
+    return (Handshake(comm, call, {}).*method)(argument);
+  };
+}
+
 py::dict stats_of(const Communicator& comm) {
   const Communicator::Stats stats = comm.stats();
   return py::dict("calls"_a = stats.calls, "bytes_sent"_a = stats.bytes_sent,
@@ -130,10 +133,9 @@ void bind_communicator(py::module_& module) {
       .def("reduce_scatter", from_to("reduce_scatter", "full", &Communicator::reduce_scatter))
       .def("all_gather", from_to("all_gather", "local", &Communicator::all_gather))
       .def("broadcast", broadcast)
-      .def(
-          "refuse",
-          [](const Communicator& comm, const std::string& problem) { comm.refuse(problem); },
-          Waits())
+      .def("refuse", in_handshake(&Handshake::refuse), Waits())
+      .def("agree", in_handshake(&Handshake::agree), Waits())
+      .def("share", in_handshake(&Handshake::share), Waits())
       .def("close", &Communicator::close, Waits());
 
   module.def(

@@ -92,12 +92,8 @@ py::capsule export_as(const Tensor& source, std::uint64_t flags) {
 
 }  // namespace
 
-TensorView Importer::borrow(py::handle object, const Label& label, Use use) {
-  return import(object, label, use, false);
-}
-
 TensorHandle Importer::own(py::handle object, const Label& label, Use use) {
-  const TensorView view = import(object, label, use, true);
+  const TensorView view = borrow(object, label, use, true);
   if (kind_of(object).ours) return object.cast<TensorHandle>();
   return {Tensor(view, share(temporaries_[temporaries_.size() - 1])), producer_};
 }
@@ -121,7 +117,8 @@ Stream Importer::stream() const {
   return stream;
 }
 
-py::object Importer::in_use(Device device, Stream stream) const {
+py::object Importer::in_use(Device device) const {
+  const Stream stream = streams_.chosen();
   if (streams_.orders_reuse() || is_capturing(device, stream)) return py::none();
   return py::make_tuple(py::cpp_function(stream_waiter(device, stream), Waits()), temporaries_);
 }
@@ -138,7 +135,7 @@ const Importer::Kind& Importer::kind_of(py::handle object) {
                                   py::getattr(type, "is_neg", py::object())});
 }
 
-TensorView Importer::import(py::handle object, const Label& label, Use use, bool lasting) {
+TensorView Importer::borrow(py::handle object, const Label& label, Use use, bool lasting) {
   producer_ = kind_of(object).producer;
   if (kind_of(object).ours) {
     const auto& handle = object.cast<const TensorHandle&>();
@@ -247,12 +244,6 @@ TensorView Importer::describe(const DLTensor& tensor, std::uint64_t flags,
       .strides = {tensor.strides, tensor.strides != nullptr ? rank : 0},
       // What is written to a copy would never reach the user.
       .read_only = (flags & (DLPACK_FLAG_BITMASK_READ_ONLY | DLPACK_FLAG_BITMASK_IS_COPIED)) != 0};
-}
-
-std::string Importer::subject(const Label& label) const {
-  std::string what = std::string(call_) + ": " + label.role;
-  if (label.name == nullptr) return what;
-  return what + " " + py::module_::import("json").attr("dumps")(*label.name).cast<std::string>();
 }
 
 Stream exchange_stream(const DLPackExchangeAPI& api, Device device) {

@@ -31,8 +31,8 @@ class Importer {
  public:
   Importer(const char* call, py::handle stream) : call_(call), streams_(call, stream) {}
 
-  // Valid while `object` and this importer live.
-  TensorView borrow(py::handle object, const Label& label, Use use);
+  // Valid while `object` and this importer live. If `lasting`, the importer alone is enough.
+  TensorView borrow(py::handle object, const Label& label, Use use, bool lasting = false);
   // Keeps the memory alive.
   TensorHandle own(py::handle object, const Label& label, Use use);
 
@@ -53,7 +53,7 @@ class Importer {
   // After work on `device` that was not waited for. None if the given objects may be freed at once,
   // or went into a graph, whose user keeps them.
   // Otherwise a call that waits for the work, and a list that must live until then, as they must.
-  py::object in_use(Device device, Stream stream) const;
+  py::object in_use(Device device) const;
   Producer last_producer() const { return producer_; }
 
  private:
@@ -65,11 +65,12 @@ class Importer {
   };
 
   const Kind& kind_of(py::handle object);
-  TensorView import(py::handle object, const Label& label, Use use, bool lasting);
   TensorView from_exchange(py::handle object, const Label& label, bool lasting);
   TensorView from_protocol(py::handle object, const Label& label);
   TensorView describe(const DLTensor& tensor, std::uint64_t flags, const Label& label) const;
-  std::string subject(const Label& label) const;
+  std::string subject(const Label& label) const {
+    return cat(ErrorLabel{call_, label.role, label.name});
+  }
 
   const char* call_;
   StreamChoice streams_;

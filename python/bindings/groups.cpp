@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "options.hpp"
-
 namespace shardstep::python {
 
 Change compare(const ParamTable& params, const py::list& weights, Importer& importer) {

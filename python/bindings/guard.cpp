@@ -1,5 +1,4 @@
 #include "dlpack.hpp"
-#include "options.hpp"
 
 namespace shardstep::python {
 namespace {
@@ -52,13 +51,7 @@ void bind_guard(py::module_& module) {
                              "The tensors whose gradients caused the skip.")
       .def_property_readonly("grad_norms", waiting(norms_of),
                              "Each trained tensor's gradient norm; 0 without a gradient.")
-      .def("__repr__", [](const py::object& self) {
-        return py::str(
-                   "Report(skipped={0.skipped}, reason={0.reason!r}, grad_norm={0.grad_norm}, "
-                   "clip={0.clip}, "
-                   "nonfinite_names={0.nonfinite_names})")
-            .format(self);
-      });
+      .def("__repr__", repr_of({"skipped", "reason", "grad_norm", "clip", "nonfinite_names"}));
   report.attr("__module__") = "shardstep";
 
   py::class_<GradientStats> stats(module, "GradientStats",
@@ -72,13 +65,7 @@ void bind_guard(py::module_& module) {
                     "Those that hold a NaN or an infinity.")
       .def_readonly("elements", &GradientStats::elements, "How many elements were measured.")
       .def_readonly("tensors", &GradientStats::tensors, "How many tensors were measured.")
-      .def("__repr__", [](const py::object& self) {
-        return py::str(
-                   "GradientStats(norm={0.norm}, max_abs={0.max_abs}, "
-                   "nonfinite_names={0.nonfinite_names}, "
-                   "elements={0.elements}, tensors={0.tensors})")
-            .format(self);
-      });
+      .def("__repr__", repr_of({"norm", "max_abs", "nonfinite_names", "elements", "tensors"}));
   stats.attr("__module__") = "shardstep";
 
   module.def("gradient_stats", measure);

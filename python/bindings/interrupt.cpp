@@ -1,6 +1,8 @@
 // Ctrl-C. Python raises KeyboardInterrupt between any two calls, and only there. That is too soon
 // for a method that has to make several, and never for a thread that waits for a stalled
 // collective. One handler, which stays in front of Python's, sees to both.
+#include "base/interrupt.hpp"
+
 #include <unistd.h>
 
 #include <atomic>
@@ -21,7 +23,7 @@ std::atomic<bool> held = false;
 std::atomic<bool> passing_on = false;
 
 void on_interrupt(int signal, siginfo_t* info, void* context) {
-  if (ends_waits) detail::interrupt_collectives();
+  if (ends_waits) last_interrupt = std::chrono::steady_clock::now();
   if (holder == getpid() && !passing_on && !held.exchange(true)) return;
   held = false;
   // A handler that another library once put in front of ours calls ours in turn.

@@ -1,17 +1,17 @@
 #include "bindings.hpp"
 
 PYBIND11_MODULE(_core, module) {
-  shardstep::python::bind_errors(module);
-  shardstep::python::bind_build_info(module);
-  shardstep::python::bind_tensor(module);
-  shardstep::python::bind_communicator(module);
-  shardstep::python::bind_shard(module);
-  shardstep::python::bind_guard(module);
-  shardstep::python::bind_rules(module);
-  shardstep::python::bind_muon(module);
-  shardstep::python::bind_optimizer(module);
-  shardstep::python::bind_checkpoint(module);
-  shardstep::python::bind_vocab(module);
-  shardstep::python::bind_fingerprint(module);
-  shardstep::python::bind_interrupt(module);
+  using namespace shardstep::python;
+  bind_errors(module);
+  bind_build_info(module);
+  bind_tensor(module);
+  bind_communicator(module);
+  bind_shard(module);
+  bind_guard(module);
+  bind_rules(module);
+  bind_optimizer(module);
+  bind_checkpoint(module);
+  bind_vocab(module);
+  bind_fingerprint(module);
+  bind_interrupt(module);
 }

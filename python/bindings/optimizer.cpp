@@ -4,13 +4,15 @@
 #include <mutex>
 
 #include "groups.hpp"
-#include "options.hpp"
 
 namespace shardstep::python {
 namespace {
 
 using RanksSpec = std::tuple<std::optional<Communicator>, bool, std::optional<Communicator>>;
 using Rules = std::vector<RuleSpec>;
+// Its name, the rules, the guard's options, the weights unless the handle owns them, and the
+// stream.
+using Call = std::tuple<std::string, Rules, py::dict, std::optional<py::list>, py::object>;
 using ScaleSpec = std::pair<float, std::int32_t>;
 // The skip counts, the window's count and micro-batches, the names that are pending, and the
 // dynamic scale with its good steps.
@@ -61,66 +63,55 @@ class Handle {
     producer = given.producer;
   }
 
-  // Returns false, having done nothing, if a weight has changed its shape, dtype or device.
-  bool step(const Rules& rules, const py::dict& guard, const py::list& gradients,
-            const std::optional<py::list>& weights, bool skip, const py::object& stream) {
-    const std::scoped_lock turn(turn_);
-    Importer importer = importer_for("step", stream);
-    if (!open(rules, guard, weights, importer)) return false;
-    borrow(gradients, importer, Use::kRead);
-    launch(importer, {.skip = skip});
-    return true;
+  // These three return false, having done nothing, if a weight has changed its shape, dtype or
+  // device.
+  bool refresh(const Call& call) {
+    return open(call, [&](Importer& importer) {
+      importer.run([&](Stream on) { optimizer->refresh(on); });
+    });
+  }
+
+  bool accumulate(const Call& call, const py::object& gradients, const py::object& count) {
+    return open(call, [&](Importer& importer) {
+      borrow(gradients, importer, Use::kRead);
+      const Count value = py::isinstance<py::int_>(count)
+                              ? Count(count.cast<std::int64_t>())
+                              : importer.borrow(count, {"count"}, Use::kRead);
+      importer.run([&](Stream on) { optimizer->accumulate(views_, value, on); });
+      in_use = importer.in_use(params().device());
+    });
+  }
+
+  bool step(const Call& call, const py::object& gradients, bool skip) {
+    return open(call, [&](Importer& importer) {
+      borrow(gradients, importer, Use::kRead);
+      launch(importer, {.skip = skip});
+    });
   }
 
   // The same step, started as early as can be: the device measures the gradients while `confirm`
   // is asked and the weights are looked at. Returns false, having done nothing, if anything at all
   // is out of the ordinary, and leaves it to `step` to say what.
-  bool step_early(const Rules& rules, const py::dict& guard, const py::list& gradients,
-                  const py::list& weights, bool skip, const py::object& stream,
+  bool step_early(const Call& call, const py::list& gradients, bool skip, const py::list& weights,
                   const py::function& confirm) {
-    const std::scoped_lock turn(turn_);
-    Importer importer = importer_for("step", stream);
     bool confirmed = false;
-    const auto check_the_rest = [&] {
-      const py::gil_scoped_acquire gil;
-      const auto negated = [&](py::handle gradient) { return importer.negated(gradient); };
-      confirmed = confirm().cast<bool>() && compare(params(), weights, importer) == Change::kNone &&
-                  std::none_of(gradients.begin(), gradients.end(), negated);
-      if (!confirmed) throw Error("step: called off");
-    };
     try {
-      open(rules, guard, std::nullopt, importer);
-      borrow(gradients, importer, Use::kPeek);
-      launch(importer, {.skip = skip, .confirm = check_the_rest});
+      return open(call, [&](Importer& importer) {
+        const auto check_the_rest = [&] {
+          const py::gil_scoped_acquire gil;
+          const auto negated = [&](py::handle gradient) { return importer.negated(gradient); };
+          confirmed = confirm().cast<bool>() &&
+                      compare(params(), weights, importer) == Change::kNone &&
+                      std::none_of(gradients.begin(), gradients.end(), negated);
+          if (!confirmed) throw Error("step: called off");
+        };
+        borrow(gradients, importer, Use::kPeek);
+        launch(importer, {.skip = skip, .confirm = check_the_rest});
+      });
     } catch (const Error&) {
       if (confirmed) throw;
+      return false;
     }
-    return confirmed;
-  }
-
-  // These two return false as `step` does.
-  bool accumulate(const Rules& rules, const py::dict& guard, const py::list& gradients,
-                  const std::optional<py::list>& weights, const py::object& count,
-                  const py::object& stream) {
-    const std::scoped_lock turn(turn_);
-    Importer importer = importer_for("accumulate", stream);
-    if (!open(rules, guard, weights, importer)) return false;
-    borrow(gradients, importer, Use::kRead);
-    const Count value = py::isinstance<py::int_>(count)
-                            ? Count(count.cast<std::int64_t>())
-                            : importer.borrow(count, {"count"}, Use::kRead);
-    importer.run([&](Stream on) { optimizer->accumulate(views_, value, on); });
-    in_use = importer.in_use(params().device(), importer.streams().chosen());
-    return true;
-  }
-
-  bool refresh(const std::string& call, const Rules& rules, const py::dict& guard,
-               const std::optional<py::list>& weights, const py::object& stream) {
-    const std::scoped_lock turn(turn_);
-    Importer importer = importer_for(call.c_str(), stream);
-    if (!open(rules, guard, weights, importer)) return false;
-    importer.run([&](Stream on) { optimizer->refresh(on); });
-    return true;
   }
 
   void resume(const Rules& specs, const py::dict& guard, const ProgressSpec& spec,
@@ -184,9 +175,11 @@ class Handle {
     return importer;
   }
 
-  // How a call begins. Returns false as `step` does.
-  bool open(const Rules& rules, const py::dict& guard, const std::optional<py::list>& weights,
-            Importer& importer) {
+  // Takes up what the call brings, and runs `body`.
+  bool open(const Call& call, const std::function<void(Importer&)>& body) {
+    const std::scoped_lock turn(turn_);
+    const auto& [name, rules, guard, weights, stream] = call;
+    Importer importer = importer_for(name.c_str(), stream);
     const Change change = weights ? compare(params(), *weights, importer) : Change::kNone;
     if (change == Change::kKind) return false;
     if (weights && change == Change::kMemory) follow(*weights, importer);
@@ -201,6 +194,7 @@ class Handle {
       optimizer->rule(group) = rule_from(importer.call(), algorithm, options, group);
       ++group;
     }
+    body(importer);
     return true;
   }
 
@@ -223,19 +217,25 @@ class Handle {
     importer.run([&](Stream on) { optimizer->rebind(std::move(found), on); });
   }
 
-  void borrow(const py::list& gradients, Importer& importer, Use use) {
+  // A dict by name, or a list with an entry for each weight that is shown.
+  void borrow(const py::object& gradients, Importer& importer, Use use) {
     views_.assign(params().listings(), std::nullopt);
-    each_shown(params(), gradients, [&](std::size_t listing, const Param& param, py::handle each) {
+    const auto take = [&](std::size_t listing, const Param& param, py::handle each) {
       if (!each.is_none())
         views_[listing] = importer.borrow(each, {"gradient of", &param.name}, use);
-    });
+    };
+    if (!owns_weights_) return each_shown(params(), gradients, take);
+    for (const auto [name, each] : py::dict(gradients)) {
+      const std::size_t listing = params().listing_of(importer.call(), py::str(name));
+      take(listing, params().listed(listing), each);
+    }
   }
 
   void launch(Importer& importer, StepOptions options) {
     options.stream = importer.stream();
     options.rates = rates_;
     without_gil([&] { optimizer->step(views_, options); });
-    in_use = importer.in_use(params().device(), options.stream);
+    in_use = importer.in_use(params().device());
   }
 
   bool owns_weights_;
@@ -282,7 +282,6 @@ void bind_optimizer(py::module_& module) {
       .def("set_defined", [](Handle& self, bool defined) { self.optimizer->set_defined(defined); })
       .def("trained", [](Handle& self) { return self.optimizer->trained(); })
       .def("window_open", [](Handle& self) { return self.optimizer->window_open(); })
-      .def("interval", [](Handle& self, Name name) { return self.optimizer->interval(name); })
       .def("state_interval",
            [](Handle& self, Name name) { return self.params().find("state", name).state_interval; })
       .def("take_in_use", [](Handle& self) { return std::exchange(self.in_use, py::none()); })

@@ -1,5 +1,4 @@
 #include "dlpack.hpp"
-#include "options.hpp"
 #include "shardstep/forecast.hpp"
 
 namespace shardstep::python {

@@ -33,11 +33,7 @@ TensorHandle from_dlpack(const py::object& array, const py::object& dtype,
                          const py::object& stream) {
   Importer importer("from_dlpack", stream);
   TensorHandle handle = importer.own(array, {"array"}, Use::kWrite);
-  if (handle.tensor.data() == nullptr && handle.tensor.size() > 0) {
-    throw ValueError(
-        "from_dlpack: array has elements but no memory of its own, like a DTensor or a fake "
-        "tensor; expected a plain tensor");
-  }
+  if (handle.tensor.data() == nullptr) check_memory({"from_dlpack", "array"}, handle.tensor.view());
   importer.stream();
   if (!dtype.is_none()) handle.tensor = handle.tensor.reinterpret(dtype_from(dtype));
   return handle;
@@ -98,10 +94,7 @@ void bind_tensor(py::module_& module) {
       .def("__dlpack__", export_dlpack, py::kw_only(), "stream"_a = py::none(),
            "max_version"_a = py::none(), "dl_device"_a = py::none(), "copy"_a = py::none())
       .def("__dlpack_device__", dlpack_device)
-      .def("__repr__", [](const py::object& self) {
-        return py::str("Tensor(shape={0.shape}, dtype={0.dtype!r}, device={0.device!r})")
-            .format(self);
-      });
+      .def("__repr__", repr_of({"shape", "dtype", "device"}));
   tensor.attr("__module__") = "shardstep";
 
   module.def("zeros", zeros, "shape"_a, "dtype"_a = "float32", "device"_a = "cpu", py::kw_only(),

@@ -53,13 +53,12 @@ class Output {
     view_ = importer.borrow(object_, {role}, Use::kWrite);
   }
 
-  const TensorView& view() const { return view_; }
-
-  // Once the work is queued: the tensor, and Importer::in_use.
-  py::tuple finish(const Importer& importer, Stream stream) const {
+  // Calls `queue(view, stream)`, and returns the tensor and Importer::in_use.
+  py::tuple fill(Importer& importer, const auto& queue) const {
+    importer.run([&](Stream on) { queue(view_, on); });
     if (py::isinstance<TensorHandle>(object_))
-      object_.cast<const TensorHandle&>().tensor.record_write(stream);
-    return py::make_tuple(object_, importer.in_use(view_.device, stream));
+      object_.cast<const TensorHandle&>().tensor.record_write(importer.streams().chosen());
+    return py::make_tuple(object_, importer.in_use(view_.device));
   }
 
  private:
@@ -74,10 +73,8 @@ py::tuple forward(VocabRows& rows, const py::object& weight, const py::object& i
   const TensorView given = importer.borrow(ids, {"ids"}, Use::kRead);
   Shape shape(given.shape.begin(), given.shape.end());
   shape.push_back(table.shape.empty() ? 0 : table.shape.back());
-  const Output output(importer, out, "out", table, shape);
-  const Stream on = importer.stream();
-  without_gil([&] { rows.forward(table, given, output.view(), on); });
-  return output.finish(importer, on);
+  const auto queue = [&](TensorView to, Stream on) { rows.forward(table, given, to, on); };
+  return Output(importer, out, "out", table, shape).fill(importer, queue);
 }
 
 py::tuple backward(VocabRows& rows, const py::object& weight, const py::object& ids,
@@ -87,22 +84,12 @@ py::tuple backward(VocabRows& rows, const py::object& weight, const py::object& 
   const TensorView given = importer.borrow(ids, {"ids"}, Use::kRead);
   const TensorView incoming = importer.borrow(grad_out, {"grad_out"}, Use::kRead);
   const Output output(importer, into, "into", table, {table.shape.begin(), table.shape.end()});
-  const Stream on = importer.stream();
-  const detail::GradientOptions options{.fresh = into.is_none()};
-  without_gil([&] { rows.backward(given, incoming, output.view(), options, on); });
-  return output.finish(importer, on);
+  return output.fill(importer, [&](TensorView to, Stream on) {
+    rows.backward(given, incoming, to, {.fresh = into.is_none()}, on);
+  });
 }
 
 // The next calls serve autograd, which owns all their memory and keeps it valid on its stream.
-
-void lookup(VocabRows& rows, const py::object& weight, const py::object& ids,
-            const py::object& out) {
-  Importer importer("forward", py::none());
-  const TensorView table = importer.borrow(weight, {"the weight"}, Use::kRead);
-  const TensorView given = importer.borrow(ids, {"ids"}, Use::kRead);
-  const TensorView result = importer.borrow(out, {"out"}, Use::kPeek);
-  importer.run([&](Stream on) { rows.forward(table, given, result, on); });
-}
 
 void gradient(VocabRows& rows, const py::object& ids, const py::object& grad_out,
               const py::object& out, const py::object& scratch) {
@@ -161,7 +148,6 @@ void bind_vocab(py::module_& module) {
       .def("saved_floats", &VocabRows::saved_floats)
       .def("forward", forward)
       .def("backward", backward)
-      .def("lookup", lookup)
       .def("gradient", gradient)
       .def("cross_entropy", cross_entropy)
       .def("logit_gradient", logit_gradient);

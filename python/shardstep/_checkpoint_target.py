@@ -11,6 +11,7 @@ from . import _core
 from ._checkpoint.errors import quoted
 from ._checkpoint.manifest import Record
 from ._checkpoint.target import CheckpointTarget, Groups, Member
+from ._communicator import Communicator
 from ._group import Group, rules_of
 from ._guarded import Guarded
 from ._shard import Shard, part_of
@@ -19,9 +20,14 @@ from ._types import StreamLike, TensorLike
 
 class CoreTarget(CheckpointTarget):
     def __init__(
-        self, call: str, owner: Guarded, groups: Sequence[Group], stream: StreamLike
+        self,
+        call: str,
+        owner: Guarded,
+        groups: Sequence[Group],
+        comm: Communicator | None,
+        stream: StreamLike,
     ) -> None:
-        super().__init__(call, owner, stream)
+        super().__init__(call, owner, [comm], stream)
         self._groups = groups
 
     def groups(self) -> Groups:
@@ -36,7 +42,7 @@ class CoreTarget(CheckpointTarget):
 
     def refresh(self, saved: Sequence[Record]) -> None:
         rules = rules_of(self.call, self._groups)
-        self.core.refresh(self.call, rules, self.owner._guard(), None, self.stream)
+        self.core.refresh((self.call, rules, self.owner._guard(), None, self.stream))
 
     def members(self) -> list[Member]:
         members: dict[str, Member] = {}

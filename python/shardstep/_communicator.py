@@ -150,5 +150,5 @@ def refusing(comm: object) -> Iterator[None]:
         yield
     except Exception as error:
         if isinstance(comm, Communicator):
-            comm._core.refuse(ascii(str(error))[1:-1])
+            comm._core.refuse("", ascii(str(error))[1:-1])
         raise

@@ -32,7 +32,7 @@ class Guarded:
 
         After it is set to "dynamic" it reads as the present scale, and waits for the last step.
         """
-        self._note_scale_seen()
+        self._scale_seen = True  # type: ignore[misc]
         return self._scaler()[0]
 
     @loss_scale.setter
@@ -58,9 +58,6 @@ class Guarded:
 
     def _handle(self) -> _core.Optimizer:
         raise NotImplementedError
-
-    def _note_scale_seen(self) -> None:
-        pass
 
     def _scaler(self) -> tuple[float, int | None]:
         """Return the scale and, if it is dynamic, the good steps since it last changed."""

@@ -30,6 +30,10 @@ def options_of(rule: Any) -> dict[str, Any]:
     return {field.name: getattr(rule, field.name) for field in fields(rule)}
 
 
+def options_among(arguments: Mapping[str, Any], algorithm: str) -> dict[str, Any]:
+    return {key: arguments[key] for key in options_of(RULES[algorithm]())}
+
+
 def slots_of(algorithm: str | None, dtype: str, options: Mapping[str, Any]) -> dict[str, str]:
     """Return the dtypes of a weight's state; without `algorithm`, all that it may have kept."""
     slots = _SLOTS

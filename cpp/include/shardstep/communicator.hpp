@@ -118,12 +118,4 @@ std::string nccl_unique_id();
 Communicator nccl_communicator(const std::string& unique_id, int rank, int world_size,
                                Device device, double timeout = 600);
 
-namespace detail {
-
-// Tells every NCCL communicator of Ctrl-C: work that is queued by now has only a few seconds to
-// wait for other ranks. A signal handler may call it.
-void interrupt_collectives() noexcept;
-
-}  // namespace detail
-
 }  // namespace shardstep

@@ -147,4 +147,11 @@ void pop_range();
 void describe(BuildInfo& info);
 }  // namespace cuda
 
+// Names the work that is queued while it lives, for a profiler that reads NVTX ranges.
+class Phase : NonCopyable {
+ public:
+  explicit Phase(const char* name) { cuda::push_range(name); }
+  ~Phase() { cuda::pop_range(); }
+};
+
 }  // namespace shardstep

@@ -10,12 +10,6 @@ namespace {
 
 constexpr double kFloatMax = std::numeric_limits<float>::max();
 
-// A broadcast view can claim any size, and its list of chunks would take all memory.
-void check_size(const ErrorLabel& label, std::int64_t size) {
-  if (size > std::int64_t{1} << 38)
-    throw ValueError(cat(label, " has ", size, " elements, expected at most 2^38"));
-}
-
 }  // namespace
 
 void check_memory(const ErrorLabel& label, const TensorView& tensor) {
@@ -66,7 +60,9 @@ void check_one_element(const ErrorLabel& label, const TensorView& tensor) {
 void check_operand(const ErrorLabel& label, const TensorView& tensor) {
   check_dtype(label, tensor.dtype, {kFloat32, kBFloat16, kFloat16});
   check_memory(label, tensor);
-  check_size(label, tensor.size());
+  // A broadcast view can claim any size, and its list of chunks would take all memory.
+  if (tensor.size() > std::int64_t{1} << 38)
+    throw ValueError(cat(label, " has ", tensor.size(), " elements, expected at most 2^38"));
 }
 
 std::int64_t checked_size(const ErrorLabel& label, std::span<const std::int64_t> shape) {

@@ -1,4 +1,4 @@
-// When the user last pressed Ctrl-C.
+// When the user last pressed Ctrl-C. Collectives queued by then get only a few seconds more.
 #pragma once
 
 #include <atomic>

@@ -11,15 +11,13 @@ std::vector<std::int64_t> chunk_bounds(const std::vector<Interval>& items) {
   return bounds;
 }
 
-std::vector<Chunk> cut(const std::vector<Interval>& items, std::int64_t total,
-                       std::span<const std::int32_t> labels) {
+std::vector<Chunk> cut(const std::vector<Interval>& items, std::span<const std::int32_t> labels) {
   std::vector<Chunk> chunks;
-  chunks.reserve(static_cast<std::size_t>(total));
-  for (std::size_t item = 0; item < items.size(); ++item) {
+  for (std::int32_t item = 0; item < std::ssize(items); ++item) {
     for (std::int64_t begin = items[item].start; begin < items[item].stop; begin += kChunkSize) {
       const std::int64_t count = std::min<std::int64_t>(kChunkSize, items[item].stop - begin);
-      chunks.push_back({begin, labels.empty() ? static_cast<std::int32_t>(item) : labels[item],
-                        static_cast<std::int32_t>(count)});
+      chunks.push_back(
+          {begin, labels.empty() ? item : labels[item], static_cast<std::int32_t>(count)});
     }
   }
   return chunks;
@@ -29,7 +27,7 @@ std::vector<Chunk> cut(const std::vector<Interval>& items, std::int64_t total,
 
 ChunkList::ChunkList(Backend& backend, const std::vector<Interval>& items, Stream stream,
                      std::span<const std::int32_t> labels)
-    : bounds_(chunk_bounds(items)), chunks_(backend, cut(items, bounds_.back(), labels), stream) {}
+    : bounds_(chunk_bounds(items)), chunks_(backend, cut(items, labels), stream) {}
 
 Norms::Norms(Backend& backend, const std::vector<Interval>& items, Stream stream)
     : backend_(&backend),

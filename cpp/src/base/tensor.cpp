@@ -24,9 +24,7 @@ void check_conversion(std::string_view call, DType from, DType to) {
     throw TypeError(cat(call, ": cannot convert ", to_string(from), " to ", to_string(to),
                         "; only float64, float32, bfloat16 and float16 convert"));
   }
-  if (from.bits * from.lanes % 8 != 0) {
-    throw TypeError(cat(call, ": the elements of ", to_string(from), " are not whole bytes"));
-  }
+  check_whole_bytes({call, "the source"}, from);
 }
 
 bool same_bytes(const Tensor& a, const Tensor& b) {

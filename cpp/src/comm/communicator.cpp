@@ -2,7 +2,6 @@
 #include <numeric>
 
 #include "base/checks.hpp"
-#include "base/interrupt.hpp"
 #include "base/layout.hpp"
 #include "comm/handshake.hpp"
 #include "comm/link.hpp"
@@ -15,12 +14,8 @@ namespace {
 Flat as_bytes(const Flat& flat) { return {flat.data, flat.bytes(), kUInt8, flat.device}; }
 
 void check_reducible(std::string_view call, DType dtype) {
-  for (const DType known :
-       {kFloat32, kBFloat16, kFloat16, kFloat64, kInt64, kInt32, kInt8, kUInt8}) {
-    if (dtype == known) return;
-  }
-  throw TypeError(cat(call, ": the dtype is ", to_string(dtype),
-                      ", expected a floating type, int64, int32, int8 or uint8"));
+  check_dtype({call, "the tensor"}, dtype,
+              {kFloat32, kBFloat16, kFloat16, kFloat64, kInt64, kInt32, kInt8, kUInt8});
 }
 
 // `whole` holds one `part` for each rank.
@@ -170,7 +165,5 @@ Communicator nccl_communicator(const std::string& unique_id, int rank, int world
 }
 
 std::string nccl_unique_id() { return cuda::nccl_unique_id(); }
-
-void detail::interrupt_collectives() noexcept { last_interrupt = std::chrono::steady_clock::now(); }
 
 }  // namespace shardstep

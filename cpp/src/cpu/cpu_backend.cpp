@@ -53,6 +53,13 @@ void CpuBackend::transfer(void* to, const void* from, std::int64_t bytes, Stream
   if (bytes > 0) std::memmove(to, from, bytes);
 }
 
+void CpuBackend::copy(const CopyArgs& args, Stream /*stream*/) {
+  parallel_for((args.count + kChunkSize - 1) / kChunkSize, 8, [&](std::int64_t chunk) {
+    const std::int64_t end = std::min(args.count, (chunk + 1) * kChunkSize);
+    for (std::int64_t index = chunk * kChunkSize; index < end; ++index) copy_element(args, index);
+  });
+}
+
 Backend& backend() {
   static Backend* const instance = new CpuBackend;
   return *instance;

@@ -2,8 +2,6 @@
 
 #include <limits>
 
-#include "base/phase.hpp"
-
 namespace shardstep {
 namespace {
 

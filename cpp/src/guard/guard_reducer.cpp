@@ -3,7 +3,6 @@
 #include <algorithm>
 
 namespace shardstep {
-
 namespace {
 
 // Norms are summed, and the rest is combined by its maximum.

@@ -1,5 +1,6 @@
 #include "guard/report.hpp"
 
+#include <array>
 #include <limits>
 
 #include "base/text.hpp"
@@ -24,21 +25,8 @@ std::string list_some(const std::vector<std::string>& names) {
 }  // namespace
 
 std::string to_string(Reason reason) {
-  switch (reason) {
-    case Reason::kRequested:
-      return "requested";
-    case Reason::kMismatch:
-      return "mismatch";
-    case Reason::kEmpty:
-      return "empty";
-    case Reason::kNonFinite:
-      return "nonfinite";
-    case Reason::kOverflow:
-      return "overflow";
-    case Reason::kNone:
-      break;
-  }
-  return "none";
+  constexpr std::array kNames{"none", "requested", "mismatch", "empty", "nonfinite", "overflow"};
+  return kNames.at(static_cast<std::size_t>(reason));
 }
 
 void check_health(const Ranks& ranks) {

@@ -31,15 +31,20 @@ const StepQueue::Slot& StepQueue::acquire() {
   return slots_.at(next_);
 }
 
+void StepQueue::release(Stream stream) {
+  slots_.at(next_).done->record(stream);
+  pending_.push_back({nullptr, slots_.at(next_).done.get(), false});
+  next_ = (next_ + 1) % kDepth;
+}
+
 std::shared_ptr<Report::Outcome> StepQueue::submit(bool warn_if_bad, const Ranks& ranks,
                                                    Stream stream) {
   const Slot& slot = slots_.at(next_);
-  slot.done->record(stream);
-  auto outcome = std::make_shared<Report::Outcome>(
-      names_, Report::Outcome::Source{memory_, slot.decision, slot.findings, slot.done, ranks});
-  pending_.push_back({outcome, slot.done.get(), warn_if_bad});
-  next_ = (next_ + 1) % kDepth;
-  return outcome;
+  release(stream);
+  pending_.back().warn_if_bad = warn_if_bad;
+  return pending_.back().outcome = std::make_shared<Report::Outcome>(
+             names_,
+             Report::Outcome::Source{memory_, slot.decision, slot.findings, slot.done, ranks});
 }
 
 std::shared_ptr<Report::Outcome> StepQueue::hand_to_graph(std::shared_ptr<Event> done) {
@@ -48,13 +53,6 @@ std::shared_ptr<Report::Outcome> StepQueue::hand_to_graph(std::shared_ptr<Event>
   return std::make_shared<Report::Outcome>(
       names_,
       Report::Outcome::Source{memory_, slot.decision, slot.findings, std::move(done), {}, true});
-}
-
-void StepQueue::abandon(Stream stream) {
-  const Slot& slot = slots_.at(next_);
-  slot.done->record(stream);
-  pending_.push_back({nullptr, slot.done.get(), false});
-  next_ = (next_ + 1) % kDepth;
 }
 
 void StepQueue::poll() {
@@ -67,12 +65,8 @@ void StepQueue::drain() {
 
 void StepQueue::retire_oldest() {
   const Pending& oldest = pending_.front();
-  if (!oldest.outcome) {
-    oldest.done->wait();
-    pending_.pop_front();
-    return;
-  }
-  const SkipCounts counts = oldest.outcome->decision().counts;
+  oldest.done->wait();
+  const SkipCounts counts = oldest.outcome ? oldest.outcome->decision().counts : SkipCounts{};
   const std::int64_t run = counts.bad_in_a_row;
   if (oldest.warn_if_bad && is_power_of_ten(run)) {
     if (const auto complaint = oldest.outcome->complaint()) {

@@ -34,7 +34,7 @@ class StepQueue {
   // For a step that went into a graph, whose replays each use that slot and then record `done`.
   std::shared_ptr<Report::Outcome> hand_to_graph(std::shared_ptr<Event> done);
   // Gives up the acquired slot, whose staging memory the stream may still read.
-  void abandon(Stream stream);
+  void release(Stream stream);
 
   // Looks at the steps that have finished; drain first waits for all.
   void poll();

@@ -16,7 +16,7 @@ struct Piece {
   std::int64_t pitch = 4;
 
   SHARDSTEP_INLINE std::int64_t in_tensor(std::int64_t i) const {
-    return origin + (pitch == cols ? i : i / cols * pitch + i % cols);
+    return origin + spread(i, cols, pitch);
   }
 };
 

@@ -27,17 +27,12 @@ struct MuonMatrix {
   float lr_scale;
 
   SHARDSTEP_INLINE std::int64_t in_tensor(std::int64_t i) const {
-    return origin + spread(i, pitch);
+    return origin + spread(i, cols, pitch);
   }
   SHARDSTEP_INLINE std::int64_t in_scratch(std::int64_t i) const {
-    return scratch_origin + spread(i, scratch_pitch);
+    return scratch_origin + spread(i, cols, scratch_pitch);
   }
   SHARDSTEP_INLINE bool unbroken() const { return pitch == cols && scratch_pitch == cols; }
-
- private:
-  SHARDSTEP_INLINE std::int64_t spread(std::int64_t i, std::int64_t row_pitch) const {
-    return row_pitch == cols ? i : i / cols * row_pitch + i % cols;
-  }
 };
 
 // The chunks' items are matrices. A tensor without momentum has U = gradient.

@@ -13,12 +13,9 @@ struct ReducedStats {
   std::int64_t* data = nullptr;
   std::int64_t tensors = 0;
 
-  SHARDSTEP_INLINE std::int64_t& squares(std::int64_t i) const {
-    return data[i];
-  }  // A double's bits.
-  SHARDSTEP_INLINE std::int64_t& peak(std::int64_t i) const {
-    return data[tensors + i];
-  }  // A float's.
+  // The bits of a double, and of a float.
+  SHARDSTEP_INLINE std::int64_t& squares(std::int64_t i) const { return data[i]; }
+  SHARDSTEP_INLINE std::int64_t& peak(std::int64_t i) const { return data[tensors + i]; }
   // A flag for each tensor that has a gradient, then the two below.
   SHARDSTEP_INLINE std::int64_t& flag(std::int64_t i) const { return data[2 * tensors + i]; }
   SHARDSTEP_INLINE bool any_gradient() const { return flag(tensors) != 0; }

@@ -38,6 +38,11 @@ struct View {
   bool operator==(const View&) const = default;
 };
 
+// Where element i lies among rows of `cols` elements that begin `pitch` apart.
+SHARDSTEP_INLINE std::int64_t spread(std::int64_t i, std::int64_t cols, std::int64_t pitch) {
+  return pitch == cols ? i : i / cols * pitch + i % cols;
+}
+
 // The unit of work of a GPU block or a CPU task. Chunks depend on sizes alone, and so does the
 // order of every sum.
 inline constexpr int kChunkSize = 8192;

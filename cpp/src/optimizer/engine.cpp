@@ -1,6 +1,5 @@
 #include "optimizer/engine.hpp"
 
-#include "params/state.hpp"
 #include "shardstep/error.hpp"
 
 namespace shardstep {

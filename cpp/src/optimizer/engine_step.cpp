@@ -1,16 +1,16 @@
 // The order of work in a step and in an accumulation. Which collectives they make depends on the
 // engine's structure alone.
-#include "base/phase.hpp"
 #include "optimizer/engine.hpp"
 #include "shardstep/error.hpp"
 
 namespace shardstep {
 
 void Engine::check_usable(std::string_view call) const {
-  if (plan_.ranks.comm) plan_.ranks.comm->check_reach(call, plan_.ranks.comm->device());
-  if (plan_.ranks.replicas) plan_.ranks.replicas->check_reach(call, plan_.ranks.replicas->device());
+  for (const auto& comm : {ranks().comm, ranks().replicas}) {
+    if (comm) comm->check_reach(call, comm->device());
+  }
   if (guard_state().defined) return;
-  if (plan_.ranks.comm) throw CommunicationError(cat(call, ": ", kUndefined));
+  if (ranks().comm) throw CommunicationError(cat(call, ": ", kUndefined));
   throw Error(cat(call, ": ", kUndefined));
 }
 
@@ -70,7 +70,7 @@ const StepQueue::Slot& Engine::begin(Stream stream) {
 
 void Engine::end_without_step(Stream stream) {
   last_step()->record(stream);
-  queue_.abandon(stream);
+  queue_.release(stream);
 }
 
 void Engine::confirm(const StepOptions& options) const {

@@ -1,7 +1,7 @@
 #include "shardstep/forecast.hpp"
 
 #include "guard/guard_reducer.hpp"
-#include "optimizer/placement.hpp"
+#include "optimizer/step_plan.hpp"
 #include "sharding/zero.hpp"
 
 namespace shardstep::detail {

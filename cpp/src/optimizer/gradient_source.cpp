@@ -1,7 +1,6 @@
 #include "optimizer/gradient_source.hpp"
 
 #include "base/checks.hpp"
-#include "base/phase.hpp"
 #include "shardstep/error.hpp"
 
 namespace shardstep {

@@ -10,13 +10,6 @@
 namespace shardstep {
 namespace {
 
-std::vector<Rule> rules_of(const std::vector<Group>& groups) {
-  std::vector<Rule> rules;
-  rules.reserve(groups.size());
-  for (const Group& group : groups) rules.push_back(group.rule);
-  return rules;
-}
-
 bool fits(Engine& engine, const std::vector<Rule>& rules) {
   return std::ranges::equal(rules, engine.params().rules(), same_structure);
 }
@@ -84,8 +77,9 @@ void print_warning(const std::string& message) { std::fprintf(stderr, "%s\n", me
 
 Optimizer::Optimizer(std::vector<Group> groups, const GuardOptions& guard, Stream stream,
                      const Ranks& ranks)
-    : guard_(guard), rules_(rules_of(groups)), warn_(print_warning) {
+    : guard_(guard), warn_(print_warning) {
   engine_ = Engine::make({"Optimizer", std::move(groups), guard, ranks, stream}, nullptr);
+  rules_ = engine_->params().rules();
 }
 
 Optimizer::Optimizer(Optimizer&&) noexcept = default;
@@ -154,9 +148,8 @@ void Optimizer::rebind(std::vector<Tensor> weights, Stream stream) {
 }
 
 void Optimizer::regroup(std::vector<Group> groups, Stream stream) {
-  std::vector<Rule> rules = rules_of(groups);
   adopt(successor("Optimizer", std::move(groups), stream));
-  rules_ = std::move(rules);
+  rules_ = engine_->params().rules();
 }
 
 std::unique_ptr<Engine> Optimizer::successor(std::string_view call, std::vector<Group> groups,

@@ -4,7 +4,8 @@
 #include <string_view>
 #include <vector>
 
-#include "optimizer/placement.hpp"
+#include "params/param_table.hpp"
+#include "rules/registry.hpp"
 
 namespace shardstep {
 
@@ -28,6 +29,7 @@ struct StepPlan {
 // Collective, unless the layout is that of `previous`. With a window open, it must be.
 StepPlan plan_step(Request request, const StepPlan* previous, bool window_open);
 
+ZeroTensor zero_tensor(const Shape& shape, DType dtype, const Rule& rule);
 void check_guard(std::string_view call, const GuardOptions& guard);
 
 }  // namespace shardstep

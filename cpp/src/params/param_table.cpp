@@ -192,11 +192,10 @@ void ParamTable::check_apart_from(const std::vector<const TensorView*>& gradient
     if (gradients[i] == nullptr || occupied_.empty()) continue;
     const TensorView& gradient = *gradients[i];
     const Extent extent = extent_of(gradient);
-    // Finds the last weight that begins before the gradient ends, with no branch to mispredict.
-    const Occupied* last = occupied_.data();
-    for (std::size_t left = occupied_.size(); left > 1; left -= left / 2) {
-      last += (left / 2) * static_cast<std::size_t>(last[left / 2].extent.begin < extent.end);
-    }
+    const auto last =
+        std::partition_point(occupied_.begin() + 1, occupied_.end(),
+                             [&](const Occupied& each) { return each.extent.begin < extent.end; }) -
+        1;
     if (last->extent.overlaps(extent) && is_dense(gradient) &&
         !same_tensor(gradient, params_[i].weight.view())) {
       throw ValueError(cat(ErrorLabel{"step", "gradient of", &params_[i].name},

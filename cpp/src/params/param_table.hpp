@@ -87,4 +87,13 @@ class ParamTable {
   std::vector<Occupied> occupied_;  // The trained weights, by address.
 };
 
+// Collective. ZeRO's intervals depend on what is trained now and on nothing earlier, so that a
+// restarted job has the same ones. When that changes, this moves the given state to its new ranks.
+void transfer_state(std::string_view call, ParamTable& params, const Communicator& comm,
+                    Stream stream);
+
+// Leaves each trained parameter with the state of its slots: what it was given, where that can be
+// used in place, and one new allocation for the rest.
+void allocate_state(std::string_view call, ParamTable& params, Stream stream);
+
 }  // namespace shardstep

@@ -1,9 +1,9 @@
-#include "params/state.hpp"
-
+// Gives each trained parameter its state.
 #include <utility>
 
 #include "base/checks.hpp"
 #include "base/interval_copy.hpp"
+#include "params/param_table.hpp"
 
 namespace shardstep {
 namespace {

@@ -4,7 +4,7 @@
 #include "base/checks.hpp"
 #include "base/interval_copy.hpp"
 #include "comm/handshake.hpp"
-#include "params/state.hpp"
+#include "params/param_table.hpp"
 #include "shardstep/error.hpp"
 
 namespace shardstep {
@@ -98,8 +98,7 @@ void transfer_state(std::string_view call, ParamTable& params, const Communicato
     // All is copied, even a step count, so that the old state's one allocation can go.
     for (auto& [key, tensor] : param.state) {
       if (key == kStepSlot.key) {
-        const Tensor old =
-            std::exchange(tensor, Tensor::zeros(tensor.shape(), tensor.dtype(), Device::cpu()));
+        const Tensor old = std::exchange(tensor, Tensor::empty(tensor.shape(), tensor.dtype()));
         tensor.copy_from(old, stream);
       } else {
         tensor = transfer.carry(tensor, comm, params.device(), stream);

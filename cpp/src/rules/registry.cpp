@@ -95,7 +95,14 @@ Footprint footprint_of(const ErrorLabel& label, const Shape& shape, const Rule& 
 
 RuleRow row_of(const Scope& scope, const Rule& rule, double lr_gain) {
   RuleRow row;
-  with_traits(rule, [&]<class T>(T, const auto& own) { row = T::row(scope, own, lr_gain); });
+  with_traits(rule, [&]<class T>(T, const auto& own) {
+    check_amount(scope, "lr", own.lr);
+    check_amount(scope, "weight_decay", own.weight_decay);
+    check_amount(scope, "lr * weight_decay", own.lr * own.weight_decay);
+    row = T::row(scope, own, lr_gain);
+    row.lr = own.lr;
+    row.weight_decay = own.weight_decay;
+  });
   return row;
 }
 

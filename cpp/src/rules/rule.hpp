@@ -4,7 +4,7 @@
 //   kRates         the options that may change from step to step
 //   kStructure     the options whose change takes a new plan
 //   kSlots         its state, besides a 16-bit weight's master
-//   row            checks the options, and gives the coefficients of a step
+//   row            checks the options besides lr and weight_decay, and gives a step's coefficients
 //   apply          for an element-wise rule, one element's new weight
 //
 // Any other rule replaces the functions that Elementwise has.

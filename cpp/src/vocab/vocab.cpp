@@ -47,7 +47,6 @@ void check_table(const detail::VocabTable& table, const VocabOptions& options) {
   if (options.comm) options.comm->check_reach(kCall, table.device);
 }
 
-// `ranges` has each rank's first row and its count of rows.
 void check_tiling(const std::vector<Interval>& ranges, std::int64_t vocab_size) {
   std::vector<std::pair<std::int64_t, std::size_t>> starts;
   for (std::size_t rank = 0; rank < ranges.size(); ++rank) {

@@ -14,14 +14,14 @@ from .blocks import IoPool, Stretch
 from .errors import CheckpointError, quoted
 from .folder import Folder
 from .manifest import Manifest, Record
-from .rank_group import RankGroup
 from .reader import Need, Reader
 from .target import CheckpointTarget, Groups, Member, device_of, outline_fields
 
 Pairs = Sequence[tuple[Member, Record]]
 
 
-def load(target: CheckpointTarget, ranks: RankGroup, path: object) -> Any:
+def load(target: CheckpointTarget, path: object) -> Any:
+    ranks = target.ranks
     with contextlib.ExitStack() as stack:
         with ranks.together():
             reader = stack.enter_context(contextlib.closing(Reader(Folder("load", path))))
@@ -101,7 +101,7 @@ def _state_needs(member: Member, record: Record) -> list[tuple[Record, str, int,
 def _rehearsal(target: CheckpointTarget, pairs: Pairs) -> Iterator[Need[Member | None]]:
     """Yield what `_copy` will read, with the member if its weight can only be compared."""
     for member, record in pairs:
-        yield *_weight_need(member, record), member if member.weight.read_only else None
+        yield *_weight_need(member, record), member if _core.read_only(member.weight) else None
         if member.group is not None:
             yield from ((*need, None) for need in _state_needs(member, record))
             if "pending" in record.arrays:
@@ -119,7 +119,7 @@ def _compare(stretches: list[Stretch[Member | None]], tray: _core.Tray, view: me
                 )
 
 
-def _deliver(stretches: list[Stretch[_core.Elements]], tray: _core.Tray, _: memoryview) -> None:
+def _deliver(stretches: list[Stretch[_core.Tensor]], tray: _core.Tray, _: memoryview) -> None:
     tray.deliver(stretches)
 
 
@@ -168,7 +168,7 @@ def _resume(target: CheckpointTarget, manifest: Manifest, groups: Groups, pairs:
 
 
 def _copy(reader: Reader, target: CheckpointTarget, pairs: Pairs, pool: IoPool) -> None:
-    weights = [(*_weight_need(m, r), m.weight) for m, r in pairs if not m.weight.read_only]
+    weights = [(*_weight_need(m, r), m.weight) for m, r in pairs if not _core.read_only(m.weight)]
     trained = [(member, record) for member, record in pairs if member.group is not None]
     for member, record in trained:
         if "pending" in record.arrays:
@@ -185,7 +185,7 @@ def _fill_state(
     reader: Reader,
     target: CheckpointTarget,
     pairs: Pairs,
-    needs: list[Need[_core.Elements]],
+    needs: list[Need[_core.Tensor]],
     pool: IoPool,
 ) -> None:
     """Read the state that the members have room for, along with `needs`."""

@@ -29,7 +29,7 @@ class RankGroup:
         """Return every rank's value, by way of JSON, or nothing if they are not `wanted` here."""
         text = json.dumps(value, separators=(",", ":"))
         for each in self._axes:
-            text = ",".join(_core.share(each._core, self._call, text))
+            text = ",".join(each._core.share(self._call, text))
         return list(json.loads(f"[{text}]")) if wanted else []
 
     def agree(self, fields: Sequence[tuple[str, str]]) -> None:
@@ -37,7 +37,7 @@ class RankGroup:
         for each in self._axes:
             problem = None
             try:
-                _core.agree(each._core, self._call, fields)
+                each._core.agree(self._call, fields)
             except _core.BadValueError as error:
                 if len(self._axes) == 1:
                     raise CheckpointError(str(error)) from None

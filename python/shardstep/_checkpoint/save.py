@@ -24,11 +24,11 @@ from .target import CheckpointTarget, Member, device_of, outline_fields
 from .values import Encoder
 
 # For each record: each array's elements, and the first of the record's that they begin with.
-Sources = list[dict[str, tuple[_core.Elements, int]]]
+Sources = list[dict[str, tuple[_core.Tensor, int]]]
 
 
-def save(target: CheckpointTarget, ranks: RankGroup, path: object, extra: object) -> None:
-    encoder = Encoder()
+def save(target: CheckpointTarget, path: object, extra: object) -> None:
+    ranks, encoder = target.ranks, Encoder()
     with ranks.together():
         folder = Folder("save", path)
         groups = [
@@ -127,7 +127,7 @@ def _check_length(encoded: Any) -> None:
         )
 
 
-def _tensor(target: CheckpointTarget, where: str, value: Any) -> tuple[_core.Elements, str]:
+def _tensor(target: CheckpointTarget, where: str, value: Any) -> tuple[_core.Tensor, str]:
     """Return a tensor of a value, and its home."""
     if isinstance(value, np.ndarray):
         return target.elements(where, np.require(value, requirements=["C", "A", "W"])), "numpy"
@@ -204,7 +204,7 @@ def _run_fields(
 
 
 def _content_fields(
-    members: Sequence[Member], sources: Sources, options: Sequence[_core.Elements], pool: IoPool
+    members: Sequence[Member], sources: Sources, options: Sequence[_core.Tensor], pool: IoPool
 ) -> list[tuple[str, str]]:
     """Return checksums of what should be the same on every rank."""
     labelled = [

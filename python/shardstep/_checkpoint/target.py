@@ -7,11 +7,13 @@ from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from .. import _core
+from .._communicator import Communicator
 from .._guarded import Guarded
 from .._rules import MASTER_DTYPES, STATE_OPTIONS, slots_of
 from .._types import StreamLike, TensorLike
 from .errors import quoted
 from .manifest import Record
+from .rank_group import RankGroup
 
 Interval: TypeAlias = tuple[int, int]
 Groups: TypeAlias = Sequence[tuple[str, dict[str, Any]]]  # Algorithms and options.
@@ -22,7 +24,7 @@ class Member:
     """A parameter, as this rank holds it."""
 
     name: str
-    weight: _core.Elements
+    weight: _core.Tensor
     shape: tuple[int, ...]
     shard: Interval | None  # What `weight` begins with, unless it is whole.
     group: int | None = None  # Among the groups that have a rule. None if it is frozen.
@@ -45,16 +47,15 @@ class Member:
 
 
 class CheckpointTarget(ABC):
-    def __init__(self, call: str, owner: Guarded, stream: StreamLike) -> None:
+    def __init__(
+        self, call: str, owner: Guarded, axes: Sequence[Communicator | None], stream: StreamLike
+    ) -> None:
+        self.ranks, self.core = RankGroup(call, axes), owner._handle()
         self.call, self.owner, self.stream = call, owner, stream
         self._rewritten: dict[int, TensorLike] = {}
 
-    @property
-    def core(self) -> _core.Optimizer:
-        return self.owner._handle()
-
-    def elements(self, name: str, tensor: TensorLike) -> _core.Elements:
-        return _core.Elements(
+    def elements(self, name: str, tensor: TensorLike) -> _core.Tensor:
+        return _core.settled(
             self.call, quoted(name)[1:-1], tensor, self.call == "load", self.stream
         )
 

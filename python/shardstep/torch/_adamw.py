@@ -3,6 +3,7 @@
 import torch
 from torch.optim.optimizer import ParamsT
 
+from .._rules import options_among
 from .._types import LossScale, NonFinite
 from ._communicator import Comm
 from ._optim.optimizer import GuardedOptimizer
@@ -41,16 +42,5 @@ class AdamW(GuardedOptimizer):
         zero: bool = False,
         comm: Comm = None,
     ) -> None:
-        defaults = {
-            "lr": lr,
-            "betas": betas,
-            "eps": eps,
-            "weight_decay": weight_decay,
-            "amsgrad": amsgrad,
-            "maximize": maximize,
-            "foreach": foreach,
-            "capturable": capturable,
-            "differentiable": differentiable,
-            "fused": fused,
-        }
+        defaults = options_among(locals(), "adamw")
         super().__init__(params, defaults, (max_grad_norm, nonfinite, loss_scale), zero, comm)

@@ -9,7 +9,7 @@ from torch.optim.optimizer import ParamsT
 
 from .._communicator import refusing
 from .._muon import DEFAULT_COEFFICIENTS
-from .._rules import RULES
+from .._rules import RULES, options_among
 from .._types import AdjustLr, Coefficients, LossScale, Matrices, NonFinite
 from ._communicator import Comm
 from ._optim.names import names_of
@@ -50,20 +50,7 @@ class Muon(GuardedOptimizer):
         zero: bool = False,
         comm: Comm = None,
     ) -> None:
-        defaults = {
-            "algorithm": "muon",
-            "lr": lr,
-            "weight_decay": weight_decay,
-            "momentum": momentum,
-            "nesterov": nesterov,
-            "ns_coefficients": ns_coefficients,
-            "eps": eps,
-            "ns_steps": ns_steps,
-            "adjust_lr_fn": adjust_lr_fn,
-            "transposed": transposed,
-            "matrices": matrices,
-            "split": split,
-        }
+        defaults = {"algorithm": "muon", **options_among(locals(), "muon")}
         super().__init__(params, defaults, (max_grad_norm, nonfinite, loss_scale), zero, comm)
 
     @classmethod

@@ -86,7 +86,7 @@ class Run:
             weight, arrays = self.weights[name], state(opt, name)
             if name in pending or (opt.window and rule and self.placement == "zero"):
                 arrays["pending"] = torch.from_dlpack(opt._core.pending(name))
-            spans = dict.fromkeys(arrays, opt._core.interval(name))
+            spans = dict.fromkeys(arrays, opt._core.state_interval(name) or (0, math.prod(shape)))
             arrays["weight"] = torch.from_dlpack(getattr(weight, "local", weight))
             flat = isinstance(weight, ss.Shard)
             spans.update(

@@ -24,19 +24,13 @@ std::vector<MatrixSet> matrix_sets(const Workload& workload) {
 }  // namespace
 
 RuleRow RuleTraits<Muon>::row(const Scope& scope, const Muon& rule, double lr_gain) {
-  check_amount(scope, "lr", rule.lr);
   check_fraction(scope, "momentum", rule.momentum);
   check_amount(scope, "eps", rule.eps);
-  check_amount(scope, "weight_decay", rule.weight_decay);
-  check_amount(scope, "lr * weight_decay", rule.lr * rule.weight_decay);
   check_amount(scope, "lr, adjusted for the matrices' shapes,", rule.lr * lr_gain);
-
-  const Update update{
-      .first = Average::of(rule.momentum),
-      .eps = static_cast<float>(rule.eps),
-      .nesterov = rule.nesterov,
-  };
-  return {.update = update, .lr = rule.lr, .weight_decay = rule.weight_decay, .lr_gain = lr_gain};
+  return {.update = {.first = Average::of(rule.momentum),
+                     .eps = static_cast<float>(rule.eps),
+                     .nesterov = rule.nesterov},
+          .lr_gain = lr_gain};
 }
 
 void RuleTraits<Muon>::check_structure(const Scope& scope, const Muon& rule) {

@@ -3,8 +3,6 @@
 #include <numeric>
 #include <utility>
 
-#include "base/phase.hpp"
-
 namespace shardstep {
 namespace {
 

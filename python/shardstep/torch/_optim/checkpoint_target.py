@@ -8,7 +8,6 @@ import torch
 from ... import _warnings
 from ..._checkpoint.errors import quoted
 from ..._checkpoint.manifest import Record
-from ..._checkpoint.rank_group import RankGroup
 from ..._checkpoint.target import CheckpointTarget, Groups, Member
 from ..._core import BadValueError
 from ..._rules import STATE_KEYS, STEP
@@ -26,16 +25,13 @@ _NOT_OPTIONS = ("params", "param_names", "algorithm")
 
 class TorchTarget(CheckpointTarget):
     def __init__(self, call: str, optimizer: GroupedOptimizer, stream: StreamLike) -> None:
-        super().__init__(call, optimizer, stream)
+        comm, replicas = optimizer._sync.ranks.comm, optimizer._sync.ranks.replicas
+        if comm is None and is_distributed():
+            comm = communicator(native=False)
+        super().__init__(call, optimizer, [comm, replicas], stream)
         self._optimizer, self._sync = optimizer, optimizer._sync
         self._listed = listed_once(optimizer.param_groups)
         self._enlisted: list[torch.Tensor] = []
-
-    def rank_group(self) -> RankGroup:
-        ranks = self._sync.ranks
-        if ranks.comm is None and is_distributed():
-            return RankGroup(self.call, [communicator(native=False)])
-        return RankGroup(self.call, [ranks.comm, ranks.replicas])
 
     def groups(self) -> Groups:
         return [
@@ -60,8 +56,7 @@ class TorchTarget(CheckpointTarget):
                 if plain and not is_trained(param, state, ranks):
                     state[param][STEP] = torch.tensor(0)
                     self._enlisted.append(param)
-        rules, guard = self._optimizer._rules(), self.owner._guard()
-        self._sync.refresh(self.call, rules, state, guard, self.stream)
+        self._sync.refresh(self._optimizer._call(self.call, self.stream))
 
     def undo_refresh(self) -> None:
         for param in self._enlisted:

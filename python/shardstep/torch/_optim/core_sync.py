@@ -6,7 +6,7 @@ torch lets users change both at any time, so every step first asks whether they 
 import json
 from collections.abc import Callable
 from operator import attrgetter
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch.utils.dlpack import from_dlpack
@@ -27,6 +27,19 @@ Gradients = list[torch.Tensor | None]
 _KEYS = frozenset(STATE_KEYS)
 _grad = attrgetter("grad")
 _requires_grad = attrgetter("requires_grad")
+
+
+class Call(NamedTuple):
+    """What a call of the optimizer's finds in it."""
+
+    name: str
+    rules: Rules
+    state: State
+    guard: dict[str, Any]
+    stream: StreamLike
+
+    def for_core(self, weights: list[torch.Tensor] | None) -> "_core._Call":
+        return self.name, self.rules, self.guard, weights, self.stream
 
 
 class CoreSync:
@@ -86,45 +99,31 @@ class CoreSync:
                     "it has a gradient, but requires_grad is False"
                 )
 
-    def step(
-        self, rules: Rules, state: State, guard: dict[str, Any], skip: bool, stream: StreamLike
-    ) -> None:
-        alone = self.ranks.comm is None and self._structure == _structure_of(rules)
+    def step(self, call: Call, skip: bool) -> None:
+        alone = self.ranks.comm is None and self._structure == _structure_of(call.rules)
         gradients = list(map(_grad, self.weights)) if alone else []
         if not alone or not self.core.step_early(
-            rules, guard, gradients, self.weights, skip, stream, lambda: self._fresh(rules, state)
+            call.for_core(None),
+            gradients,
+            skip,
+            self.weights,
+            lambda: self._fresh(call.rules, call.state),
         ):
-            gradients = self._with_care(
-                rules, state, lambda g, w: self.core.step(rules, guard, g, w, skip, stream)
-            )
+            self._run(call, lambda shown: self.core.step(shown, self._read(gradients), skip))
         torch.autograd.graph.increment_version(self.weights)
-        self._protect(gradients, stream)
+        self._protect(gradients, call.stream)
         _warnings.deliver_warnings(self.core)
 
-    def accumulate(
-        self,
-        rules: Rules,
-        state: State,
-        guard: dict[str, Any],
-        count: int | TensorLike,
-        stream: StreamLike,
-    ) -> None:
-        gradients = self._with_care(
-            rules,
-            state,
-            lambda g, w: self.core.accumulate(rules, guard, g, w, count, stream),
-        )
-        self._protect([*gradients, count], stream)
+    def accumulate(self, call: Call, count: int | TensorLike) -> None:
+        gradients: Gradients = []
+        self._run(call, lambda shown: self.core.accumulate(shown, self._read(gradients), count))
+        self._protect([*gradients, count], call.stream)
         for weight in self.weights:
             weight.grad = None
 
-    def refresh(
-        self, call: str, rules: Rules, state: State, guard: dict[str, Any], stream: StreamLike
-    ) -> None:
+    def refresh(self, call: Call) -> None:
         """Catch up with all that has changed, as a step would."""
-        self._with_care(
-            rules, state, lambda _, w: self.core.refresh(call, rules, guard, w, stream), False
-        )
+        self._run(call, self.core.refresh)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def dynamic_scale(self) -> torch.Tensor:
@@ -168,31 +167,23 @@ class CoreSync:
             torch.cuda.empty_cache()
         return call()
 
-    def _with_care(
-        self,
-        rules: Rules,
-        state: State,
-        call: Callable[[Gradients, list[torch.Tensor]], bool],
-        reads_gradients: bool = True,
-    ) -> Gradients:
-        """Catch up with whatever has changed, make the call, and return its gradients."""
-        gradients: Gradients = []
+    def _run(self, call: Call, method: Callable[["_core._Call"], bool]) -> None:
+        """Catch up with whatever has changed, and call a method of the core's."""
 
         def attempt() -> bool:
-            if not self._wrapped:
-                gradients[:] = map(_grad, self.weights)
-                return call(gradients, self.weights)
-            if reads_gradients:
-                gradients[:] = map(local_gradient, self.members.trained, self.weights)
-            return call(gradients, list(map(local, self.weights)))
+            return method(
+                call.for_core([*map(local, self.weights)] if self._wrapped else self.weights)
+            )
 
-        self.catch_up(rules, state)
+        self.catch_up(call.rules, call.state)
         if not self._with_memory(attempt):
-            self.rebuild(rules, state)
+            self.rebuild(call.rules, call.state)
             if not self._with_memory(attempt):
-                raise BadValueError(
-                    "step: a weight changed its shape, dtype or device during the call"
-                )
+                raise BadValueError(f"{call.name}: a weight changed its shape, dtype or device")
+
+    def _read(self, gradients: Gradients) -> Gradients:
+        checked = map(local_gradient, self.members.trained, self.weights)
+        gradients[:] = checked if self._wrapped else map(_grad, self.weights)
         return gradients
 
     def _fresh(self, rules: Rules, state: State) -> bool:

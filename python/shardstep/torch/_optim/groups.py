@@ -9,7 +9,8 @@ from ... import _core
 from ..._core import BadValueError
 from ..._guarded import Guarded
 from ..._rules import RULES, options_of
-from .core_sync import CoreSync
+from ..._types import StreamLike
+from .core_sync import Call, CoreSync
 from .members import Rules
 from .names import by_position
 
@@ -18,6 +19,7 @@ class GroupedOptimizer(Guarded, torch.optim.Optimizer):
     # The first is that of a group which names none.
     _algorithms: ClassVar[tuple[str, ...]]
     _ids: set[int] | None = None  # The parameters', while the constructor adds groups.
+    _scale_seen = False
     _sync: CoreSync
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -88,6 +90,9 @@ class GroupedOptimizer(Guarded, torch.optim.Optimizer):
                 )
             rules.append((algorithm, group))
         return rules
+
+    def _call(self, name: str, stream: StreamLike = None) -> Call:
+        return Call(name, self._rules(), self.state, self._guard(), stream)
 
     def _handle(self) -> _core.Optimizer:
         return self._sync.core

@@ -9,12 +9,11 @@ import torch
 from torch.optim.optimizer import ParamsT
 
 from ... import _core, _warnings
-from ..._checkpoint.load import load
-from ..._checkpoint.save import save
+from ..._checkpointed import Checkpointed
 from ..._communicator import refusing
 from ..._core import BadTypeError, BadValueError, Report
 from ..._guarded import is_dynamic
-from ..._types import LossScale, NonFinite, PathLike, StreamLike
+from ..._types import LossScale, NonFinite, StreamLike
 from ..._window import count_of
 from .._communicator import Comm
 from . import state_dict as _state_dict
@@ -27,10 +26,8 @@ from .ranks import Ranks, choose_ranks
 Loss = TypeVar("Loss")
 
 
-class GuardedOptimizer(GroupedOptimizer):
+class GuardedOptimizer(Checkpointed, GroupedOptimizer):
     """The attributes `max_grad_norm`, `nonfinite` and `loss_scale` may change between steps."""
-
-    _scale_seen = False
 
     @staticmethod
     def profile_hook_step(func: Any) -> Any:
@@ -98,7 +95,7 @@ class GuardedOptimizer(GroupedOptimizer):
                 loss = closure()
         self._warn_if_unscaled()
         with _core.HeldInterrupt():
-            self._sync.step(self._rules(), self.state, self._guard(), bool(skip), stream)
+            self._sync.step(self._call("step", stream), bool(skip))
         return loss
 
     def accumulate(self, count: int | torch.Tensor = 1, *, stream: StreamLike = None) -> None:
@@ -108,26 +105,7 @@ class GuardedOptimizer(GroupedOptimizer):
         """
         self._warn_if_unscaled()
         with _core.HeldInterrupt():
-            self._sync.accumulate(self._rules(), self.state, self._guard(), count_of(count), stream)
-
-    def save(self, path: PathLike, extra: object = None, *, stream: StreamLike = None) -> None:
-        """Write the weights, state, options, any open window and rank 0's `extra` to a directory.
-
-        Collective, over the whole job if the optimizer has no `comm`. Whatever happens, the
-        directory holds the old checkpoint or the new one.
-        """
-        target = TorchTarget("save", self, stream)
-        with _core.HeldInterrupt():
-            save(target, target.rank_group(), path, extra)
-
-    def load(self, path: PathLike, *, stream: StreamLike = None) -> Any:
-        """Go on from a checkpoint of any world size, placement and device, and return its `extra`.
-
-        Collective, as `save` is. One that is damaged or does not fit raises, and changes nothing.
-        """
-        target = TorchTarget("load", self, stream)
-        with _core.HeldInterrupt():
-            return load(target, target.rank_group(), path)
+            self._sync.accumulate(self._call("accumulate", stream), count_of(count))
 
     def state_dict(self) -> dict[str, Any]:
         """Return the state under torch's keys. As in torch, it may share the live memory."""
@@ -208,9 +186,12 @@ class GuardedOptimizer(GroupedOptimizer):
         if "scaler" in state:
             self._take_scaler(*state["scaler"])
 
+    def _target(self, call: str, stream: StreamLike) -> TorchTarget:
+        return TorchTarget(call, self, stream)
+
     def _packed(self) -> dict[str, Any]:
         if self._sync.ranks.comm is None:  # With other ranks, catching up is collective.
-            self._sync.refresh("state_dict", self._rules(), self.state, self._guard(), None)
+            self._sync.refresh(self._call("state_dict"))
         counts = _warnings.skip_counts(self._sync.core, to_save=True)
         live, intervals = self.state, self._sync.intervals()
         listed = [p for group in self.param_groups for p in group["params"] if live.get(p)]
@@ -223,9 +204,6 @@ class GuardedOptimizer(GroupedOptimizer):
             self.state = live
         _state_dict.add_counters(packed, counts, *self._scaler())
         return packed
-
-    def _note_scale_seen(self) -> None:
-        self._scale_seen = True
 
     def _warn_if_unscaled(self) -> None:
         if self._scale_seen or not is_dynamic(self._loss_scale) or self._handle().window_open():

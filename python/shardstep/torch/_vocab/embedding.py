@@ -145,7 +145,7 @@ class VocabParallelEmbedding(nn.Module):
         rows = local(weight)
         handle = self._ranks.handle(rows, self.padding_idx)
         out = rows.new_empty((*_tensor("forward: ids", ids).shape, rows.shape[1]))
-        handle.lookup(rows, ids, out)
+        handle.forward(rows, ids, out, None)
         if torch.is_grad_enabled():
             out = Lookup.apply(self._tracked_rows(), ids, (handle, out))  # type: ignore[no-untyped-call]
         return out

@@ -1,5 +1,5 @@
-#include "options.hpp"
-
+// Rules and guards from Python values. Types are checked here, and ranges by the library.
+#include "dlpack.hpp"
 #include "rules/registry.hpp"
 
 namespace shardstep::python {
@@ -134,6 +134,14 @@ struct Reader {
   }
 };
 
+TensorHandle iterate(const py::object& x, const py::dict& options, const py::object& stream) {
+  const Muon rule = std::get<Muon>(rule_from("orthogonalize", "muon", options));
+  Importer importer("orthogonalize", stream);
+  const TensorView view = importer.borrow(x, {"x"}, Use::kRead);
+  return {importer.run([&](Stream on) { return orthogonalize(view, rule.schedule, rule.eps, on); }),
+          importer.last_producer()};
+}
+
 py::tuple slot_spec(const StateSlot& slot) {
   return py::make_tuple(slot.key, to_string(slot.dtype), slot.option);
 }
@@ -182,6 +190,7 @@ void bind_rules(py::module_& module) {
   py::dict masters;
   for (const auto& [dtype, slot] : kMasterSlots)
     masters[py::str(to_string(dtype))] = slot_spec(slot);
+  module.def("orthogonalize", iterate);
   module.attr("RULE_SLOTS") = rules;
   module.attr("MASTER_SLOTS") = masters;
 }
