@@ -23,8 +23,7 @@ py::dict describe_build() {
   const auto text_if = [](bool known, const std::string& text) {
     return known ? std::optional(text) : std::nullopt;
   };
-  const std::string version = std::to_string(info.cuda_version / 1000) + "." +
-                              std::to_string(info.cuda_version % 1000 / 10);
+  const std::string version = cat(info.cuda_version / 1000, ".", info.cuda_version % 1000 / 10);
   return py::dict(
       "version"_a = info.version, "cuda"_a = cuda, "cuda_version"_a = text_if(cuda, version),
       "cuda_architectures"_a = text_if(cuda, info.cuda_architectures), "devices"_a = devices,

@@ -48,8 +48,8 @@ class CallbackTransport final : public Transport {
           .attr(method)(std::move(args)..., reinterpret_cast<std::uintptr_t>(stream.handle));
     } catch (const py::error_already_set& error) {
       if (!error.matches(PyExc_Exception)) throw;
-      throw CommunicationError("rank " + std::to_string(rank_) + ": " + method +
-                               " failed: " + std::string(py::str(error.value())));
+      throw CommunicationError(
+          cat("rank ", rank_, ": ", method, " failed: ", std::string(py::str(error.value()))));
     }
   }
 
@@ -79,7 +79,7 @@ auto from_to(const char* call, const char* role,
   return [=](const Communicator& comm, const py::object& source, const py::object& out,
              const py::object& stream) {
     Importer importer(call, stream);
-    const std::string prefix = std::string(call) + ": ";
+    const std::string prefix = cat(call, ": ");
     const Flat from = flat_of(prefix + role, importer.borrow(source, {role}, Use::kRead), false);
     const Flat to = flat_of(prefix + "out", importer.borrow(out, {"out"}, Use::kWrite), true);
     importer.run([&](Stream on) { (comm.*method)(from, to, on); });

@@ -225,8 +225,8 @@ TensorView Importer::describe(const DLTensor& tensor, std::uint64_t flags,
   const std::optional<Device> device =
       device_of(tensor.device.device_type, tensor.device.device_id);
   if (!device) {
-    throw ValueError(subject(label) + " is on a device of DLPack type " +
-                     std::to_string(tensor.device.device_type) + ", expected the CPU or CUDA");
+    throw ValueError(cat(subject(label), " is on a device of DLPack type ",
+                         +tensor.device.device_type, ", expected the CPU or CUDA"));
   }
   const auto rank = static_cast<std::size_t>(tensor.ndim);
   // CuPy divides a negative stride in bytes as if it were unsigned.

@@ -9,7 +9,7 @@ py::handle type_error;  // Never released.
 // A class that is registered later is tried first.
 template <class Thrown>
 py::handle define(py::module_& module, const char* name, bool exported, const char* doc,
-                  auto... bases) {
+                  const auto&... bases) {
   const py::handle made =
       py::register_local_exception<Thrown>(module, name, py::make_tuple(py::handle(bases)...));
   made.doc() = doc;

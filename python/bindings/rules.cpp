@@ -73,7 +73,7 @@ struct Reader {
     const py::handle given = find(key);
     if (!given || given.is_none()) return;
     for (const py::handle size : items(key, given, "a list of block sizes"))
-      sizes.push_back(integer(("a size in " + std::string(key)).c_str(), size));
+      sizes.push_back(integer(cat("a size in ", key).c_str(), size));
   }
 
   // One triple is repeated "ns_steps" times.
@@ -117,8 +117,8 @@ struct Reader {
     const py::handle given = find(option.key);
     if (!given) return;
     const py::tuple both = items(option.key, given, "two numbers", 2);
-    rule.*option.first = number((option.key + std::string("[0]")).c_str(), both[0]);
-    rule.*option.second = number((option.key + std::string("[1]")).c_str(), both[1]);
+    rule.*option.first = number(cat(option.key, "[0]").c_str(), both[0]);
+    rule.*option.second = number(cat(option.key, "[1]").c_str(), both[1]);
   }
 
   template <class Options, class Enum>

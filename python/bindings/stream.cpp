@@ -28,16 +28,16 @@ StreamChoice::StreamChoice(std::string_view call, py::handle given) {
     const py::object protocol = given.attr("__cuda_stream__");
     handle = (PyCallable_Check(protocol.ptr()) != 0 ? protocol() : protocol)[py::int_(1)];
   }
-  const std::string message = std::string(call) + ": stream is ";
-  const char* expected =
-      ", expected a cudaStream_t as an integer, or an object with __cuda_stream__";
-  if (!py::isinstance<py::int_>(handle) || py::isinstance<py::bool_>(handle)) {
-    throw TypeError(message + shown(given) + expected);
-  }
+  const auto message = [&] {
+    return cat(call, ": stream is ", shown(given),
+               ", expected a cudaStream_t as an integer, or an object with __cuda_stream__");
+  };
+  if (!py::isinstance<py::int_>(handle) || py::isinstance<py::bool_>(handle))
+    throw TypeError(message());
   // Beyond CUDA's three special values a handle is an address, and CUDA would crash on these.
   if (handle < py::int_(0) || (handle > py::int_(2) && handle < py::int_(4096)) ||
       handle > py::int_(INTPTR_MAX)) {
-    throw ValueError(message + shown(given) + expected);
+    throw ValueError(message());
   }
   chosen_ = stream_at(handle.cast<std::uintptr_t>());
 }

@@ -81,16 +81,10 @@ class Communicator:
         """
         with refusing(self):
             if isinstance(tensors, Mapping):
-                listed = sorted(
-                    named("broadcast: the tensors", tensors).items(), key=lambda item: item[0]
-                )
+                listed = sorted(named("broadcast: the tensors", tensors).items())
             else:
-                listed = [
-                    (str(i), each)
-                    for i, each in enumerate(
-                        tensors if isinstance(tensors, Sequence) else [tensors]
-                    )
-                ]
+                given = tensors if isinstance(tensors, Sequence) else [tensors]
+                listed = [(str(i), each) for i, each in enumerate(given)]
             root = integer("broadcast: root", root)
         self._core.broadcast(listed, root, stream)
 

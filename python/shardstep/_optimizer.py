@@ -69,12 +69,8 @@ class Optimizer(Checkpointed):
         ranks = None if comm is None else core_of("Optimizer", comm), bool(zero), None
         with refusing(comm):
             self._groups = _checked(groups)
-            specs = [
-                (rule, [_spec_of(*item) for item in group.params.items()])
-                for rule, group in zip(
-                    rules_of("Optimizer", self._groups), self._groups, strict=True
-                )
-            ]
+            params = [[_spec_of(*item) for item in each.params.items()] for each in self._groups]
+            specs = list(zip(rules_of("Optimizer", self._groups), params, strict=True))
         self._core = _core.Optimizer(specs, self._guard(), ranks, True, stream)
         _warnings.warn_at_end(self, self._core, comm)
 

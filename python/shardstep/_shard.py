@@ -92,12 +92,8 @@ class FlatLayout:
                     f"expected {expected}"
                 )
         tensors = [shard.local if isinstance(shard, Shard) else shard for shard in shards]
-        return Shard(
-            self._core.repartition(tensors, new_rank, new_world_size, stream),
-            self.shape,
-            start,
-            stop,
-        )
+        local = self._core.repartition(tensors, new_rank, new_world_size, stream)
+        return Shard(local, self.shape, start, stop)
 
     def __repr__(self) -> str:
         return f"FlatLayout({self.shape}, {self.world_size})"

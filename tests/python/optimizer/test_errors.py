@@ -47,7 +47,7 @@ def test_bad_gradients(device, make, error, message):
 
 def test_an_unknown_name_is_shown_as_text(device):
     assert_refused(
-        two_groups(), ValueError, r'no parameter is named "\u001b[2J"', {"\x1b[2J": torch.ones(1)}
+        two_groups(), ValueError, r'no parameter is named "\x1b[2J"', {"\x1b[2J": torch.ones(1)}
     )
 
 
