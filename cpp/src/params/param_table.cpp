@@ -138,9 +138,8 @@ Param& ParamTable::find(std::string_view call, const std::string& name) {
 }
 
 std::vector<Group> ParamTable::groups() const {
-  std::vector<Group> groups;
-  groups.reserve(rules_.size());
-  for (const Rule& rule : rules_) groups.push_back({{}, rule});
+  std::vector<Group> groups(rules_.size());
+  for (std::size_t group = 0; group < groups.size(); ++group) groups[group].rule = rules_[group];
   for (const std::size_t index : listed_)
     groups[params_[index].group].parameters.push_back(params_[index]);
   return groups;
