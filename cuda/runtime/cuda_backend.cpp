@@ -7,7 +7,6 @@
 #include <map>
 #include <mutex>
 
-#include "base/library.hpp"
 #include "base/text.hpp"
 #include "shardstep/error.hpp"
 

@@ -3,7 +3,6 @@
 
 #include <cuda_runtime_api.h>
 
-#include <optional>
 #include <string>
 #include <string_view>
 

@@ -8,15 +8,7 @@ namespace {
 // A thread loads this many quads before it stores any, to keep enough reads in flight.
 constexpr int kTogether = 2;
 
-// One chunk of one matrix, with its rows of the tables.
-struct Portion {
-  __device__ Portion(const MuonArgs& args, std::int64_t index)
-      : chunk(args.chunks.list[index]),
-        matrix(args.matrices[chunk.item]),
-        row(args.tables.tensors[matrix.tensor]),
-        gradient(args.tables.gradients[matrix.tensor]),
-        update(args.tables.updates[matrix.tensor]) {}
-
+struct Portion : MuonChunk {
   // Calls `body` with values of the type of `view`'s elements and of the type of place to use.
   template <class Body>
   __device__ void dispatch_on(const View& view, Body body) const {
@@ -64,18 +56,12 @@ struct Portion {
       if (kAdvance && has_momentum) places[quad].store(row.moments[0], momenta[quad]);
     }
   }
-
-  Chunk chunk;
-  MuonMatrix matrix;
-  TensorRow row;
-  View gradient;
-  Update update;
 };
 
 __global__ __launch_bounds__(kThreads, 4) void momentum_kernel(MuonArgs args) {
   // Backwards, so that what is packed first is what is left in the cache.
   const std::int64_t index = gridDim.x - 1 - blockIdx.x;
-  const Portion portion(args, index);
+  const Portion portion{{args, index}};
   Magnitude own{};
   if (portion.update.active) {
     portion.dispatch_on(portion.gradient, [&]<class G, class Place>(G, Place) {
@@ -92,7 +78,7 @@ __global__ __launch_bounds__(kThreads, 4) void momentum_kernel(MuonArgs args) {
 }
 
 __global__ __launch_bounds__(kThreads, 4) void pack_kernel(MuonArgs args) {
-  const Portion portion(args, blockIdx.x);
+  const Portion portion{{args, blockIdx.x}};
   __shared__ float shared[2];
   if (threadIdx.x == 0) {
     const Factor once = muon_normaliser(portion.update, args.norms[portion.chunk.item]);
@@ -120,7 +106,7 @@ __global__ __launch_bounds__(kThreads, 4) void pack_kernel(MuonArgs args) {
 
 __global__ __launch_bounds__(kThreads, 4) void apply_kernel(MuonArgs args) {
   // Backwards, since the last product has just written the end of the scratch.
-  const Portion portion(args, gridDim.x - 1 - blockIdx.x);
+  const Portion portion{{args, gridDim.x - 1 - blockIdx.x}};
   if (!portion.update.active) return;
   portion.dispatch_on(portion.row.weight, [&]<class W, class Place>(W, Place) {
 #pragma unroll 1

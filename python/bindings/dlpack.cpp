@@ -136,8 +136,9 @@ const Importer::Kind& Importer::kind_of(py::handle object) {
 }
 
 TensorView Importer::borrow(py::handle object, const Label& label, Use use, bool lasting) {
-  producer_ = kind_of(object).producer;
-  if (kind_of(object).ours) {
+  const Kind& kind = kind_of(object);
+  producer_ = kind.producer;
+  if (kind.ours) {
     const auto& handle = object.cast<const TensorHandle&>();
     producer_ = handle.producer;
     streams_.consult(producer_, handle.tensor.device());

@@ -1,13 +1,12 @@
-// Tells whether a torch optimizer's parameters or state have been replaced or moved. The adapter
+// Tells whether a torch optimizer's parameters or state have been replaced. The adapter
 // asks on every step, and in Python the question would cost as much as a small step.
-#include "dlpack.hpp"
+#include "bindings.hpp"
 
 namespace shardstep::python {
 namespace {
 
-// Objects are told by their addresses, and tensors also by those of their elements.
+// The objects' addresses.
 py::bytes fingerprint(const py::list& groups, const py::dict& state, const py::frozenset& keys) {
-  Importer importer("step", py::none());
   std::vector<const void*> marks;
   marks.reserve(10 * state.size());
   for (const py::handle params : groups) {
@@ -18,13 +17,9 @@ py::bytes fingerprint(const py::list& groups, const py::dict& state, const py::f
   for (const auto [param, entry] : state) {
     if (!py::isinstance<py::dict>(entry)) continue;
     for (const auto [key, value] : py::reinterpret_borrow<py::dict>(entry)) {
-      if (!keys.contains(key)) continue;
-      marks.insert(marks.end(), {param.ptr(), value.ptr()});
-      try {
-        marks.push_back(importer.borrow(value, {"state"}, Use::kPeek).data);
-      } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
-        // A count may be a plain number. Anything else is refused once the change is noticed.
-      }
+      if (PySet_Contains(keys.ptr(), key.ptr()) != 1) continue;
+      marks.push_back(param.ptr());
+      marks.push_back(value.ptr());
     }
   }
   return {reinterpret_cast<const char*>(marks.data()), marks.size() * sizeof(void*)};

@@ -1,6 +1,5 @@
 #include "shardstep/dtype.hpp"
 
-#include <array>
 #include <utility>
 
 #include "base/text.hpp"

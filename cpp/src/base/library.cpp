@@ -5,7 +5,6 @@
 #include <mutex>
 
 #include "base/text.hpp"
-#include "shardstep/build_info.hpp"
 #include "shardstep/error.hpp"
 
 namespace shardstep {

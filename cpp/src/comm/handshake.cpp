@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cstring>
 
-#include "base/layout.hpp"
 #include "base/text.hpp"
 #include "comm/link.hpp"
 #include "shardstep/error.hpp"

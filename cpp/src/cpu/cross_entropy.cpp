@@ -1,4 +1,3 @@
-#include <cstring>
 
 #include "cpu/access.hpp"
 #include "cpu/cpu_backend.hpp"

@@ -4,15 +4,7 @@
 namespace shardstep::cpu {
 namespace {
 
-// One chunk of one matrix, with its rows of the tables.
-struct Portion {
-  Portion(const MuonArgs& args, std::int64_t index)
-      : chunk(args.chunks.list[index]),
-        matrix(args.matrices[chunk.item]),
-        row(args.tables.tensors[matrix.tensor]),
-        gradient(args.tables.gradients[matrix.tensor]),
-        update(args.tables.updates[matrix.tensor]) {}
-
+struct Portion : MuonChunk {
   // Calls `body` with each span that is unbroken in the tensor and in scratch, and its place there.
   template <class Body>
   void each_run(Body body) const {
@@ -41,16 +33,10 @@ struct Portion {
       out[i] = muon_direction(update, value, momentum[i]);
     }
   }
-
-  Chunk chunk;
-  MuonMatrix matrix;
-  TensorRow row;
-  View gradient;
-  Update update;
 };
 
 SHARDSTEP_VECTORISED void momentum_chunk(const MuonArgs& args, std::int64_t index) {
-  const Portion portion(args, index);
+  const Portion portion{{args, index}};
   Accumulator sum;
   Block direction;
   if (portion.update.active) {
@@ -63,7 +49,7 @@ SHARDSTEP_VECTORISED void momentum_chunk(const MuonArgs& args, std::int64_t inde
 }
 
 SHARDSTEP_VECTORISED void pack_chunk(const MuonArgs& args, std::int64_t index) {
-  const Portion portion(args, index);
+  const Portion portion{{args, index}};
   const Factor normaliser = muon_normaliser(portion.update, args.norms[portion.chunk.item]);
   portion.each_run([&](Span span, std::int64_t in_scratch) {
     Block out{};
@@ -74,7 +60,7 @@ SHARDSTEP_VECTORISED void pack_chunk(const MuonArgs& args, std::int64_t index) {
 }
 
 SHARDSTEP_VECTORISED void apply_chunk(const MuonArgs& args, std::int64_t index) {
-  const Portion portion(args, index);
+  const Portion portion{{args, index}};
   if (!portion.update.active) return;
   portion.each_run([&](Span span, std::int64_t in_scratch) {
     Block buffer;

@@ -45,6 +45,22 @@ struct MuonArgs {
   View scratch{};          // Contiguous: float16, or on the CPU float32 too.
 };
 
+// One chunk of one matrix, with its rows of the tables.
+struct MuonChunk {
+  SHARDSTEP_INLINE MuonChunk(const MuonArgs& args, std::int64_t index)
+      : chunk(args.chunks.list[index]),
+        matrix(args.matrices[chunk.item]),
+        row(args.tables.tensors[matrix.tensor]),
+        gradient(args.tables.gradients[matrix.tensor]),
+        update(args.tables.updates[matrix.tensor]) {}
+
+  Chunk chunk;
+  MuonMatrix matrix;
+  TensorRow row;
+  View gradient;
+  Update update;
+};
+
 // U, from the gradient and the momentum that already includes it.
 SHARDSTEP_INLINE float muon_direction(const Update& update, float gradient, float momentum) {
   return update.nesterov ? update.first.mix(momentum, gradient) : momentum;

@@ -14,7 +14,6 @@
 #include <array>
 #include <memory>
 #include <optional>
-#include <tuple>
 #include <vector>
 
 #include "base/checks.hpp"

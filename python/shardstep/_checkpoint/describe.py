@@ -49,15 +49,7 @@ def lines_of(manifest: Manifest) -> Iterator[str]:
     yield f"extra: {brief.repr(value(manifest.extra))}"
     elements = sum(each.size for each in manifest.parameters)
     yield f"parameters: {len(manifest.parameters)}, with {elements:,} elements"
-    rows = [
-        (
-            quoted(each.name)[1:-1],
-            _kind(each),
-            _role(each),
-            ", ".join(sorted(each.arrays.keys() - {"weight"})),
-        )
-        for each in manifest.parameters
-    ]
+    rows = list(map(_row, manifest.parameters))
     widths = [min(max(map(len, column)), 60) for column in zip(*rows, strict=True)]
     for row in rows:
         yield "  " + "  ".join(map(str.ljust, row, widths)).rstrip()
@@ -67,6 +59,8 @@ def _kind(record: Record) -> str:
     return f"{record.arrays.get('weight') or record.arrays['tensor']} {record.shape}"
 
 
-def _role(record: Record) -> str:
+def _row(record: Record) -> tuple[str, ...]:
     role = "frozen" if record.group is None else f"group {record.group}"
-    return role if record.step is None else f"{role}, step {record.step}"
+    role += "" if record.step is None else f", step {record.step}"
+    state = ", ".join(sorted(record.arrays.keys() - {"weight"}))
+    return quoted(record.name)[1:-1], _kind(record), role, state

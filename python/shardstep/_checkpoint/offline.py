@@ -24,9 +24,8 @@ MOST_PARTS = 1 << 22
 
 
 def verify(reader: Reader, meters: Meters) -> None:
-    reader.verify(
-        IoPool(meter=meters("checking", sum(each.size for each in reader.manifest.files)))
-    )
+    total = sum(each.size for each in reader.manifest.files)
+    reader.verify(IoPool(meter=meters("checking", total)))
 
 
 def reshard(reader: Reader, target: Folder, world_size: int, meters: Meters) -> None:

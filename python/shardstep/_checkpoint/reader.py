@@ -82,14 +82,12 @@ class Reader:
             take(run.stretches, tray, view)
 
         files, block = self.manifest.files, self.manifest.block_bytes
-        pool.work(
-            [
-                (index, run)
-                for index, stretches in sorted(by_file.items())
-                for run in runs_of(stretches, block, files[index].size)
-            ],
-            one,
-        )
+        tasks = [
+            (index, run)
+            for index, stretches in sorted(by_file.items())
+            for run in runs_of(stretches, block, files[index].size)
+        ]
+        pool.work(tasks, one)
 
     def _read_checked(self, index: int, start: int, into: memoryview) -> None:
         block = self.manifest.block_bytes
@@ -97,10 +95,7 @@ class Reader:
         found = checksums(into, block)
         expected = self.manifest.files[index].crc32[start // block * 8 :][: len(found)]
         if found != expected:
-            at = (
-                start
-                + next(i for i, digit in enumerate(found) if digit != expected[i]) // 8 * block
-            )
+            at = start + next(i for i, c in enumerate(found) if c != expected[i]) // 8 * block
             raise self._damaged(
                 index, f"has been altered: the block at byte {at} fails its checksum"
             )

@@ -17,12 +17,8 @@ from ._dtensor import is_dtensor
 Comm: TypeAlias = "Communicator | dist.ProcessGroup | None"
 
 _CPU = torch.device("cpu")
-_native: "weakref.WeakKeyDictionary[Any, dict[torch.device, Communicator]]" = (
-    weakref.WeakKeyDictionary()
-)
-_groups: "weakref.WeakKeyDictionary[Communicator, weakref.ref[dist.ProcessGroup]]" = (
-    weakref.WeakKeyDictionary()
-)
+_native = weakref.WeakKeyDictionary[Any, dict[torch.device, Communicator]]()
+_groups = weakref.WeakKeyDictionary[Communicator, weakref.ref[Any]]()
 
 
 class _Callbacks:

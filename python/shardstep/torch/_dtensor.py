@@ -25,10 +25,8 @@ def is_dtensor(tensor: object) -> "TypeGuard[DTensor]":
 def shard_axis(name: str, tensor: "DTensor") -> int | None:
     """Return the axis of the mesh over which its rows are cut, or None if it is replicated."""
     cut = [axis for axis, each in enumerate(tensor.placements) if not each.is_replicate()]
-    plain = all(
-        type(each).__name__ == "Shard" and each.is_shard(0)
-        for each in map(tensor.placements.__getitem__, cut)
-    )
+    first = [tensor.placements[axis] for axis in cut[:1]]
+    plain = all(type(each).__name__ == "Shard" and each.is_shard(0) for each in first)
     if len(cut) > 1 or not plain or len(tensor.placements) > 2:
         raise BadValueError(
             f"Optimizer: weight {json.dumps(name)} has placements {tensor.placements}, expected "

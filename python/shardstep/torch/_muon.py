@@ -74,9 +74,8 @@ class Muon(GuardedOptimizer):
         except Exception:
             # The other ranks are on their way into the constructor.
             params = dict(model.named_parameters()) if isinstance(model, torch.nn.Module) else {}
-            with refusing(
-                choose_ranks(params, options.get("zero", False), options.get("comm")).comm
-            ):
+            ranks = choose_ranks(params, options.get("zero", False), options.get("comm"))
+            with refusing(ranks.comm):
                 raise
         return cls(groups, lr, **options)
 
@@ -91,10 +90,6 @@ class Muon(GuardedOptimizer):
                 f"  group {index}: {group.get('algorithm', 'muon')}({shown}), {elements:,} elements"
             )
             listing = ", ".join(name if name.isprintable() else repr(name) for name in names)
-            lines += [
-                "    " + line
-                for line in textwrap.wrap(
-                    listing, 96, break_long_words=False, break_on_hyphens=False
-                )
-            ]
+            wrapped = textwrap.wrap(listing, 96, break_long_words=False, break_on_hyphens=False)
+            lines += ["    " + line for line in wrapped]
         return "\n".join(lines)

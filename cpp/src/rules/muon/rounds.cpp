@@ -1,8 +1,5 @@
 #include "rules/muon/rounds.hpp"
 
-#include <map>
-#include <numeric>
-
 namespace shardstep {
 namespace {
 

@@ -18,6 +18,7 @@ from ..._rules import STATE_KEYS, STATE_OPTIONS
 from ..._types import StreamLike, TensorLike
 from .._compat import local
 from .._dtensor import is_dtensor, local_gradient
+from .live import live_view
 from .members import Interval, Members, Rules, State, is_trained, members_of, specs_of, tensors_of
 from .ranks import Ranks
 
@@ -48,6 +49,7 @@ class CoreSync:
     def __init__(self, rules: Rules, state: State, guard: dict[str, Any], ranks: Ranks) -> None:
         self.ranks = ranks
         self._warned_frozen = False
+        self._moves: list[str] = []
         with refusing(ranks.comm):
             members = members_of(rules, state, ranks, Members())
             specs = specs_of(members, rules, state, ranks.zero, {})
@@ -144,10 +146,13 @@ class CoreSync:
             entry, own = state.setdefault(weight, {}), self.core.state(name)
             for key in STATE_KEYS:
                 if key in own:
-                    entry[key] = _view_of(own[key], entry.get(key))
+                    entry[key] = live_view(own[key], entry.get(key), self._moves)
                 else:
                     entry.pop(key, None)
+        self._moves.clear()
         self._fingerprint = _fingerprint_of(rules, state)
+        # These keep the fingerprint's addresses from going to other objects.
+        self._held = [list(entry.values()) for entry in state.values() if isinstance(entry, dict)]
         self._structure = _structure_of(rules)
 
     def _take(self, members: Members, rules: Rules, state: State) -> None:
@@ -190,6 +195,7 @@ class CoreSync:
         """Whether the lists of parameters, the state's entries and what is frozen are as built."""
         return (
             _fingerprint_of(rules, state) == self._fingerprint
+            and not self._moves
             and all(map(_requires_grad, self._followed))
             and not any(
                 is_trained(param, state, self.ranks)
@@ -219,15 +225,3 @@ def _structure_of(rules: Rules) -> list[tuple[object, ...]]:
 
 def _fingerprint_of(rules: Rules, state: State) -> bytes:
     return _core.fingerprint([group["params"] for _, group in rules], state, _KEYS)
-
-
-def _view_of(own: _core.Tensor, held: Any) -> torch.Tensor:
-    """Return a view of `own`: the one that the user may hold, if it still is one."""
-    with torch.inference_mode(False):
-        view = from_dlpack(own)
-    plain = type(held) is torch.Tensor and not held.is_inference()
-    return held if plain and _place(held) == _place(view) else view
-
-
-def _place(tensor: torch.Tensor) -> tuple[object, ...]:
-    return tensor.device, tensor.dtype, tensor.shape, tensor.data_ptr()

@@ -166,15 +166,10 @@ class GuardedOptimizer(Checkpointed, GroupedOptimizer):
             raise BadTypeError(
                 "an optimizer with a communicator cannot be copied or pickled; use state_dict"
             )
-        own = {
-            "max_grad_norm": self.max_grad_norm,
-            "nonfinite": self.nonfinite,
-            "_loss_scale": self._loss_scale,
-            "scaler": self._scaler(),
-        }
         return {
             **super().__getstate__(),
-            **own,
+            **{key: vars(self)[key] for key in ("max_grad_norm", "nonfinite", "_loss_scale")},
+            "scaler": self._scaler(),
             "skip_counts": _warnings.skip_counts(self._sync.core, to_save=True),
         }
 

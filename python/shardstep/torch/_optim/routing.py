@@ -21,14 +21,7 @@ _TABLE_NAME = re.compile(
 )
 _VECTOR_NAME = re.compile(r"bias$|^A_log$")  # The second is a state-space model's decay rates.
 _CONTAINERS = (nn.ModuleList, nn.Sequential, nn.ModuleDict)
-_CONVOLUTIONS = (
-    nn.Conv1d,
-    nn.Conv2d,
-    nn.Conv3d,
-    nn.ConvTranspose1d,
-    nn.ConvTranspose2d,
-    nn.ConvTranspose3d,
-)
+_CONVOLUTIONS = [getattr(nn, f"{kind}{n}d") for kind in ("Conv", "ConvTranspose") for n in "123"]
 _OPTIONS = {algorithm: set(options_of(rule())) for algorithm, rule in RULES.items()}
 
 

@@ -230,10 +230,8 @@ class VocabParallelEmbedding(nn.Module):
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         # torch moves a DTensor to another kind of device, but leaves its mesh behind.
         weight: Tensor = self.weight
-        if is_dtensor(weight) and weight.device.type not in (
-            "meta",
-            weight.device_mesh.device_type,
-        ):
+        kind = weight.device.type
+        if is_dtensor(weight) and kind not in ("meta", weight.device_mesh.device_type):
             moved = nn.Parameter(self._ranks.placed(local(weight).detach()), weight.requires_grad)
             if weight.grad is not None:
                 moved.grad = self._ranks.placed(local(weight.grad))
@@ -246,16 +244,12 @@ class VocabParallelEmbedding(nn.Module):
         """Also take a whole table, such as `nn.Embedding`'s."""
         given: Any = state_dict.get(prefix + "weight")
         whole = isinstance(given, Tensor) and not is_dtensor(given)
+        start = metadata.get("vocab_start", self.vocab_start)
         if self._ranks.several and whole and given.shape == self.weight.shape:
             device = None if self.weight.is_meta else self.weight.device
-            rows = (
-                given.detach()[self.vocab_start : self.vocab_end].to(device, copy=True).contiguous()
-            )
-            state_dict[prefix + "weight"] = self._ranks.placed(rows)
-        elif is_dtensor(given) and (start := metadata.get("vocab_start")) not in (
-            None,
-            self.vocab_start,
-        ):
+            rows = given.detach()[self.vocab_start : self.vocab_end].to(device, copy=True)
+            state_dict[prefix + "weight"] = self._ranks.placed(rows.contiguous())
+        elif is_dtensor(given) and start != self.vocab_start:
             raise BadValueError(
                 f"{_NAME}: the state dict has another rank's rows, from {start}, expected those "
                 f"from {self.vocab_start}; gather it whole, or use a checkpoint"
