@@ -48,6 +48,7 @@ def serve(pipe, device, rank, world_size, folder):
                 pipe.send((True, function(comm, *arguments)))
         except BaseException:
             pipe.send((False, f"rank {rank}: {traceback.format_exc()}"))
+        torch.cuda.empty_cache()  # Other workers' ranks share the card.
 
 
 class Team:

@@ -1,4 +1,4 @@
-"""Device memory, as the driver counts it."""
+"""Tests that count the device's memory as the driver does, or take much of it."""
 
 from unittest import mock
 
@@ -9,7 +9,7 @@ import reference
 import shardstep as ss
 import shardstep.torch as sst
 from shardstep._checkpoint import load
-from support import plain_adamw, relative_error, used_outside_torch
+from support import assert_close, plain_adamw, relative_error, used_outside_torch
 
 pytestmark = [pytest.mark.gpu, pytest.mark.alone, pytest.mark.usefixtures("cuda")]
 
@@ -48,6 +48,21 @@ def test_a_model_larger_than_the_scratch_goes_through_it_in_waves():
     assert used_outside_torch() - before - weight.nbytes <= 2 << 30
     for index in range(0, 60, 7):
         assert relative_error(-weight[index], reference.orthogonalize(gradient[index])) <= 0.005
+
+
+def test_more_than_two_billion_elements():
+    weight, gradient = torch.ones(2**31 + 8), torch.zeros(2**31 + 8)
+    gradient[-1] = 1
+    opt = plain_adamw({"w": weight})
+    assert opt.step({"w": gradient}).grad_norm == 1
+    assert weight[:-1].aminmax() == (1, 1)
+    gradient[-1] = torch.nan
+    opt.nonfinite = "error"
+    with pytest.raises(ss.NonFiniteError):
+        opt.step({"w": gradient})
+    assert_close(weight[-1], 0.9)
+    del opt, weight, gradient
+    torch.cuda.empty_cache()
 
 
 def test_a_state_dict_leaves_the_scratch_where_it_is():

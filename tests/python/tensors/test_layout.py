@@ -11,22 +11,6 @@ import shardstep as ss
 from support import DTYPES, assert_close, bits, master, plain_adamw, state
 
 
-@pytest.mark.gpu
-def test_more_than_two_billion_elements(cuda):
-    weight, gradient = torch.ones(2**31 + 8), torch.zeros(2**31 + 8)
-    gradient[-1] = 1
-    opt = plain_adamw({"w": weight})
-    assert opt.step({"w": gradient}).grad_norm == 1
-    assert weight[:-1].aminmax() == (1, 1)
-    gradient[-1] = torch.nan
-    opt.nonfinite = "error"
-    with pytest.raises(ss.NonFiniteError):
-        opt.step({"w": gradient})
-    assert_close(weight[-1], 0.9)
-    del opt, weight, gradient
-    torch.cuda.empty_cache()
-
-
 def test_an_empty_tensor_anywhere_among_many(device):
     values, ones, empty = torch.ones(201, 200, 1), torch.ones(1), torch.ones(0)
     for position, row in enumerate(values):
