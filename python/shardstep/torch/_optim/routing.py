@@ -84,7 +84,8 @@ def groups_for(
 def _check_keys(subject: str, options: Mapping[str, Any], algorithm: str) -> None:
     if algorithm not in _OPTIONS:
         raise BadValueError(
-            f"for_model: {subject} has algorithm {algorithm!r}, expected 'muon' or 'adamw'"
+            f"for_model: {subject} has algorithm {algorithm!r}, "
+            f"expected {' or '.join(map(repr, RULES))}"
         )
     for key in options:
         if key not in _OPTIONS[algorithm]:
