@@ -29,6 +29,22 @@ auto carrying(void (Tray::*carry)(std::span<const detail::Stretch>)) {
   };
 }
 
+// Returns the positions of the parts that are not finite. Each is a dtype, a size and a place.
+std::vector<std::size_t> nonfinite(
+    const Tray& tray, const std::vector<std::tuple<std::string, std::size_t, std::size_t>>& parts) {
+  const std::span all(static_cast<const std::byte*>(tray.data()),
+                      static_cast<std::size_t>(tray.bytes()));
+  std::vector<std::size_t> found;
+  without_gil([&] {
+    for (std::size_t i = 0; i < parts.size(); ++i) {
+      const auto& [dtype, size, at] = parts[i];
+      if (at > all.size() || size > all.size() - at) throw ValueError("a part is outside its tray");
+      if (!detail::all_finite(parse_dtype(dtype), all.subspan(at, size))) found.push_back(i);
+    }
+  });
+  return found;
+}
+
 std::span<std::byte> bytes_in(const py::buffer_info& buffer) {
   return {static_cast<std::byte*>(buffer.ptr),
           static_cast<std::size_t>(buffer.size * buffer.itemsize)};
@@ -55,7 +71,8 @@ void bind_checkpoint(py::module_& module) {
         return py::buffer_info(static_cast<std::uint8_t*>(self.data()), self.bytes());
       })
       .def("fetch", carrying(&Tray::fetch))
-      .def("deliver", carrying(&Tray::deliver));
+      .def("deliver", carrying(&Tray::deliver))
+      .def("nonfinite", nonfinite);
 
   module.def("settled", settled);
   module.def("read_only", [](const TensorHandle& self) { return self.tensor.read_only(); });

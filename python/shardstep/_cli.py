@@ -4,11 +4,12 @@ import argparse
 import contextlib
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from ._checkpoint import describe, offline
 from ._checkpoint.errors import quoted
 from ._checkpoint.folder import Folder
+from ._checkpoint.manifest import Manifest
 from ._checkpoint.reader import Reader
 from ._core import Error, build_info
 from ._progress import Bar
@@ -37,37 +38,40 @@ def _info(_: argparse.Namespace) -> None:
         print(f"{name}: {path or 'not found: ' + info['library_problems'][name]}")
 
 
-@contextlib.contextmanager
-def _reading(args: argparse.Namespace) -> Iterator[tuple[Reader, offline.Meters]]:
+def _read(
+    args: argparse.Namespace, work: Callable[[Reader, offline.Meters], list[str]]
+) -> Manifest:
+    """Do some work on the source under a progress bar, and print its warnings."""
     bar = Bar()
     try:
-        with contextlib.closing(Reader(Folder(args.command, args.source))) as reader:
-            yield reader, bar.meter
+        with contextlib.closing(Reader(Folder.existing(args.command, args.source))) as reader:
+            warnings = work(reader, bar.meter)
     finally:
         bar.clear()
+    for warning in warnings:
+        print(f"shardstep {args.command}: warning: {warning}", file=sys.stderr)
+    return reader.manifest
 
 
 def _inspect(args: argparse.Namespace) -> None:
-    for line in describe.lines_of(Folder(args.command, args.source).read()):
+    for line in describe.lines_of(Folder.existing(args.command, args.source).read()):
         print(line)
 
 
 def _verify(args: argparse.Namespace) -> None:
-    with _reading(args) as (reader, meters):
-        offline.verify(reader, meters)
-    print(f"{quoted(args.source)} is whole: {describe.files_text(reader.manifest)}")
+    manifest = _read(args, offline.verify)
+    print(f"{quoted(args.source)} is whole: {describe.files_text(manifest)}")
 
 
 def _reshard(args: argparse.Namespace) -> None:
-    with _reading(args) as (reader, meters):
-        offline.reshard(reader, Folder(args.command, args.target), args.world_size, meters)
+    target = Folder(args.command, args.target)
+    _read(args, lambda reader, meters: offline.reshard(reader, target, args.world_size, meters))
     print(f"wrote {quoted(args.target)} for world size {args.world_size}")
 
 
 def _export(args: argparse.Namespace) -> None:
-    with _reading(args) as (reader, meters):
-        offline.export(reader, args.target, meters)
-    print(f"wrote {quoted(args.target)} with {len(reader.manifest.parameters)} weights")
+    manifest = _read(args, lambda reader, meters: offline.export(reader, args.target, meters))
+    print(f"wrote {quoted(args.target)} with {len(manifest.parameters)} weights")
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -1,5 +1,6 @@
 import functools
 import os
+import sys
 
 import pytest
 import torch
@@ -7,6 +8,7 @@ from hypothesis import HealthCheck, settings
 
 import shardstep as ss
 from ranks import run_on_ranks
+from shardstep import _cli
 
 settings.register_profile(
     "quick",
@@ -64,3 +66,15 @@ def cuda():
 @pytest.fixture
 def on_ranks(device):
     return functools.partial(run_on_ranks, device)
+
+
+@pytest.fixture
+def shardstep(monkeypatch, capsys):
+    """Runs the command, and returns its standard output, or with `errors` its standard error."""
+
+    def call(*arguments, errors=False):
+        monkeypatch.setattr(sys, "argv", ["shardstep", *map(str, arguments)])
+        _cli.main()
+        return capsys.readouterr()[errors]
+
+    return call

@@ -43,6 +43,9 @@ class Tray {
   std::map<std::string, std::shared_ptr<void>> packed_;  // By device, for strided tensors.
 };
 
+// Whether no element is a NaN or an infinity. Only float32, bfloat16 and float16 are looked at.
+bool all_finite(DType dtype, std::span<const std::byte> elements);
+
 // The float32 values that 16-bit weights stand for, given their "master_remainder" or "master".
 void join_masters(DType dtype, std::span<const std::byte> weights,
                   std::span<const std::byte> extras, std::span<std::byte> masters);

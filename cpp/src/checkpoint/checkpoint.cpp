@@ -2,6 +2,7 @@
 
 #include "base/checks.hpp"
 #include "base/interval_copy.hpp"
+#include "base/vectorised.hpp"
 #include "kernels/master.hpp"
 #include "shardstep/error.hpp"
 
@@ -21,6 +22,19 @@ void check_stretch(const Stretch& stretch, std::int64_t room, bool outward) {
   }
 }
 
+// Adding the exponent's lowest bit carries into the sign only if all the exponent's bits are set.
+template <class Bits>
+SHARDSTEP_VECTORISED bool no_full_exponent(std::span<const std::byte> elements, Bits exponent) {
+  const auto lowest = static_cast<Bits>(exponent & ~(exponent << 1U));
+  Bits carried = 0;
+  for (std::size_t i = 0; i < elements.size() / sizeof(Bits); ++i) {
+    Bits bits;
+    std::memcpy(&bits, &elements[i * sizeof bits], sizeof bits);
+    carried |= static_cast<Bits>((bits & exponent) + lowest);
+  }
+  return carried < exponent + lowest;
+}
+
 template <class W>
 void join_all(std::span<const std::byte> weights, std::span<const std::byte> extras,
               std::span<std::byte> masters) {
@@ -33,6 +47,8 @@ void join_all(std::span<const std::byte> weights, std::span<const std::byte> ext
     Extra extra;
     std::memcpy(&weight, &weights[i * sizeof weight], sizeof weight);
     std::memcpy(&extra, &extras[i * sizeof extra], sizeof extra);
+    // A bfloat16 weight that was set to zero keeps its old remainder, which would be a subnormal.
+    if (std::is_same_v<W, BFloat16> && widen(weight) == 0) extra = 0;
     const float master = Master<W>::join(weight, extra);
     std::memcpy(&masters[i * sizeof master], &master, sizeof master);
   }
@@ -73,6 +89,13 @@ void Tray::carry(std::span<const Stretch> stretches, bool outward) {
     if (!outward) backend.transfer(here, packed.get(), stretch.bytes, {});
   }
   if (busy != nullptr) busy->synchronize({});
+}
+
+bool all_finite(DType dtype, std::span<const std::byte> elements) {
+  if (dtype == kFloat32) return no_full_exponent(elements, kInfinityBits);
+  if (dtype == kBFloat16) return no_full_exponent<std::uint16_t>(elements, 0x7F80);
+  if (dtype == kFloat16) return no_full_exponent<std::uint16_t>(elements, 0x7C00);
+  return true;
 }
 
 void join_masters(DType dtype, std::span<const std::byte> weights,

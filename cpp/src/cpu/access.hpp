@@ -6,20 +6,12 @@
 #include <array>
 #include <cstdint>
 
+#include "base/vectorised.hpp"
 #include "cpu/threads.hpp"
 #include "kernels/master.hpp"
 #include "kernels/norms.hpp"
 #include "kernels/rows.hpp"
 #include "kernels/tables.hpp"
-
-// Compiles a function, with all that it calls, once for each vector width. Every width rounds
-// alike, because nothing is contracted or reassociated.
-#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__) && \
-    !defined(__SANITIZE_THREAD__)
-#define SHARDSTEP_VECTORISED __attribute__((flatten, target_clones("avx512f", "avx2", "default")))
-#else
-#define SHARDSTEP_VECTORISED
-#endif
 
 namespace shardstep::cpu {
 

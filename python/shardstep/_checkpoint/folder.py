@@ -1,4 +1,9 @@
-"""A checkpoint's directory: which files are ours, and how a save replaces the one before."""
+"""A checkpoint's directory: which files are ours, and how a save replaces the one before.
+
+`flock` excludes nobody across NFS clients, so safety rests on the draft of the manifest. A save
+makes it first, and commits by renaming it. Whoever removes a save's files first removes its draft,
+after which that save either has committed or never will.
+"""
 
 import contextlib
 import errno
@@ -6,21 +11,23 @@ import fcntl
 import os
 import re
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from .._core import BadTypeError, BadValueError
 from . import schema
 from .errors import CheckpointError, quoted, touching
 from .manifest import MOST_BYTES, Manifest, text_of
+from .paths import local_path, text_of_path
 
 MANIFEST = "manifest.json"
 
-_DRAFT = re.compile(r"shardstep-[0-9a-f]{32}\.draft")
+_DRAFT = re.compile(r"shardstep-([0-9a-f]{32})\.draft")
 
 
-def is_own(name: str) -> bool:
-    return bool(schema.DATA_FILE.fullmatch(name) or _DRAFT.fullmatch(name))
+def save_of(name: str) -> str | None:
+    """Return the id of the save that made a file, if one did."""
+    found = schema.DATA_FILE.fullmatch(name) or _DRAFT.fullmatch(name)
+    return found[1] if found else None
 
 
 def data_name(save_id: str, rank: int, lane: int) -> str:
@@ -53,13 +60,19 @@ def sync_directory(path: Path) -> None:
 
 class Folder:
     def __init__(self, call: str, path: object) -> None:
-        if not isinstance(path, str | bytes | os.PathLike):
-            raise BadTypeError(f"{call}: path is a {type(path).__name__}, expected a str or Path")
-        if not (text := os.fsdecode(path)) or "\0" in text:
-            raise BadValueError(f"{call}: path is {quoted(text)}, expected a directory's")
-        self.path = Path(text)
+        self.path = Path(local_path(call, path))
         self.manifest = self.path / MANIFEST
-        self._renaming = False  # Whether `commit` may have made the draft the manifest.
+        self._committed: str | None = None
+
+    @classmethod
+    def existing(cls, call: str, path: object) -> "Folder":
+        """Return one to read. Earlier releases saved to folders named "~" and "s3:"."""
+        text = text_of_path(call, path)
+        with contextlib.suppress(ValueError):
+            if os.path.exists((meant := cls(call, text)).manifest):
+                return meant
+        literal = os.path.exists(os.path.join(text, MANIFEST))
+        return cls(call, os.path.join(os.curdir, text) if literal else text)
 
     def read(self) -> Manifest:
         if os.path.isfile(self.path):
@@ -87,8 +100,7 @@ class Folder:
             yield
         finally:
             try:
-                if not self._renaming or os.path.exists(self._draft(save_id)):
-                    self._sweep(set(), f"shardstep-{save_id}")
+                self._withdraw(save_id)
             finally:
                 with contextlib.suppress(OSError):  # A child forked meanwhile shares the lock.
                     fcntl.flock(descriptor, fcntl.LOCK_UN)
@@ -101,7 +113,7 @@ class Folder:
             if not self._draft(save_id).exists():
                 raise CheckpointError(
                     f"{quoted(self.path)} is not the directory that rank 0 saves to, "
-                    "expected one that all ranks share"
+                    "expected one that all ranks share; or another save has taken it over"
                 )
 
     def create(self) -> None:
@@ -117,23 +129,51 @@ class Folder:
         text, draft = text_of(manifest), self._draft(manifest.id)
         check_loadable(text)
         with touching(self.manifest, "write"):
-            with draft.open("wb") as file:
-                file.write(text)
-                file.flush()
-                os.fsync(file.fileno())
+            try:
+                with draft.open("r+b") as file:
+                    file.write(text)
+                    file.flush()
+                    os.fsync(file.fileno())
+                sync_directory(self.path)
+                draft.replace(self.manifest)
+            except FileNotFoundError:
+                raise CheckpointError(
+                    f"another save has taken over {quoted(self.path)}, or it was removed; "
+                    "give each job a directory of its own"
+                ) from None
             sync_directory(self.path)
-            self._renaming = True
-            draft.replace(self.manifest)
-            sync_directory(self.path)
-        self._sweep({each.name for each in manifest.files})
+        self._committed = manifest.id
+        self._sweep(lambda save_id: save_id != manifest.id)
 
-    def _sweep(self, keep: set[str], prefix: str = "") -> None:
-        """Remove our own files, as far as that can be done."""
-        with contextlib.suppress(OSError):
-            for name in os.listdir(self.path):
-                if is_own(name) and name.startswith(prefix) and name not in keep:
-                    with contextlib.suppress(OSError):
-                        (self.path / name).unlink()
+    def _withdraw(self, save_id: str) -> None:
+        """Remove a save's own files, unless it has committed."""
+        if save_id != self._committed:
+            with contextlib.suppress(OSError):
+                unused = self._revoke(save_id)
+                self._sweep(save_id.__eq__, spare_current=not unused)
+
+    def _sweep(self, chosen: Callable[[str], bool], spare_current: bool = True) -> None:
+        """Stop the chosen saves and remove their files, as far as that can be done."""
+        with contextlib.suppress(OSError, ValueError):
+            saves = {name: save_of(name) for name in os.listdir(self.path)}
+            stopped = set()
+            for save_id in filter(chosen, set(filter(None, saves.values()))):
+                with contextlib.suppress(OSError):
+                    self._revoke(save_id)
+                    stopped.add(save_id)
+            if stopped and spare_current and os.path.lexists(self.manifest):
+                stopped.discard(schema.id_of(self._text()))
+            for name in (name for name, save_id in saves.items() if save_id in stopped):
+                with contextlib.suppress(OSError):
+                    (self.path / name).unlink()
+
+    def _revoke(self, save_id: str) -> bool:
+        """Remove a save's draft, and return whether it was there."""
+        try:
+            self._draft(save_id).unlink()
+        except FileNotFoundError:
+            return False
+        return True
 
     def _draft(self, save_id: str) -> Path:
         return self.path / f"shardstep-{save_id}.draft"
@@ -156,19 +196,17 @@ class Folder:
 
     def _make_room(self) -> None:
         """Refuse to replace another program's manifest, and remove what killed saves left."""
-        if not os.path.lexists(self.manifest):
-            return self._sweep(set())
-        text = self._text()
-        with contextlib.suppress(ValueError):
-            return self._sweep({each.name for each in schema.parse(text).files})
-        try:
-            ours = schema.is_ours(schema.load_json(text))
-        except ValueError:
-            ours = any(map(is_own, os.listdir(self.path)))
-        if not ours:
-            raise CheckpointError(
-                f"{quoted(self.manifest)} is not a shardstep manifest, and would be lost"
-            )
+        if os.path.lexists(self.manifest):
+            text = self._text()
+            try:
+                ours = schema.is_ours(schema.load_json(text))
+            except ValueError:
+                ours = any(map(save_of, os.listdir(self.path)))
+            if not ours:
+                raise CheckpointError(
+                    f"{quoted(self.manifest)} is not a shardstep manifest, and would be lost"
+                )
+        self._sweep(lambda _: True)
 
 
 def check_loadable(text: bytes) -> None:

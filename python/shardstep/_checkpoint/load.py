@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from .. import _core
+from .. import _core, _warnings
 from .._rules import STEP
 from .._types import TensorLike
-from . import values
+from . import nonfinite, values
 from .blocks import IoPool, Stretch
 from .errors import CheckpointError, quoted
 from .folder import Folder
@@ -24,7 +24,7 @@ def load(target: CheckpointTarget, path: object) -> Any:
     ranks = target.ranks
     with contextlib.ExitStack() as stack:
         with ranks.together():
-            reader = stack.enter_context(contextlib.closing(Reader(Folder("load", path))))
+            reader = stack.enter_context(contextlib.closing(Reader(Folder.existing("load", path))))
             manifest, fields = reader.manifest, outline_fields(target)
         ranks.agree([("the id of the checkpoint", manifest.id), *fields])
 
@@ -34,7 +34,7 @@ def load(target: CheckpointTarget, path: object) -> Any:
             with _unfit(reader):
                 pairs = _paired(manifest, target.groups(), members)
             pool = IoPool(device_of(members))
-            reader.read(_rehearsal(target, pairs), _compare, pool)
+            found = _rehearse(reader, target, pairs, pool)
             groups, extra = _read_values(reader, target, device_of(members), pool)
             frozen = _read_frozen_state(reader, target, pairs, pool)
 
@@ -47,6 +47,9 @@ def load(target: CheckpointTarget, path: object) -> Any:
             # The rules decide the state's entries, and under ZeRO its intervals.
             _copy(reader, target, _paired(manifest, groups, target.members()), pool)
         target.core.set_defined(True)
+    found = {(name, key) for arrays in ranks.gather(list(found)) for name, key in arrays}
+    for warning in nonfinite.warnings_of(found, reader.folder.path):
+        _warnings.warn(f"load: {warning}")
     return extra
 
 
@@ -98,25 +101,32 @@ def _state_needs(member: Member, record: Record) -> list[tuple[Record, str, int,
     return [(record, key, *interval) for key in record.arrays if key != "weight"]
 
 
-def _rehearsal(target: CheckpointTarget, pairs: Pairs) -> Iterator[Need[Member | None]]:
-    """Yield what `_copy` will read, with the member if its weight can only be compared."""
+def _rehearse(
+    reader: Reader, target: CheckpointTarget, pairs: Pairs, pool: IoPool
+) -> set[nonfinite.Array]:
+    """Read and check what `_copy` will read. Return the arrays that are not finite."""
+    needs, scan = [], nonfinite.Scan()
     for member, record in pairs:
-        yield *_weight_need(member, record), member if _core.read_only(member.weight) else None
-        if member.group is not None:
-            yield from ((*need, None) for need in _state_needs(member, record))
-            if "pending" in record.arrays:
-                target.core.pending(member.core_name)  # Memory may run out now, but not later.
+        state = [] if member.group is None else _state_needs(member, record)
+        needs += [(*need, (member, *need[:2])) for need in [_weight_need(member, record), *state]]
+        if "pending" in record.arrays:
+            target.core.pending(member.core_name)  # Memory may run out now, but not later.
 
+    def check(
+        parts: list[Stretch[tuple[Member, Record, str]]], tray: _core.Tray, view: memoryview
+    ) -> None:
+        scan.look(tray, ((record, key, size, at) for (_, record, key), _, size, at in parts))
+        for (member, _, key), first, size, at in parts:
+            if key == "weight" and _core.read_only(member.weight):
+                saved = bytes(view[at : at + size])
+                tray.fetch([(member.weight, first, size, at)])
+                if bytes(view[at : at + size]) != saved:
+                    raise CheckpointError(
+                        f"weight {quoted(member.name)} is read-only, and differs from the saved one"
+                    )
 
-def _compare(stretches: list[Stretch[Member | None]], tray: _core.Tray, view: memoryview) -> None:
-    for member, first, size, at in stretches:
-        if member is not None:
-            saved = bytes(view[at : at + size])
-            tray.fetch([(member.weight, first, size, at)])
-            if bytes(view[at : at + size]) != saved:
-                raise CheckpointError(
-                    f"weight {quoted(member.name)} is read-only, and differs from the saved one"
-                )
+    reader.read(needs, check, pool)
+    return scan.found
 
 
 def _deliver(stretches: list[Stretch[_core.Tensor]], tray: _core.Tray, _: memoryview) -> None:

@@ -68,6 +68,8 @@ class Manifest:
     parameters: list[Record]
     tensors: list[Record]
     files: list[File] = field(default_factory=list)
+    # If a part of a job saved it: the job's rank that committed it, and the job's size.
+    saved_by: tuple[int, int] | None = None
 
     @property
     def records(self) -> list[Record]:
@@ -94,12 +96,13 @@ def text_of(manifest: Manifest) -> bytes:
 
 
 def _content_of(manifest: Manifest) -> dict[str, Any]:
-    window = manifest.window
+    window, part = manifest.window, manifest.saved_by
     return {
         "format": FORMAT,
         "version": VERSION,
         "id": manifest.id,
         "world_size": manifest.world_size,
+        **({"saved_by": {"rank": part[0], "job_size": part[1]}} if part else {}),
         "block_bytes": manifest.block_bytes,
         "guard": {key: plain(value) for key, value in manifest.guard.items()},
         "skipped_steps": plain(manifest.skips[0]),

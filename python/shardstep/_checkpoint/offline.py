@@ -1,4 +1,7 @@
-"""Work on a checkpoint that needs no optimizer: verify, reshard and export."""
+"""Work on a checkpoint that needs no optimizer: verify, reshard and export.
+
+Each returns what to warn of.
+"""
 
 import contextlib
 import dataclasses
@@ -8,11 +11,12 @@ from collections.abc import Callable
 from pathlib import Path
 
 from .. import _core
-from . import container, dtypes, writer
+from . import container, dtypes, nonfinite, replacing, writer
 from .blocks import IoPool, Meter, Stretch
 from .errors import CheckpointError, quoted, touching
-from .folder import MANIFEST, Folder, is_own, sync_directory
+from .folder import MANIFEST, Folder, save_of, sync_directory
 from .manifest import MOST_FILES, File, Manifest, Record
+from .paths import local_path
 from .reader import Reader
 
 # Given a title and a count of bytes, it returns what to tell as they are done.
@@ -23,19 +27,23 @@ Source = tuple[Record, str | None]
 MOST_PARTS = 1 << 22
 
 
-def verify(reader: Reader, meters: Meters) -> None:
+def verify(reader: Reader, meters: Meters) -> list[str]:
+    return nonfinite.warnings_of(_checked(reader, meters), reader.folder.path)
+
+
+def _checked(reader: Reader, meters: Meters) -> set[nonfinite.Array]:
     total = sum(each.size for each in reader.manifest.files)
-    reader.verify(IoPool(meter=meters("checking", total)))
+    return reader.verify(IoPool(meter=meters("checking", total)))
 
 
-def reshard(reader: Reader, target: Folder, world_size: int, meters: Meters) -> None:
+def reshard(reader: Reader, target: Folder, world_size: int, meters: Meters) -> list[str]:
     """Write the checkpoint again, with each parameter cut as a FlatLayout cuts it."""
     old = reader.manifest
     if not 1 <= world_size <= MOST_FILES:
         raise CheckpointError(f"the world size is {world_size}, expected 1 to {MOST_FILES}")
     if sum(min(each.size, world_size) for each in old.parameters) > MOST_PARTS:
         raise CheckpointError(f"{world_size} ranks would need more than {MOST_PARTS} parts")
-    verify(reader, meters)
+    found = _checked(reader, meters)
     new, records = _blank_copy(old, world_size), old.records
     meter = meters("writing", sum(each.size * each.bytes_per_element for each in records))
     pool, written = IoPool(meter=meter), list[tuple[File, list[writer.Piece]]]()
@@ -44,20 +52,22 @@ def reshard(reader: Reader, target: Folder, world_size: int, meters: Meters) -> 
         return (records[position], key), 0
 
     with target.claim(new.id):
+        replacing.check_finite(target, found)
         for rank in range(world_size):
             drafts = writer.drafts_for(target.path, new, rank, _pieces(new, rank), source)
             writer.write(drafts, new.block_bytes, _copier(reader), pool)
             written += map(writer.Draft.written, drafts)
         writer.enter(new, written)
         target.commit(new)
+    return nonfinite.warnings_of(found, target.path)
 
 
-def export(reader: Reader, target: str, meters: Meters) -> None:
+def export(reader: Reader, target: str, meters: Meters) -> list[str]:
     """Write the whole weights as one safetensors file, which appears whole or not at all."""
-    path = Path(target)
+    path = Path(target := local_path("export", target))
     if target.endswith("/") or (os.path.exists(path) and not os.path.isfile(path)):
         raise CheckpointError(f"{quoted(target)} is not a regular file, expected a file's name")
-    if path.name == MANIFEST or is_own(path.name):
+    if path.name == MANIFEST or save_of(path.name):
         raise CheckpointError(f"{quoted(target)} is a checkpoint's file, expected another name")
     arrays: list[container.Array[Source]] = []
     for record in reader.manifest.parameters:
@@ -68,7 +78,7 @@ def export(reader: Reader, target: str, meters: Meters) -> None:
             arrays.append(container.Array(record.name, "float32", record.shape, (record, None)))
         else:
             arrays.append(container.Array(record.name, dtype, record.shape, (record, "weight")))
-    verify(reader, meters)
+    warnings = verify(reader, meters)
     # Hugging Face's loaders ask for this metadata.
     header, stretches = container.lay_out(arrays, {"format": "pt"})
     draft = writer.Draft(path.with_name(f".shardstep-{uuid.uuid4().hex}"), header, stretches)
@@ -83,6 +93,7 @@ def export(reader: Reader, target: str, meters: Meters) -> None:
     finally:
         with contextlib.suppress(OSError):
             os.unlink(draft.path)
+    return warnings
 
 
 def _blank_copy(manifest: Manifest, world_size: int) -> Manifest:
@@ -96,6 +107,7 @@ def _blank_copy(manifest: Manifest, world_size: int) -> Manifest:
         parameters=uncut(manifest.parameters),
         tensors=uncut(manifest.tensors),
         files=[],
+        saved_by=None,
     )
 
 

@@ -13,6 +13,7 @@ from .blocks import IoPool, Run, Stretch, checksums, runs_of
 from .errors import CheckpointError, quoted, touching
 from .folder import Folder, open_regular
 from .manifest import Record
+from .nonfinite import Array, Scan
 from .schema import DATA_FILE
 
 S = TypeVar("S")
@@ -59,24 +60,7 @@ class Reader:
         for record, key, start, stop, target in needs:
             for index, first, size, at in self.locate(record, key, start, stop):
                 by_file[index].append((target, first, size, at))
-        self._visit(by_file, take, pool)
 
-    def verify(self, pool: IoPool) -> None:
-        """Check every byte of every file."""
-        for index in range(len(self.manifest.files)):
-            self._offsets_in(index)
-        whole = {i: [(None, 0, file.size, 0)] for i, file in enumerate(self.manifest.files)}
-        self._visit(whole, lambda *_: None, pool)
-
-    def read_bytes(self, index: int, at: int, into: memoryview) -> None:
-        """Read without checking."""
-        with self._descriptor(index) as descriptor:
-            while into:
-                if (count := os.preadv(descriptor, [into], at)) == 0:
-                    raise self._damaged(index, f"is truncated at byte {at}")
-                into, at = into[count:], at + count
-
-    def _visit(self, by_file: dict[int, list[Stretch[S]]], take: Take[S], pool: IoPool) -> None:
         def one(index: int, run: Run[S], tray: _core.Tray, view: memoryview) -> None:
             self._read_checked(index, run.start, view)
             take(run.stretches, tray, view)
@@ -88,6 +72,30 @@ class Reader:
             for run in runs_of(stretches, block, files[index].size)
         ]
         pool.work(tasks, one)
+
+    def scan(self, arrays: Iterable[tuple[Record, str]], scan: Scan, pool: IoPool) -> set[Array]:
+        """Check the bytes of whole arrays, and return those that `scan` finds not finite."""
+
+        def take(parts: list[Stretch[tuple[Record, str]]], tray: _core.Tray, _: memoryview) -> None:
+            scan.look(tray, ((*array, size, at) for array, _, size, at in parts))
+
+        self.read(((*array, 0, array[0].size, array) for array in arrays), take, pool)
+        return scan.found
+
+    def verify(self, pool: IoPool) -> set[Array]:
+        """Check every byte of every file. Return the arrays that should be finite, and are not."""
+        for index in range(len(self.manifest.files)):
+            self._offsets_in(index)  # This checks the header, and that the arrays fill the rest.
+        arrays = ((record, key) for record in self.manifest.records for key in record.arrays)
+        return self.scan(arrays, Scan(), pool)
+
+    def read_bytes(self, index: int, at: int, into: memoryview) -> None:
+        """Read without checking."""
+        with self._descriptor(index) as descriptor:
+            while into:
+                if (count := os.preadv(descriptor, [into], at)) == 0:
+                    raise self._damaged(index, f"is truncated at byte {at}")
+                into, at = into[count:], at + count
 
     def _read_checked(self, index: int, start: int, into: memoryview) -> None:
         block = self.manifest.block_bytes

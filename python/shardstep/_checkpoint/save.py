@@ -8,13 +8,13 @@ import math
 import uuid
 import zlib
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from .. import _core
+from .. import _core, _warnings
 from .._rules import STEP
-from . import dtypes, writer
+from . import dtypes, nonfinite, replacing, writer
 from .blocks import IoPool, Run, Stretch, block_size, runs_of
 from .errors import quoted
 from .folder import Folder
@@ -25,6 +25,12 @@ from .values import Encoder
 
 # For each record: each array's elements, and the first of the record's that they begin with.
 Sources = list[dict[str, tuple[_core.Tensor, int]]]
+
+
+class _Source(NamedTuple):
+    elements: _core.Tensor
+    record: Record
+    key: str
 
 
 def save(target: CheckpointTarget, path: object, extra: object) -> None:
@@ -67,6 +73,7 @@ def save(target: CheckpointTarget, path: object, extra: object) -> None:
                 Record(str(position), elements.shape, {"tensor": elements.dtype}, home=home)
                 for position, (elements, home) in enumerate(tensors)
             ],
+            saved_by=target.place_in_job(),
         )
         if ranks.size > 1:
             shared = [elements for elements, _ in tensors[:in_options]]
@@ -74,7 +81,9 @@ def save(target: CheckpointTarget, path: object, extra: object) -> None:
             fields += _content_fields(members, sources, shared, pool)
     ranks.agree(fields)
     manifest.id = ranks.gather(uuid.uuid4().hex)[0]
-    _write(folder, manifest, _pieces(manifest, members, ranks), sources, ranks, pool)
+    warnings = _write(folder, manifest, _pieces(manifest, members, ranks), sources, target, pool)
+    for warning in ranks.gather(warnings)[0]:
+        _warnings.warn(f"save: {warning}")
 
 
 def _write(
@@ -82,9 +91,21 @@ def _write(
     manifest: Manifest,
     pieces: list[writer.Piece],
     sources: Sources,
-    ranks: RankGroup,
+    target: CheckpointTarget,
     pool: IoPool,
-) -> None:
+) -> list[str]:
+    """Write and commit. Rank 0 returns what to warn of."""
+    ranks, records = target.ranks, manifest.records
+    scan, warnings = nonfinite.Scan(), []
+
+    def source(position: int, key: str) -> tuple[_Source, int]:
+        elements, origin = sources[position][key]
+        return _Source(elements, records[position], key), origin
+
+    def fill(parts: list[Stretch[_Source]], tray: _core.Tray, _: memoryview) -> None:
+        tray.fetch([(of.elements, first, size, at) for of, first, size, at in parts])
+        scan.look(tray, ((of.record, of.key, size, at) for of, _, size, at in parts))
+
     with contextlib.ExitStack() as stack:
         with ranks.together():
             if ranks.rank == 0:
@@ -92,18 +113,18 @@ def _write(
         with ranks.together(stack.close):
             folder.join(manifest.id)
         with ranks.together(stack.close):
-            drafts = writer.drafts_for(
-                folder.path, manifest, ranks.rank, pieces, lambda at, key: sources[at][key]
-            )
-            writer.write(
-                drafts, manifest.block_bytes, lambda taken, tray, _: tray.fetch(taken), pool
-            )
+            drafts = writer.drafts_for(folder.path, manifest, ranks.rank, pieces, source)
+            writer.write(drafts, manifest.block_bytes, fill, pool)
         own = [(dataclasses.astuple(file), cut) for file, cut in map(writer.Draft.written, drafts)]
-        written = ranks.gather(own, wanted=ranks.rank == 0)
+        written = ranks.gather([own, list(scan.found)], wanted=ranks.rank == 0)
         with ranks.together(), stack:
             if ranks.rank == 0:
-                writer.enter(manifest, [(File(*f), cut) for rank in written for f, cut in rank])
+                found = {(name, key) for _, arrays in written for name, key in arrays}
+                warnings += replacing.check_saver(folder, manifest, target.comm_given)
+                warnings += replacing.check_finite(folder, found)
+                writer.enter(manifest, [(File(*f), cut) for own, _ in written for f, cut in own])
                 folder.commit(manifest)
+    return warnings
 
 
 def _pieces(manifest: Manifest, members: Sequence[Member], ranks: RankGroup) -> list[writer.Piece]:

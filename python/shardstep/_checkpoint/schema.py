@@ -48,6 +48,15 @@ def is_ours(content: Any) -> bool:
 
 
 def parse(text: bytes) -> Manifest:
+    return _manifest(_intact(text))
+
+
+def id_of(text: bytes) -> str:
+    """Return which save wrote a manifest, in a fraction of the time that `parse` takes."""
+    return _intact(text).get("id", str)
+
+
+def _intact(text: bytes) -> "_Object":
     if len(text) > MOST_BYTES:
         raise ValueError(f"it is larger than the limit of {MOST_BYTES >> 20} MiB")
     content = load_json(text)
@@ -64,7 +73,7 @@ def parse(text: bytes) -> Manifest:
         intact = False
     if not intact:
         raise ValueError("its checksum does not match, so it has been altered")
-    return _manifest(top)
+    return top
 
 
 class _Object:
@@ -141,7 +150,15 @@ def _manifest(top: _Object) -> Manifest:
         parameters,
         tensors,
         files,
+        _saved_by(top),
     )
+
+
+def _saved_by(top: _Object) -> tuple[int, int] | None:
+    if "saved_by" not in top.members:
+        return None
+    item = _Object(top.raw("saved_by"), "saved_by")
+    return item.count("rank"), item.count("job_size", 2)
 
 
 def _check_distinct(kind: str, names: list[str]) -> None:

@@ -47,6 +47,8 @@ class Member:
 
 
 class CheckpointTarget(ABC):
+    comm_given = True  # Whether the user chose the ranks, and not a mesh.
+
     def __init__(
         self, call: str, owner: Guarded, axes: Sequence[Communicator | None], stream: StreamLike
     ) -> None:
@@ -86,6 +88,10 @@ class CheckpointTarget(ABC):
     @abstractmethod
     def adopt(self, groups: Groups, frozen: Sequence[Member]) -> None:
         """Show the options that the core has taken, and keep the frozen parameters' new state."""
+
+    def place_in_job(self) -> tuple[int, int] | None:
+        """Return this process's rank and the job's size, if the job has more ranks than these."""
+        return None
 
     def undo_refresh(self) -> None:  # noqa: B027
         """Take back what a user could see of `refresh`, after a load has failed."""

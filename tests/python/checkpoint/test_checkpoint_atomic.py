@@ -1,6 +1,7 @@
 """Whatever stops a save, the directory holds one whole checkpoint."""
 
 import errno
+import fcntl
 import itertools
 import os
 import shutil
@@ -177,6 +178,39 @@ def test_two_saves_to_one_directory_do_not_overlap(tmp_path):
         pytest.raises(ss.CheckpointError, match="another save"),
     ):
         Run().opt.save(tmp_path)
+
+
+@pytest.mark.parametrize("other_commits", [True, False])
+@pytest.mark.parametrize("call", [*CALLS, "listdir"])
+def test_overlapping_saves_leave_a_whole_checkpoint_without_locks(tmp_path, call, other_commits):
+    runs = [Run().play("s" * count) for count in range(3)]
+    resumed, real = Run(seed=1), getattr(os, call)
+    for moment in itertools.count():
+        runs[0].opt.save(tmp_path, 0)
+        left, saved = itertools.count(moment, -1), []
+
+        def other_job_first(*arguments, left=left, saved=saved, **options):
+            if next(left) == 0:
+                if other_commits:
+                    saved.append(runs[2].opt.save(tmp_path, 2) or 2)
+                else:
+                    with Folder("save", tmp_path).claim("0" * 32):
+                        pass
+            return real(*arguments, **options)
+
+        with mock.patch.object(fcntl, "flock"), mock.patch.object(os, call, other_job_first):
+            try:
+                saved.append(runs[1].opt.save(tmp_path, 1) or 1)
+                told = "another save"
+            except ss.CheckpointError as error:
+                told = str(error)
+        assert "another save" in told
+        which = resumed.opt.load(tmp_path)
+        assert which in (saved or [0])
+        assert everything(resumed) == everything(runs[which])
+        if next(left) >= 0:
+            break
+    assert moment > 0
 
 
 def test_a_load_outlasts_a_save_that_replaces_its_files(tmp_path):

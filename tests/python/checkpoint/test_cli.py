@@ -10,20 +10,9 @@ import torch
 from safetensors.torch import load_file
 
 from runs import MIXED, Run, data_files, everything, joined, listing
-from shardstep import _cli
 from shardstep._checkpoint import blocks
 from shardstep._checkpoint.folder import Folder
 from support import bits, master, run_python, state
-
-
-@pytest.fixture
-def shardstep(monkeypatch, capsys):
-    def call(*arguments):
-        monkeypatch.setattr(sys, "argv", ["shardstep", *map(str, arguments)])
-        _cli.main()
-        return capsys.readouterr().out
-
-    return call
 
 
 @pytest.fixture
@@ -100,6 +89,13 @@ def test_export_honours_a_weight_that_was_overwritten(shardstep, run, tmp_path):
     run.opt.save(tmp_path / "saved")
     shardstep("export", tmp_path / "saved", tmp_path / "model")
     assert load_file(tmp_path / "model")["thirteen"].eq(9).all()
+
+
+def test_export_of_weights_that_were_zeroed_is_zero(shardstep, run, tmp_path):
+    run.weights["matrix"].zero_()
+    run.opt.save(tmp_path / "saved")
+    shardstep("export", tmp_path / "saved", tmp_path / "model")
+    assert not load_file(tmp_path / "model")["matrix"].view(torch.int32).any()
 
 
 @pytest.mark.parametrize(

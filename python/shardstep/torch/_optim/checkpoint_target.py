@@ -32,6 +32,7 @@ class TorchTarget(CheckpointTarget):
         self._optimizer, self._sync = optimizer, optimizer._sync
         self._listed = listed_once(optimizer.param_groups)
         self._enlisted: list[torch.Tensor] = []
+        self.comm_given = not self._sync.ranks.from_mesh
 
     def groups(self) -> Groups:
         return [
@@ -57,6 +58,11 @@ class TorchTarget(CheckpointTarget):
                     state[param][STEP] = torch.tensor(0)
                     self._enlisted.append(param)
         self._sync.refresh(self._optimizer._call(self.call, self.stream))
+
+    def place_in_job(self) -> tuple[int, int] | None:
+        if is_distributed() and (size := torch.distributed.get_world_size()) > self.ranks.size:
+            return torch.distributed.get_rank(), size
+        return None
 
     def undo_refresh(self) -> None:
         for param in self._enlisted:

@@ -18,6 +18,7 @@ class Ranks:
     comm: Communicator | None = None
     zero: bool = False
     replicas: Communicator | None = None
+    from_mesh: bool = False  # Whether the parameters' mesh chose `comm`, and not the user.
 
 
 def mesh_of(params: Mapping[str, torch.Tensor], zero: bool) -> tuple[Any, int] | None:
@@ -56,7 +57,7 @@ def choose_ranks(params: Mapping[str, torch.Tensor], zero: bool, comm: Comm) -> 
         replicas = (
             resolve(mesh.get_group(1 - axis), device, native=False) if mesh.ndim > 1 else None
         )
-        return Ranks(shards, False, replicas)
+        return Ranks(shards, False, replicas, comm is None)
     if comm is None and not (zero and is_distributed()):
         return Ranks()
     return Ranks(resolve(comm, device), bool(zero))
