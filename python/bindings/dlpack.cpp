@@ -52,6 +52,17 @@ std::optional<Device> device_of(int type, int index) {
   return std::nullopt;
 }
 
+// torch adds a view's offset to its storage's address even when the storage has been freed.
+TensorView without_freed_memory(TensorView view, py::handle object) {
+  const auto address = reinterpret_cast<std::intptr_t>(view.data);
+  constexpr std::intptr_t kLargestOffset = std::intptr_t{1} << 40;  // Most addresses are higher.
+  if (address != 0 && address < kLargestOffset && py::hasattr(object, "storage_offset") &&
+      address == object.attr("storage_offset")().cast<std::intptr_t>() * view.dtype.bytes()) {
+    view.data = nullptr;
+  }
+  return view;
+}
+
 py::object ask_for_capsule(py::handle object, const py::object& stream) {
   const py::object method = object.attr("__dlpack__");
   try {
@@ -155,8 +166,8 @@ TensorView Importer::borrow(py::handle object, const Label& label, Use use, bool
       object = temporaries_[temporaries_.size() - 1].ptr();
     };
     if (use != Use::kPeek && negated(object)) resolve("negated", "resolve_neg");
-    if (producer_.api == nullptr) return from_protocol(object, label);
-    const TensorView view = from_exchange(object, label, lasting);
+    if (producer_.api == nullptr) return without_freed_memory(from_protocol(object, label), object);
+    const TensorView view = without_freed_memory(from_exchange(object, label, lasting), object);
     if (view.dtype.code != kDLComplex || use == Use::kPeek || !conjugated(object)) return view;
     resolve("conjugated", "resolve_conj");
     return from_exchange(object, label, lasting);

@@ -18,6 +18,37 @@ std::optional<std::string> reason_of(const Report& report) {
 
 py::dict norms_of(const Report& report) { return py::cast(report.grad_norms()); }
 
+using Names = std::vector<std::string>;
+using ReportState = std::tuple<std::uint8_t, std::optional<double>, double, Names,
+                               std::vector<std::pair<std::string, double>>>;
+using StatsState = std::tuple<double, double, Names, std::int64_t, std::int64_t>;
+
+ReportState report_state(const Report& report) {
+  without_gil([&] { report.wait(); });
+  return {static_cast<std::uint8_t>(report.reason()), report.grad_norm(), report.clip(),
+          report.nonfinite_names(), report.grad_norms()};
+}
+
+Report report_from(const ReportState& state) {
+  const auto& [reason, norm, clip, names, norms] = state;
+  return detail::report_of(Reason{reason}, norm, clip, names, norms);
+}
+
+StatsState stats_state(const GradientStats& stats) {
+  return {stats.norm, stats.max_abs, stats.nonfinite_names, stats.elements, stats.tensors};
+}
+
+GradientStats stats_from(const StatsState& state) {
+  const auto& [norm, max_abs, names, elements, tensors] = state;
+  return {norm, max_abs, names, elements, tensors};
+}
+
+// What pickle does from protocol 2 on. Under the earlier ones pybind11 would end the process.
+py::tuple reduce(const py::object& self) {
+  return py::make_tuple(py::module_::import("copyreg").attr("__newobj__"),
+                        py::make_tuple(py::type::of(self)), self.attr("__getstate__")());
+}
+
 GradientStats measure(const std::vector<std::pair<std::string, py::object>>& gradients,
                       const py::object& loss_scale, const py::object& stream) {
   const GuardOptions guard = guard_from("gradient_stats", py::dict("loss_scale"_a = loss_scale));
@@ -51,6 +82,8 @@ void bind_guard(py::module_& module) {
                              "The tensors whose gradients caused the skip.")
       .def_property_readonly("grad_norms", waiting(norms_of),
                              "Each trained tensor's gradient norm; 0 without a gradient.")
+      .def(py::pickle(&report_state, &report_from))
+      .def("__reduce__", reduce)
       .def("__repr__", repr_of({"skipped", "reason", "grad_norm", "clip", "nonfinite_names"}));
   report.attr("__module__") = "shardstep";
 
@@ -65,6 +98,8 @@ void bind_guard(py::module_& module) {
                     "Those that hold a NaN or an infinity.")
       .def_readonly("elements", &GradientStats::elements, "How many elements were measured.")
       .def_readonly("tensors", &GradientStats::tensors, "How many tensors were measured.")
+      .def(py::pickle(&stats_state, &stats_from))
+      .def("__reduce__", reduce)
       .def("__repr__", repr_of({"norm", "max_abs", "nonfinite_names", "elements", "tensors"}));
   stats.attr("__module__") = "shardstep";
 

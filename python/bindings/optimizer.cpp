@@ -1,6 +1,7 @@
 // The handle under both shardstep.Optimizer and the torch adapter.
 #include <algorithm>
 #include <deque>
+#include <map>
 #include <mutex>
 
 #include "groups.hpp"
@@ -44,7 +45,7 @@ class Handle {
   // Unless it owns the weights, every step must be shown them again.
   Handle(const std::vector<GroupSpec>& groups, const py::dict& guard, const RanksSpec& spec,
          bool owns_weights, const py::object& stream)
-      : owns_weights_(owns_weights) {
+      : owns_weights_(owns_weights), comm_(std::get<0>(spec)) {
     const auto ranks = Ranks{std::get<0>(spec), std::get<1>(spec), std::get<2>(spec)};
     const GuardOptions options =
         refusing(ranks.comm, [&] { return guard_from("Optimizer", guard); });
@@ -58,7 +59,9 @@ class Handle {
 
   void regroup(const std::vector<GroupSpec>& groups, const py::object& stream) {
     const std::scoped_lock turn(turn_);
-    Converted given = convert(groups, owns_weights_, stream);
+    const bool collective = groups.size() != params().rules().size();
+    Converted given = refusing(collective ? comm_ : std::nullopt,
+                               [&] { return convert(groups, owns_weights_, stream); });
     without_gil([&] { optimizer->regroup(std::move(given.groups), given.stream); });
     producer = given.producer;
   }
@@ -139,12 +142,33 @@ class Handle {
     param.state_interval = interval;
   }
 
+  // Collective, under ZeRO. From the parts of some state that the ranks hold, each with its
+  // interval, it returns the parts that this rank would keep. The optimizer is not changed.
+  py::dict move_into_place(
+      const std::map<std::string, std::pair<StateSpec, std::optional<Pair>>>& given) {
+    const std::scoped_lock turn(turn_);
+    if (!comm_) throw ValueError("there are no other ranks");
+    const Communicator& comm = *comm_;
+    Importer importer = importer_for("load_state_dict", py::none());
+    ParamTable table = params();
+    for (Param& param : table.trained()) param.state.clear();
+    refusing(comm_, [&] {
+      for (const auto& [name, held] : given) {
+        Param& param = table.find(importer.call(), name);
+        param.state = state_from(name, held.first, importer);
+        param.state_interval = held.second;
+      }
+    });
+    importer.run([&](Stream on) { transfer_state(importer.call(), table, comm, on); });
+    py::dict moved;
+    for (const auto& [name, held] : given)
+      moved[py::str(name)] = handles_of(table.find(importer.call(), name).state);
+    return moved;
+  }
+
   py::dict state(const std::string& name) {
     const std::scoped_lock turn(turn_);
-    py::dict state;
-    for (const auto& [key, tensor] : optimizer->state(name))
-      state[py::str(key)] = TensorHandle{tensor, producer};
-    return state;
+    return handles_of(optimizer->state(name));
   }
 
   // Without one it starts afresh.
@@ -169,6 +193,12 @@ class Handle {
   ParamTable& params() const { return detail::params_of(*optimizer); }
 
  private:
+  py::dict handles_of(const State& state) const {
+    py::dict handles;
+    for (const auto& [key, tensor] : state) handles[py::str(key)] = TensorHandle{tensor, producer};
+    return handles;
+  }
+
   Importer importer_for(const char* call, py::handle stream) const {
     Importer importer(call, stream);
     importer.streams().consult(producer, params().device());
@@ -239,6 +269,7 @@ class Handle {
   }
 
   bool owns_weights_;
+  std::optional<Communicator> comm_;
   Turn turn_;
   std::vector<std::optional<TensorView>> views_;
   std::vector<std::optional<TensorView>> rates_;
@@ -270,6 +301,7 @@ void bind_optimizer(py::module_& module) {
       .def("refresh", &Handle::refresh)
       .def("resume", &Handle::resume)
       .def("keep", &Handle::keep)
+      .def("move_into_place", &Handle::move_into_place)
       .def("state", &Handle::state)
       .def("set_dynamic_scale", &Handle::set_dynamic_scale)
       .def("take_warnings", &Handle::take_warnings)
@@ -284,6 +316,8 @@ void bind_optimizer(py::module_& module) {
       .def("window_open", [](Handle& self) { return self.optimizer->window_open(); })
       .def("state_interval",
            [](Handle& self, Name name) { return self.params().find("state", name).state_interval; })
+      .def("bounds",
+           [](Handle& self, Name name) { return self.params().find("state", name).bounds; })
       .def("take_in_use", [](Handle& self) { return std::exchange(self.in_use, py::none()); })
       .def("set_skip_counts",
            [](Handle& self, std::int64_t total, std::int64_t bad_in_a_row) {

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from ._core import BadTypeError, BadValueError
+from ._warnings import warn
 
 T = TypeVar("T")
 
@@ -18,6 +19,13 @@ def integer(subject: str, value: Any, bits: int = 31) -> int:
     if abs(result) >= 2**bits:
         raise BadValueError(f"{subject} is {result}, expected less than 2^{bits} in size")
     return result
+
+
+def zero_flag(value: object) -> bool:
+    """Return `zero` as a bool. Configuration files make it a stage or a string."""
+    if value and value != 1:
+        warn(f"zero is {value!r}, which counts as True and shards only the state; give a bool")
+    return bool(value)
 
 
 def named(subject: str, given: Mapping[str, T]) -> dict[str, T]:

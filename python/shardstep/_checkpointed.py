@@ -18,7 +18,7 @@ class Checkpointed(Guarded):
         """
         from ._checkpoint.save import save
 
-        with _core.HeldInterrupt():
+        with self._lock, _core.HeldInterrupt():
             save(self._target("save", stream), path, extra)
 
     def load(self, path: PathLike, *, stream: StreamLike = None) -> Any:
@@ -28,7 +28,7 @@ class Checkpointed(Guarded):
         """
         from ._checkpoint.load import load
 
-        with _core.HeldInterrupt():
+        with self._lock, _core.HeldInterrupt():
             return load(self._target("load", stream), path)
 
     def _target(self, call: str, stream: StreamLike) -> Any:

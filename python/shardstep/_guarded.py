@@ -1,5 +1,6 @@
 """The guard's options and counters, as both optimizers show them."""
 
+import threading
 from typing import Any, cast
 
 from . import _core, _warnings
@@ -18,13 +19,15 @@ def fits_dynamic_scale(scale: object, good_steps: object) -> bool:
 
 
 class Guarded:
-    """A subclass stores the three options, and says where its core is."""
+    """A subclass stores the three options and a lock, and says where its core is."""
 
     __slots__ = ()
 
     max_grad_norm: float | None
     nonfinite: NonFinite
     _loss_scale: LossScale
+    # Held through every call that reads or writes state, so that threads take turns.
+    _lock: "threading.RLock"
 
     @property
     def loss_scale(self) -> float:
@@ -33,28 +36,32 @@ class Guarded:
         After it is set to "dynamic" it reads as the present scale, and waits for the last step.
         """
         self._scale_seen = True  # type: ignore[misc]
-        return self._scaler()[0]
+        with self._lock:
+            return self._scaler()[0]
 
     @loss_scale.setter
     def loss_scale(self, value: LossScale) -> None:
-        if self._handle().window_open() and value != self._loss_scale:
-            raise _core.BadValueError(
-                f"loss_scale is fixed at {self._loss_scale!r} while a window is open"
-            )
-        if is_dynamic(value) and not is_dynamic(self._loss_scale):
-            self._handle().set_dynamic_scale(None)
-        self._take_guard({"loss_scale": value})
+        with self._lock:
+            if self._handle().window_open() and value != self._loss_scale:
+                raise _core.BadValueError(
+                    f"loss_scale is fixed at {self._loss_scale!r} while a window is open"
+                )
+            if is_dynamic(value) and not is_dynamic(self._loss_scale):
+                self._handle().set_dynamic_scale(None)
+            self._take_guard({"loss_scale": value})
 
     @property
     def window(self) -> Window | None:
         """The open accumulation window, if any. Waits for the last `accumulate`."""
-        found = self._handle().window()
+        with self._lock:
+            found = self._handle().window()
         return None if found is None else Window(*found)
 
     @property
     def skipped_steps(self) -> int:
         """How many steps were skipped, for any reason. Waits for the last one."""
-        return _warnings.skip_counts(self._handle())[0]
+        with self._lock:
+            return _warnings.skip_counts(self._handle())[0]
 
     def _handle(self) -> _core.Optimizer:
         raise NotImplementedError

@@ -1,14 +1,16 @@
 """The optimizer for any tensors that speak DLPack."""
 
+import threading
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 from . import _core, _keepalive, _warnings
-from ._arguments import named
+from ._arguments import named, zero_flag
 from ._checkpointed import Checkpointed
 from ._communicator import Communicator, core_of, refusing
 from ._group import Group, rules_of
 from ._shard import Shard, part_of
+from ._storages import Storages
 from ._types import LossScale, NonFinite, StreamLike, TensorLike
 from ._window import count_of
 
@@ -45,8 +47,10 @@ class Optimizer(Checkpointed):
         "_comm",
         "_core",
         "_groups",
+        "_lock",
         "_loss_scale",
         "_scale_seen",
+        "_storages",
         "max_grad_norm",
         "nonfinite",
     )
@@ -66,12 +70,14 @@ class Optimizer(Checkpointed):
         self.nonfinite = nonfinite
         self._loss_scale = loss_scale
         self._comm = comm
-        ranks = None if comm is None else core_of("Optimizer", comm), bool(zero), None
+        self._lock = threading.RLock()
+        ranks = None if comm is None else core_of("Optimizer", comm), zero_flag(zero), None
         with refusing(comm):
             self._groups = _checked(groups)
             params = [[_spec_of(*item) for item in each.params.items()] for each in self._groups]
             specs = list(zip(rules_of("Optimizer", self._groups), params, strict=True))
         self._core = _core.Optimizer(specs, self._guard(), ranks, True, stream)
+        self._storages = Storages(self._groups)
         _warnings.warn_at_end(self, self._core, comm)
 
     @property
@@ -92,12 +98,13 @@ class Optimizer(Checkpointed):
         A weight without a gradient is left alone. `skip=True` counts the step and changes nothing.
         """
         gradients = named("step: the gradients", {} if grads is None else grads)
-        with _core.HeldInterrupt():
-            self._core.step(self._call("step", stream), gradients, bool(skip))
-            _keepalive.keep(self._core.take_in_use(), gradients)
-        report = self._core.report()
+        with self._lock:
+            with _core.HeldInterrupt():
+                self._core.step(self._call("step", stream), gradients, bool(skip))
+                _keepalive.keep(self._core.take_in_use(), gradients)
+            report = self._core.report()
+            _warnings.deliver_warnings(self._core)
         assert report is not None
-        _warnings.deliver_warnings(self._core)
         return report
 
     def accumulate(
@@ -112,13 +119,14 @@ class Optimizer(Checkpointed):
         Under ZeRO this is collective, and `count` is this rank's own.
         """
         gradients = named("accumulate: the gradients", grads)
-        with _core.HeldInterrupt():
+        with self._lock, _core.HeldInterrupt():
             self._core.accumulate(self._call("accumulate", stream), gradients, count_of(count))
             _keepalive.keep(self._core.take_in_use(), gradients, count)
 
     def state(self, name: str) -> dict[str, _core.Tensor]:
         """Return live views of a weight's state, under torch's keys. A frozen weight has none."""
-        return self._core.state(name)
+        with self._lock:
+            return self._core.state(name)
 
     def _target(self, call: str, stream: StreamLike) -> Any:
         from ._checkpoint_target import CoreTarget
@@ -126,7 +134,11 @@ class Optimizer(Checkpointed):
         return CoreTarget(call, self, self._groups, self._comm, stream)
 
     def _call(self, name: str, stream: StreamLike) -> "_core._Call":
+        self._storages.check(name)
         return name, rules_of(name, self._groups), self._guard(), None, stream
+
+    def __reduce__(self) -> NoReturn:
+        raise _core.BadTypeError("an Optimizer cannot be pickled or deep-copied; use save and load")
 
     def _handle(self) -> _core.Optimizer:
         return self._core

@@ -70,6 +70,15 @@ class Report {
   std::shared_ptr<Outcome> outcome_;
 };
 
+namespace detail {
+
+// A report that shows these values, for Python's pickles. This is not part of the lasting API.
+Report report_of(Reason reason, std::optional<double> grad_norm, double clip,
+                 const std::vector<std::string>& nonfinite_names,
+                 const std::vector<std::pair<std::string, double>>& grad_norms);
+
+}  // namespace detail
+
 using NamedGradients = std::vector<std::pair<std::string, TensorView>>;
 
 struct GradientStats {

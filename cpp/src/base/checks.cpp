@@ -26,9 +26,10 @@ void check_memory(const ErrorLabel& label, const TensorView& tensor) {
   }
   if (tensor.size() == 0) return;
   if (tensor.data == nullptr) {
-    throw ValueError(cat(label,
-                         " has elements but no memory of its own, like a DTensor or a fake "
-                         "tensor; expected a plain tensor"));
+    throw ValueError(
+        cat(label,
+            " has elements but no memory of its own, like a DTensor, a fake tensor, "
+            "a wrapper of other tensors or one whose storage was freed; expected a plain tensor"));
   }
   const bool floating = tensor.dtype.code == kFloat32.code || tensor.dtype == kBFloat16;
   const auto mask = static_cast<std::uintptr_t>(tensor.dtype.bits / 8 - 1);

@@ -1,5 +1,7 @@
 #include "base/text.hpp"
 
+#include <algorithm>
+
 namespace shardstep {
 
 std::string quote(std::string_view name) {
@@ -19,6 +21,15 @@ std::string quote(std::string_view name) {
     previous = byte;
   }
   return out + '"';
+}
+
+std::string quote_some(const std::vector<std::string>& names) {
+  constexpr std::size_t kMost = 8;
+  std::string text;
+  for (std::size_t i = 0; i < std::min(names.size(), kMost); ++i) {
+    text += (i == 0 ? "" : ", ") + quote(names[i]);
+  }
+  return names.size() > kMost ? cat(text, " and ", names.size() - kMost, " more") : text;
 }
 
 std::string shape_text(std::span<const std::int64_t> shape) {

@@ -6,6 +6,7 @@
 #include <sstream>
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace shardstep {
 
@@ -20,6 +21,9 @@ std::string cat(const Parts&... parts) {
 
 // In double quotes, with control characters escaped, so that a name cannot drive a terminal.
 std::string quote(std::string_view name);
+
+// The first few in quotes, and how many more there are.
+std::string quote_some(const std::vector<std::string>& names);
 
 // As Python prints a tuple.
 std::string shape_text(std::span<const std::int64_t> shape);

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <limits>
+#include <unordered_set>
 
 #include "base/text.hpp"
 #include "shardstep/error.hpp"
@@ -11,15 +12,6 @@ namespace {
 
 double infinite_if_nan(double norm) {
   return is_finite(norm) ? norm : std::numeric_limits<double>::infinity();
-}
-
-std::string list_some(const std::vector<std::string>& names) {
-  constexpr std::size_t kMost = 8;
-  std::string text;
-  for (std::size_t i = 0; i < std::min(names.size(), kMost); ++i) {
-    text += (i == 0 ? "" : ", ") + quote(names[i]);
-  }
-  return names.size() > kMost ? cat(text, " and ", names.size() - kMost, " more") : text;
 }
 
 }  // namespace
@@ -36,6 +28,12 @@ void check_health(const Ranks& ranks) {
 
 Report::Outcome::Outcome(std::shared_ptr<const std::vector<std::string>> names, Source source)
     : names_(std::move(names)), source_(std::move(source)) {}
+
+Report::Outcome::Outcome(std::vector<std::string> names, const Decision& decision,
+                         std::vector<Finding> findings)
+    : names_(std::make_shared<const std::vector<std::string>>(std::move(names))),
+      decision_(decision),
+      findings_(std::move(findings)) {}
 
 void Report::Outcome::fetch() {
   if (!source_) return;
@@ -79,10 +77,10 @@ std::optional<std::string> Report::Outcome::complaint() {
   }
   if (reason == Reason::kNonFinite) {
     if (is_finite(made.norm)) return "a learning rate on the device is negative or not finite";
-    return "non-finite values in the gradient of " + list_some(offenders());
+    return "non-finite values in the gradient of " + quote_some(offenders());
   }
   if (reason == Reason::kOverflow) {
-    return "overflow: AdamW cannot square the gradient of " + list_some(offenders()) +
+    return "overflow: AdamW cannot square the gradient of " + quote_some(offenders()) +
            " in float32 (max_grad_norm prevents this)";
   }
   return std::nullopt;
@@ -111,6 +109,20 @@ std::vector<std::pair<std::string, double>> Report::grad_norms() const {
     norms.emplace_back(outcome_->names()[i], infinite_if_nan(findings[i].norm));
   }
   return norms;
+}
+
+Report detail::report_of(Reason reason, std::optional<double> grad_norm, double clip,
+                         const std::vector<std::string>& nonfinite_names,
+                         const std::vector<std::pair<std::string, double>>& grad_norms) {
+  const std::unordered_set<std::string> offenders(nonfinite_names.begin(), nonfinite_names.end());
+  std::vector<std::string> names;
+  std::vector<Finding> findings;
+  for (const auto& [name, norm] : grad_norms) {
+    names.push_back(name);
+    findings.push_back({norm, offenders.contains(name), true});
+  }
+  const Decision decision{reason, false, true, 1, grad_norm.value_or(0), clip, {}};
+  return Report(std::make_shared<Report::Outcome>(std::move(names), decision, std::move(findings)));
 }
 
 }  // namespace shardstep

@@ -14,6 +14,12 @@ namespace shardstep {
 
 void check_health(const Ranks& ranks);
 
+// The guard's schedule: a run of steps is told at these lengths.
+inline bool is_power_of_ten(std::int64_t count) {
+  while (count >= 10 && count % 10 == 0) count /= 10;
+  return count == 1;
+}
+
 // Reads the decision from memory that a later step will reuse, and so copies it on first use.
 class Report::Outcome {
  public:
@@ -28,6 +34,8 @@ class Report::Outcome {
   };
 
   Outcome(std::shared_ptr<const std::vector<std::string>> names, Source source);
+  // Of a step that has been read.
+  Outcome(std::vector<std::string> names, const Decision& decision, std::vector<Finding> findings);
 
   const std::vector<std::string>& names() const { return *names_; }
   // These wait for the step.

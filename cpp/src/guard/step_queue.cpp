@@ -3,17 +3,10 @@
 #include "base/text.hpp"
 
 namespace shardstep {
-namespace {
 
-bool is_power_of_ten(std::int64_t count) {
-  while (count >= 10 && count % 10 == 0) count /= 10;
-  return count == 1;
-}
-
-}  // namespace
-
-StepQueue::StepQueue(Backend& backend, std::vector<std::string> names, std::int64_t staging_bytes)
-    : names_(std::make_shared<const std::vector<std::string>>(std::move(names))) {
+StepQueue::StepQueue(Backend& backend, std::vector<std::string> names, std::int64_t staging_bytes,
+                     IdleWatch& idle)
+    : names_(std::make_shared<const std::vector<std::string>>(std::move(names))), idle_(&idle) {
   const std::int64_t findings_at = bytes_of<Decision>(1);
   const std::int64_t staging_at = findings_at + bytes_of<Finding>(names_->size());
   const std::int64_t slot_bytes = round_up(staging_at + staging_bytes, 256);
@@ -33,15 +26,14 @@ const StepQueue::Slot& StepQueue::acquire() {
 
 void StepQueue::release(Stream stream) {
   slots_.at(next_).done->record(stream);
-  pending_.push_back({nullptr, slots_.at(next_).done.get(), false});
+  pending_.push_back({nullptr, slots_.at(next_).done.get(), {}});
   next_ = (next_ + 1) % kDepth;
 }
 
-std::shared_ptr<Report::Outcome> StepQueue::submit(bool warn_if_bad, const Ranks& ranks,
-                                                   Stream stream) {
+std::shared_ptr<Report::Outcome> StepQueue::submit(Notes notes, const Ranks& ranks, Stream stream) {
   const Slot& slot = slots_.at(next_);
   release(stream);
-  pending_.back().warn_if_bad = warn_if_bad;
+  pending_.back().notes = notes;
   return pending_.back().outcome = std::make_shared<Report::Outcome>(
              names_,
              Report::Outcome::Source{memory_, slot.decision, slot.findings, slot.done, ranks});
@@ -68,7 +60,7 @@ void StepQueue::retire_oldest() {
   oldest.done->wait();
   const SkipCounts counts = oldest.outcome ? oldest.outcome->decision().counts : SkipCounts{};
   const std::int64_t run = counts.bad_in_a_row;
-  if (oldest.warn_if_bad && is_power_of_ten(run)) {
+  if (oldest.notes.warn_if_bad && is_power_of_ten(run)) {
     if (const auto complaint = oldest.outcome->complaint()) {
       const std::string steps = run == 1 ? "a step" : cat(run, " steps in a row");
       // The total keeps messages distinct: Python shows a repeated warning only once.
@@ -76,6 +68,7 @@ void StepQueue::retire_oldest() {
           cat("shardstep skipped ", steps, " (", counts.total, " in all): ", *complaint));
     }
   }
+  if (oldest.outcome) idle_->observe(*oldest.outcome, oldest.notes.zero_rates, warnings_);
   pending_.pop_front();
 }
 

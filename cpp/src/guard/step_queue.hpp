@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "base/table.hpp"
+#include "guard/idle_watch.hpp"
 #include "guard/report.hpp"
 
 namespace shardstep {
@@ -25,12 +26,20 @@ class StepQueue {
     std::shared_ptr<Event> done;
   };
 
-  StepQueue(Backend& backend, std::vector<std::string> names, std::int64_t staging_bytes);
+  // What the host knows of a step, for its warnings.
+  struct Notes {
+    bool warn_if_bad = false;
+    bool zero_rates = false;
+  };
+
+  // `idle` outlives it, and is shown every step that is submitted.
+  StepQueue(Backend& backend, std::vector<std::string> names, std::int64_t staging_bytes,
+            IdleWatch& idle);
 
   // The slot for the next step. Waits if all are in use.
   const Slot& acquire();
   // Marks the end of the step that used that slot.
-  std::shared_ptr<Report::Outcome> submit(bool warn_if_bad, const Ranks& ranks, Stream stream);
+  std::shared_ptr<Report::Outcome> submit(Notes notes, const Ranks& ranks, Stream stream);
   // For a step that went into a graph, whose replays each use that slot and then record `done`.
   std::shared_ptr<Report::Outcome> hand_to_graph(std::shared_ptr<Event> done);
   // Gives up the acquired slot, whose staging memory the stream may still read.
@@ -45,12 +54,13 @@ class StepQueue {
   struct Pending {
     std::shared_ptr<Report::Outcome> outcome;
     Event* done;
-    bool warn_if_bad;
+    Notes notes;
   };
 
   void retire_oldest();
 
   std::shared_ptr<const std::vector<std::string>> names_;
+  IdleWatch* idle_;
   Buffer memory_;
   std::array<Slot, kDepth> slots_{};
   std::size_t next_ = 0;

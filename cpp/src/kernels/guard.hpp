@@ -63,6 +63,7 @@ struct alignas(16) Decision {
 struct alignas(16) Finding {
   double norm;
   bool offends;
+  bool present;  // Whether any rank has a gradient.
 };
 
 struct DecideArgs {
@@ -153,13 +154,13 @@ SHARDSTEP_INLINE void settle(const DecideArgs& args, const Decision& decision,
   const bool offends =
       (decision.reason == Reason::kNonFinite && !is_finite(own.squares)) ||
       (decision.reason == Reason::kOverflow && square_overflows(own.peak, decision.clip));
-  args.findings[tensor] = {sqrt(own.squares), offends};
+  const bool present = args.reduced.data != nullptr ? args.reduced.flag(tensor) != 0
+                                                    : args.gradients[tensor].data != nullptr;
+  args.findings[tensor] = {sqrt(own.squares), offends, present};
 
   const TensorRow& row = args.tensors[tensor];
   const RuleRow& rule = args.rules[row.group];
   Update update = rule.update;
-  const bool present = args.reduced.data != nullptr ? args.reduced.flag(tensor) != 0
-                                                    : args.gradients[tensor].data != nullptr;
   update.active = decision.reason == Reason::kNone && present;
   update.clip = Factor::of(decision.clip);
   update.unscale = decision.unscale * (rule.maximize ? -1.0F : 1.0F);

@@ -43,7 +43,8 @@ Engine::Engine(StepPlan&& plan, const Engine* previous, Stream stream)
       tables_(*backend_, params()),
       gradients_(params(), ranks(), plan_.new_layout ? nullptr : &previous->gradients_, stream),
       guard_(params(), ranks(), previous != nullptr ? &previous->guard_ : nullptr, stream),
-      queue_(*backend_, params().names(), tables_.staging_bytes() + guard_.staging_bytes()),
+      idle_(params(), previous != nullptr ? &previous->idle_ : nullptr),
+      queue_(*backend_, params().names(), tables_.staging_bytes() + guard_.staging_bytes(), idle_),
       rule_rows_(params().rules().size()) {
   Workload workload{{}, params().partition()};
   for (const Param& param : params().trained())

@@ -68,6 +68,8 @@ class Engine : NonCopyable {
   // Whether a step may start before it is confirmed: not once other ranks or a graph are involved.
   bool can_call_off() const { return !ranks().comm && !capturing_; }
   void confirm(const StepOptions& options) const;
+  void check_same_call(std::string_view call, Stream stream) const;
+  bool zero_rates(const StepOptions& options) const;
   void run(const StepContext& step);
   std::shared_ptr<Report::Outcome> capture(const GuardOptions& guard, const StepOptions& options);
 
@@ -77,6 +79,7 @@ class Engine : NonCopyable {
   GradientSource gradients_;
   Guard guard_;
   std::vector<std::pair<std::string, std::unique_ptr<Updater>>> updaters_;  // With their phases.
+  IdleWatch idle_;
   StepQueue queue_;
   std::deque<Capture> captures_;
   std::optional<Stream> last_stream_;

@@ -78,6 +78,19 @@ void Engine::confirm(const StepOptions& options) const {
   if (options.confirm) options.confirm();
 }
 
+// gloo ends the process when its ranks' messages differ. Asking first would make the host wait for
+// a GPU, so it is only done where the host waits anyway.
+void Engine::check_same_call(std::string_view call, Stream stream) const {
+  const std::optional<Communicator>& comm = ranks().comm;
+  if (comm && !comm->device().is_cuda() && (ranks().zero || !plan_.params.device().is_cuda()))
+    Handshake(*comm, call, stream).agree({});
+}
+
+bool Engine::zero_rates(const StepOptions& options) const {
+  const auto still = [&](const Param& param) { return rule_rows_[param.group].lr == 0; };
+  return options.rates.empty() && std::ranges::all_of(plan_.params.trained(), still);
+}
+
 void Engine::run(const StepContext& step) {
   Unscale unscale = gradients_.stage(step, guard_.absent());
   guard_.measure(step, unscale);
@@ -99,6 +112,7 @@ std::shared_ptr<Report::Outcome> Engine::launch(const GuardOptions& guard,
   if (!can_call_off()) confirm(options);
   if (capturing_) return capture(guard, options);
   const Stream stream = options.stream;
+  check_same_call("step", stream);
   const StepQueue::Slot& slot = begin(stream);
   Staging staging(*backend_, slot.staging, stream);
   try {
@@ -108,7 +122,7 @@ std::shared_ptr<Report::Outcome> Engine::launch(const GuardOptions& guard,
     throw;
   }
   last_step()->record(stream);
-  return queue_.submit(guard.nonfinite == NonFinite::kSkip, ranks(), stream);
+  return queue_.submit({guard.nonfinite == NonFinite::kSkip, zero_rates(options)}, ranks(), stream);
 }
 
 std::shared_ptr<Report::Outcome> Engine::capture(const GuardOptions& guard,
@@ -117,8 +131,8 @@ std::shared_ptr<Report::Outcome> Engine::capture(const GuardOptions& guard,
   claim_tensors();
   last_step()->order_before(stream);
   guard_state().in_graphs = true;
-  auto& [tables, queue] = captures_.emplace_back(
-      Capture{{*backend_, params()}, {*backend_, params().names(), tables_.staging_bytes()}});
+  auto& [tables, queue] = captures_.emplace_back(Capture{
+      {*backend_, params()}, {*backend_, params().names(), tables_.staging_bytes(), idle_}});
   // Every replay fills the tables again, from the slot's memory.
   const StepQueue::Slot& slot = queue.acquire();
   Staging staging(*backend_, slot.staging, stream);
@@ -134,6 +148,7 @@ void Engine::accumulate(Gradients gradients, const Count& count, const GuardOpti
   gradients_.take("accumulate", gradients, guard);
   check_count(count, params().device());
   check_usable("accumulate");
+  if (ranks().zero) check_same_call("accumulate", stream);
   gradients_.sums(stream);
   Staging staging(*backend_, begin(stream).staging, stream);
   // The first overwrites nothing that counts.

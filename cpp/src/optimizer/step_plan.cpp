@@ -124,16 +124,20 @@ ZeroTensor zero_tensor(const Shape& shape, DType dtype, const Rule& rule) {
 StepPlan plan_step(Request request, const StepPlan* previous, bool window_open) {
   const std::string_view call = request.call;
   const std::optional<Communicator>& comm = request.ranks.comm;
-  // Only the constructor knows before it has the layout that the other ranks are listening.
-  const auto check = [&] { return check_locally(request); };
+  // The other ranks are known to be listening only if the layout is sure to be new.
+  const bool listening =
+      previous == nullptr || request.groups.size() != previous->params.rules().size();
+  const auto check = [&] {
+    StepPlan checked = check_locally(request);
+    checked.new_layout = listening || !same_layout(checked, *previous);
+    if (checked.new_layout && window_open) {
+      throw ValueError(cat(call, ": the parameters or their rules changed while a window is open, ",
+                           "expected a step first"));
+    }
+    return checked;
+  };
   StepPlan plan =
-      comm && previous == nullptr ? Handshake(*comm, call, request.stream).attempt(check) : check();
-  plan.new_layout = previous == nullptr || !same_layout(plan, *previous);
-  if (plan.new_layout && window_open) {
-    throw ValueError(cat(
-        call,
-        ": the parameters or their rules changed while a window is open, expected a step first"));
-  }
+      comm && listening ? Handshake(*comm, call, request.stream).attempt(check) : check();
   if (!comm) return plan;
 
   const auto zero_rank = plan.ranks.zero ? std::optional(comm->rank()) : std::nullopt;

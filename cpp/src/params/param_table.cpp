@@ -42,9 +42,10 @@ class Repeats {
     return std::nullopt;
   }
 
-  // Empty tensors may share an address without being one tensor.
+  // Tensors without elements or memory may share an address without being one tensor.
   void add(const Tensor& tensor, std::size_t row) {
-    if (tensor.size() > 0) seen_.emplace(tensor.data(), std::pair{tensor, row});
+    if (tensor.size() > 0 && tensor.data() != nullptr)
+      seen_.emplace(tensor.data(), std::pair{tensor, row});
   }
 
  private:

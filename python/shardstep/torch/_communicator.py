@@ -13,6 +13,7 @@ from .. import _core
 from .._communicator import Communicator, NcclCommunicator, refusing
 from ._compat import local, timeout_of
 from ._dtensor import is_dtensor
+from ._names import names_of
 
 Comm: TypeAlias = "Communicator | dist.ProcessGroup | None"
 
@@ -165,9 +166,11 @@ def broadcast_module(
     """
     if comm is None and not is_distributed():
         return
+    listed = dict([*model.named_parameters(), *model.named_buffers()])
+    (names,) = names_of([{"params": listed, "param_names": listed}])
     owned = {
         name: tensor
-        for name, tensor in [*model.named_parameters(), *model.named_buffers()]
+        for name, tensor in zip(names, listed.values(), strict=True)
         if not is_dtensor(tensor)
         or all(placement.is_replicate() for placement in tensor.placements)
     }

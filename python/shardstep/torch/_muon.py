@@ -7,14 +7,14 @@ from typing import Any, TypeVar
 import torch
 from torch.optim.optimizer import ParamsT
 
-from .._communicator import refusing
 from .._muon import DEFAULT_COEFFICIENTS
 from .._rules import RULES, options_among
 from .._types import AdjustLr, Coefficients, LossScale, Matrices, NonFinite
 from ._communicator import Comm
-from ._optim.names import names_of
+from ._names import names_of
+from ._optim.fsdp import fsdp1_shard, refuse_fsdp1
 from ._optim.optimizer import GuardedOptimizer
-from ._optim.ranks import choose_ranks
+from ._optim.ranks import failing_together
 from ._optim.routing import groups_for
 
 Self = TypeVar("Self", bound="Muon")
@@ -69,14 +69,10 @@ class Muon(GuardedOptimizer):
         decay. `overrides` maps shell-style name patterns to options for the parameters that match,
         "algorithm" among them. Print the result to see the routing.
         """
-        try:
+        params = dict(model.named_parameters()) if isinstance(model, torch.nn.Module) else {}
+        with failing_together(params.values(), options.get("zero", False), options.get("comm")):
+            refuse_fsdp1(fsdp1_shard(params), "Muon")
             groups = groups_for(model, adamw or {}, overrides or {})
-        except Exception:
-            # The other ranks are on their way into the constructor.
-            params = dict(model.named_parameters()) if isinstance(model, torch.nn.Module) else {}
-            ranks = choose_ranks(params, options.get("zero", False), options.get("comm"))
-            with refusing(ranks.comm):
-                raise
         return cls(groups, lr, **options)
 
     def __repr__(self) -> str:

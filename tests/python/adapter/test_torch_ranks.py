@@ -2,7 +2,9 @@
 
 import contextlib
 import copy
+import io
 import pickle
+import warnings
 
 import pytest
 import torch
@@ -236,3 +238,81 @@ def leaves_and_returns(comm):
 
 def test_zero_keeps_the_state_of_a_parameter_that_leaves_its_group(on_ranks):
     on_ranks(2, leaves_and_returns)
+
+
+def leaves_muon_and_returns(comm, away):
+    results = []
+    for zero in True, False:
+        torch.manual_seed(0)
+        params = [nn.Parameter(torch.randn(shape)) for shape in [(6, 5), (9, 4), (3, 8)]]
+        opt = sst.Muon(params, zero=zero)
+        for listed in params, *[params[:away] + params[away + 1 :]] * 2, params, params:
+            opt.param_groups[0]["params"] = list(listed)
+            for param in params:
+                param.grad = param.detach().square()
+            opt.step()
+        results.append(params)
+    for ours, alone in zip(*results, strict=True):
+        assert relative_error(ours, alone.detach()) < 1e-4
+
+
+@pytest.mark.parametrize("away", range(3))
+def test_zero_keeps_the_momentum_of_a_matrix_that_leaves_its_group(on_ranks, away):
+    on_ranks(2, leaves_muon_and_returns, away)
+
+
+def freezes_and_resumes(comm, algorithm, steps_frozen, frozen_first, folder):
+    def start(zero):
+        model = network()
+        return model, make(model, algorithm, zero=zero)
+
+    results = []
+    for zero in True, False:
+        model, opt = start(zero)
+        train(model, opt, torch.ones(2, 64))
+        model[2].requires_grad_(False)
+        for _ in range(steps_frozen):
+            train(model, opt, torch.ones(2, 64))
+        with warnings.catch_warnings(action="ignore"):
+            torch.save(opt.state_dict(), file := io.BytesIO())
+        resumed, opt = start(zero)
+        resumed.load_state_dict(model.state_dict())
+        resumed[2].requires_grad_(not frozen_first)
+        opt.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+        resumed[2].requires_grad_(False)
+        train(resumed, opt, torch.ones(2, 64))
+        opt.save(folder / str(zero))
+        opt.load(folder / str(zero))
+        resumed[2].requires_grad_(True)
+        train(resumed, opt, torch.ones(2, 64))
+        results.append(list(resumed.parameters()))
+    for ours, alone in zip(*results, strict=True):
+        assert relative_error(ours, alone.detach()) < (1e-3 if algorithm == "muon" else 1e-6)
+
+
+@pytest.mark.parametrize("frozen_first", [False, True])
+@pytest.mark.parametrize("steps", [0, 1])
+@pytest.mark.parametrize(("algorithm", "world"), [("adamw", 2), ("muon", 3)])
+def test_zero_resumes_from_state_dicts_with_a_frozen_layer(
+    on_ranks, tmp_path, algorithm, world, steps, frozen_first
+):
+    on_ranks(world, freezes_and_resumes, algorithm, steps, frozen_first, tmp_path)
+
+
+def loads_rank_0s_part_after_freezing(comm):
+    model = network()
+    opt = make(model, "adamw", zero=True)
+    train(model, opt, torch.ones(2, 64))
+    with warnings.catch_warnings(action="ignore"):
+        parts = [copy.deepcopy(opt.state_dict())]
+    torch.distributed.broadcast_object_list(parts, device=torch.device("cpu"))
+    model[2].requires_grad_(False)
+    train(model, opt, torch.ones(2, 64))
+    before = [bits(entry["exp_avg"]) for entry in opt.state.values()]
+    with pytest.raises(ValueError, match="do not tile it"):
+        opt.load_state_dict(parts[0])
+    assert [bits(entry["exp_avg"]) for entry in opt.state.values()] == before
+
+
+def test_parts_that_must_move_and_do_not_tile_are_refused_on_all_ranks(on_ranks):
+    on_ranks(2, loads_rank_0s_part_after_freezing)

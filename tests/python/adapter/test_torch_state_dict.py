@@ -239,3 +239,49 @@ def test_an_optimizer_with_an_empty_weight_can_be_pickled_whole(device):
     assert everything(torch.load(io.BytesIO(file.getvalue()), weights_only=False)) == everything(
         opt
     )
+
+
+@pytest.mark.parametrize("way", ["itself", "file", "copy", "torch"])
+def test_a_dict_that_is_held_through_steps_stays_one_state(device, way):
+    params = parameters()
+    opt = sst.AdamW(params)
+    train(opt, [0])
+    held = opt.state_dict()
+    snapshot = copy.deepcopy(held)
+    train(opt, range(1, 5))
+    other = (torch.optim.AdamW if way == "torch" else sst.AdamW)(copy.deepcopy(params))
+    other.load_state_dict(
+        {"itself": held, "file": through_a_file(held)}.get(way, copy.deepcopy(held))
+    )
+    for ours, theirs in zip(opt.state.values(), other.state.values(), strict=True):
+        assert (int(theirs["step"]), bits(theirs["exp_avg"])) == (5, bits(ours["exp_avg"]))
+    assert (snapshot["state"][0]["step"], f"{held['state'][1]['step']:.0f}") == (1, "5")
+
+
+def test_a_step_count_that_is_written_in_the_dict_stays(device):
+    opt = sst.AdamW(parameters())
+    held = opt.state_dict()
+    held["state"][0]["step"].fill_(7)
+    train(opt, range(2))
+    assert [each["step"].item() for each in held["state"].values()] == [7, 2]
+    assert [f"{each['step']:d}" for each in opt.state.values()] == ["2", "2"]
+
+
+def test_state_that_is_laid_out_anew_keeps_up_too(device):
+    kernel = nn.Parameter(torch.randn(8, 4, 3, 3).to(memory_format=torch.channels_last))
+    opt = sst.AdamW([kernel])
+    held = opt.state_dict()
+    train(opt, range(2))
+    assert list(map(bits, through_a_file(held)["state"][0].values())) == list(
+        map(bits, opt.state_dict()["state"][0].values())
+    )
+    assert held["state"][0]["exp_avg"].stride() == kernel.stride()
+
+
+@pytest.mark.gpu
+def test_a_dict_that_was_moved_to_the_cpu_stays_as_it_was(cuda):
+    opt = sst.AdamW(parameters())
+    entry = opt.state_dict()["state"][0]
+    moved = {key: value.cpu() for key, value in entry.items()}
+    train(opt, [0])
+    assert (entry["step"], moved["step"], moved["exp_avg"].any()) == (1, 0, False)

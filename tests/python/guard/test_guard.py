@@ -1,5 +1,7 @@
+import copy
 import gc
 import math
+import pickle
 import warnings
 
 import pytest
@@ -219,3 +221,15 @@ def test_the_guard_may_change_between_steps(device):
     opt.loss_scale, opt.max_grad_norm = 4, 1
     report = opt.step({"w": torch.tensor([8.0])})
     assert (report.grad_norm, report.clip) == (2, pytest.approx(0.5))
+
+
+@pytest.mark.parametrize("protocol", [0, pickle.HIGHEST_PROTOCOL])
+def test_reports_and_stats_can_be_pickled(device, protocol):
+    opt, spoiled = mixed(max_grad_norm=1), {**good(), "b": torch.full((9,), math.nan)}
+    with warnings.catch_warnings(action="ignore"):
+        given = [opt.step(good()), opt.step(skip=True), opt.step(), opt.step(spoiled)]
+        assert opt.skipped_steps == 3
+    for each in [*given, ss.gradient_stats(good()), ss.gradient_stats(spoiled)]:
+        for other in pickle.loads(pickle.dumps(each, protocol)), copy.deepcopy(each):
+            assert (type(other), repr(other)) == (type(each), repr(each))
+            assert getattr(other, "grad_norms", 0) == getattr(each, "grad_norms", 0)

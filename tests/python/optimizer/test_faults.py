@@ -80,9 +80,11 @@ def assert_undefined_until_loaded(opt, weight, folder):
 def interrupted_step(_, folder):
     opt, weight = trained(sst.communicator(native=False), folder)
 
-    def interrupt(collective):
+    def interrupt(collective, spared=0):
+        effects = [*[mock.DEFAULT] * spared, KeyboardInterrupt]
+        real = getattr(_Callbacks(torch.distributed.group.WORLD), collective)
         with (
-            mock.patch.object(_Callbacks, collective, side_effect=KeyboardInterrupt),
+            mock.patch.object(_Callbacks, collective, wraps=real, side_effect=effects),
             pytest.raises(KeyboardInterrupt),
         ):
             opt.step()
@@ -90,7 +92,8 @@ def interrupted_step(_, folder):
     interrupt("reduce_scatter")  # Nothing has been written by then.
     opt.step()
     assert opt.state[weight]["step"] == 2
-    interrupt("all_gather")
+    # The first gather checks that the ranks are in the same call.
+    interrupt("all_gather", spared=1)
     assert_undefined_until_loaded(opt, weight, folder)
 
 

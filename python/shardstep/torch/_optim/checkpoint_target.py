@@ -16,9 +16,9 @@ from ..._types import StreamLike
 from .._communicator import communicator, is_distributed
 from .._compat import local
 from .._dtensor import drop_gathered_copies, part_of
+from .._names import listed_once
 from .groups import GroupedOptimizer
 from .members import is_trained
-from .names import listed_once
 
 _NOT_OPTIONS = ("params", "param_names", "algorithm")
 
@@ -30,6 +30,7 @@ class TorchTarget(CheckpointTarget):
             comm = communicator(native=False)
         super().__init__(call, optimizer, [comm, replicas], stream)
         self._optimizer, self._sync = optimizer, optimizer._sync
+        self._sync.name_keeper.realign(optimizer.param_groups)
         self._listed = listed_once(optimizer.param_groups)
         self._enlisted: list[torch.Tensor] = []
         self.comm_given = not self._sync.ranks.from_mesh
@@ -125,7 +126,7 @@ class TorchTarget(CheckpointTarget):
             if entry or member.state:
                 optimizer.state[param] = entry | member.state
             self._sync.keep(param, optimizer.state, member.interval if member.state else None)
-        self._sync.publish(optimizer._rules(), optimizer.state)
+        self._sync.loaded(optimizer._rules(), optimizer.state)
         params = [param for param, _ in self._listed.values()]
         drop_gathered_copies(params)
         torch.autograd.graph.increment_version([p for p in params if not p.is_inference()])

@@ -9,15 +9,17 @@ from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar
 
 import torch
-from torch.utils.dlpack import from_dlpack
 
 from ... import _core, _keepalive, _warnings
 from ..._communicator import refusing
 from ..._core import BadValueError
 from ..._rules import STATE_KEYS, STATE_OPTIONS
 from ..._types import StreamLike, TensorLike
+from .._communicator import is_distributed
 from .._compat import local
 from .._dtensor import is_dtensor, local_gradient
+from .._names import NameKeeper
+from .fsdp import refuse_fsdp1, warn_of_fsdp1
 from .live import live_view
 from .members import Interval, Members, Rules, State, is_trained, members_of, specs_of, tensors_of
 from .ranks import Ranks
@@ -48,10 +50,14 @@ class CoreSync:
 
     def __init__(self, rules: Rules, state: State, guard: dict[str, Any], ranks: Ranks) -> None:
         self.ranks = ranks
-        self._warned_frozen = False
+        self._warned_frozen = self._used = False
         self._moves: list[str] = []
+        self._awaits_ranks = ranks.early
+        self.name_keeper = NameKeeper()
+        self.name_keeper.realign([group for _, group in rules])
         with refusing(ranks.comm):
-            members = members_of(rules, state, ranks, Members())
+            members = members_of(rules, state, ranks, Members(), False)
+            _check_limit(members, guard)
             specs = specs_of(members, rules, state, ranks.zero, {})
         comm, replicas = (each._core if each else None for each in (ranks.comm, ranks.replicas))
         if comm:
@@ -61,6 +67,8 @@ class CoreSync:
         )
         self._take(members, rules, state)
         _warnings.warn_at_end(self, self.core, ranks)
+        if members.fsdp1_shard:
+            warn_of_fsdp1(members.fsdp1_shard)
         if ranks.comm and ranks.zero:
             shaped = {
                 name: param
@@ -81,8 +89,11 @@ class CoreSync:
                 "the parameters, their rules or their state have changed, "
                 "expected a step outside the CUDA graph before its capture"
             )
-        members = members_of(rules, state, self.ranks, self.members)
-        specs = specs_of(members, rules, state, self.ranks.zero, self.intervals())
+        # With another number of groups, the other ranks are sure to be listening.
+        with refusing(self.ranks.comm if len(rules) != len(self._structure) else None):
+            self.name_keeper.realign([group for _, group in rules])
+            members = members_of(rules, state, self.ranks, self.members, self._used)
+            specs = specs_of(members, rules, state, self.ranks.zero, self.intervals())
         self._with_memory(lambda: self.core.regroup(specs, None))
         for weight in set(self.weights).difference(members.names()):
             state.pop(weight, None)
@@ -102,6 +113,9 @@ class CoreSync:
                 )
 
     def step(self, call: Call, skip: bool) -> None:
+        _check_limit(self.members, call.guard)
+        if self._awaits_ranks and is_distributed():
+            self._warn_of_late_ranks()
         alone = self.ranks.comm is None and self._structure == _structure_of(call.rules)
         gradients = list(map(_grad, self.weights)) if alone else []
         if not alone or not self.core.step_early(
@@ -112,6 +126,7 @@ class CoreSync:
             lambda: self._fresh(call.rules, call.state),
         ):
             self._run(call, lambda shown: self.core.step(shown, self._read(gradients), skip))
+        self._used = True
         torch.autograd.graph.increment_version(self.weights)
         self._protect(gradients, call.stream)
         _warnings.deliver_warnings(self.core)
@@ -127,10 +142,6 @@ class CoreSync:
         """Catch up with all that has changed, as a step would."""
         self._run(call, self.core.refresh)
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def dynamic_scale(self) -> torch.Tensor:
-        return from_dlpack(self.core.dynamic_scale_view())
-
     def intervals(self) -> dict[torch.Tensor, Interval]:
         """Return the elements that each parameter's state covers, where that is flat."""
         found = {param: self.core.state_interval(name) for param, name in self.names.items()}
@@ -140,7 +151,11 @@ class CoreSync:
         """Hand the core the state that was loaded for a parameter which it does not train."""
         self.core.keep(self.names[param], tensors_of(state.get(param, {})), interval)
 
-    def publish(self, rules: Rules, state: State) -> None:
+    def loaded(self, rules: Rules, state: State) -> None:
+        self._used = True
+        self._publish(rules, state)
+
+    def _publish(self, rules: Rules, state: State) -> None:
         """Show the core's state in `state`."""
         for name, weight in self.members.trained.items():
             entry, own = state.setdefault(weight, {}), self.core.state(name)
@@ -160,7 +175,15 @@ class CoreSync:
         self.weights = list(members.trained.values())
         self._followed = [weight for weight in self.weights if weight.requires_grad]
         self._wrapped = any(map(is_dtensor, self.weights))
-        self.publish(rules, state)
+        self._publish(rules, state)
+
+    def _warn_of_late_ranks(self) -> None:
+        self._awaits_ranks = False
+        if torch.distributed.get_world_size() > 1:
+            _warnings.warn(
+                "this optimizer was made with zero=True before init_process_group, so it never "
+                "synchronises the ranks; make it afterwards"
+            )
 
     def _with_memory(self, call: Callable[[], T]) -> T:
         """Call again with torch's cache emptied if memory runs out: the core cannot draw on it."""
@@ -216,6 +239,11 @@ class CoreSync:
         for tensor in read:
             if isinstance(tensor, torch.Tensor) and tensor.is_cuda:
                 tensor.record_stream(current)
+
+
+def _check_limit(members: Members, guard: dict[str, Any]) -> None:
+    if members.fsdp1_shard and guard["max_grad_norm"] is not None:
+        refuse_fsdp1(members.fsdp1_shard, "max_grad_norm")
 
 
 def _structure_of(rules: Rules) -> list[tuple[object, ...]]:

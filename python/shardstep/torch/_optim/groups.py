@@ -6,39 +6,47 @@ from typing import Any, ClassVar
 import torch
 
 from ... import _core
+from ..._communicator import refusing
 from ..._core import BadValueError
 from ..._guarded import Guarded
 from ..._rules import RULES, options_of
 from ..._types import StreamLike
+from .._names import by_position
 from .core_sync import Call, CoreSync
 from .members import Rules
-from .names import by_position
 
 
 class GroupedOptimizer(Guarded, torch.optim.Optimizer):
     # The first is that of a group which names none.
     _algorithms: ClassVar[tuple[str, ...]]
-    _ids: set[int] | None = None  # The parameters', while the constructor adds groups.
+    _by_id: dict[int, object] | None = None  # The parameters, while the constructor adds groups.
     _scale_seen = False
     _sync: CoreSync
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a group, as torch does. A parameter that is already listed stays where it is."""
-        if isinstance(param_group, dict) and not isinstance(param_group.get("params", set()), set):
-            if misplaced := sorted(param_group.keys() & self._guard().keys()):
+        built = hasattr(self, "_sync")
+        with self._lock, _core.HeldInterrupt():
+            count = len(self.param_groups)
+            try:
+                with refusing(self._sync.ranks.comm if built else None):
+                    self._prepare(param_group)
+                    self._add(param_group)
+                    rules = self._rules() if built else []
+                if built:
+                    self._sync.rebuild(rules, self.state)
+            except BaseException:
+                del self.param_groups[count:]
+                raise
+
+    def _prepare(self, group: dict[str, Any]) -> None:
+        if isinstance(group, dict) and not isinstance(group.get("params", set()), set):
+            self._drop_repeats(group)
+            if misplaced := sorted(group.keys() & self._guard().keys()):
                 raise BadValueError(
                     f"add_param_group: a group has {misplaced[0]}, which is the whole optimizer's; "
                     "give it to the constructor"
                 )
-            self._drop_repeats(param_group)
-        with _core.HeldInterrupt():
-            self._add(param_group)
-            if hasattr(self, "_sync"):
-                try:
-                    self._sync.rebuild(self._rules(), self.state)
-                except BaseException:
-                    self.param_groups.pop()
-                    raise
 
     def _add(self, group: dict[str, Any]) -> None:
         """Append a group, filled in with the defaults of its own algorithm."""
@@ -60,13 +68,13 @@ class GroupedOptimizer(Guarded, torch.optim.Optimizer):
     def _drop_repeats(self, group: dict[str, Any]) -> None:
         given = group["params"]
         items = [given] if isinstance(given, torch.Tensor) else list(given)
-        if (listed := self._ids) is None:
-            listed = {id(param) for each in self.param_groups for param in each["params"]}
+        if (listed := self._by_id) is None:
+            listed = {id(param): param for each in self.param_groups for param in each["params"]}
         kept = []
         for position, item in enumerate(items):
             param = item[1] if isinstance(item, tuple) else item
             if id(param) not in listed:
-                listed.add(id(param))
+                listed[id(param)] = param
                 kept.append(position)
         group["params"] = [items[position] for position in kept]
 

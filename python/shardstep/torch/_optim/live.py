@@ -30,6 +30,9 @@ class LiveTensor(torch.Tensor):
         self.data = self.clone().share_memory_()  # type: ignore[no-untyped-call]
         return self
 
+    def __format__(self, spec: str) -> str:
+        return format(self.detach(), spec)
+
     def __deepcopy__(self, memo: object) -> torch.Tensor:
         return self.clone()
 

@@ -10,7 +10,8 @@ from ... import _core
 from ..._rules import MASTER_DTYPES, STATE_KEYS, STEP
 from .._compat import local
 from .._dtensor import part_of
-from .names import listed_once
+from .._names import listed_once
+from .fsdp import fsdp1_shard, refuse_fsdp1, refuse_gathered
 from .ranks import Ranks, mesh_of
 
 State: TypeAlias = dict[torch.Tensor, Any]
@@ -25,12 +26,14 @@ class Members:
     trained: dict[str, torch.Tensor] = field(default_factory=dict)
     frozen: dict[str, torch.Tensor] = field(default_factory=dict)
     removed: dict[str, torch.Tensor] = field(default_factory=dict)  # In no group, but with state.
+    fsdp1_shard: str | None = None  # The quoted name of a trained one that FSDP1 has cut.
 
     def names(self) -> dict[torch.Tensor, str]:
         return {param: name for name, param in (self.trained | self.frozen | self.removed).items()}
 
 
-def members_of(rules: Rules, state: State, ranks: Ranks, before: Members) -> Members:
+def members_of(rules: Rules, state: State, ranks: Ranks, before: Members, used: bool) -> Members:
+    """`used` is whether the optimizer has stepped or loaded."""
     members, known = Members(), before.names()
     listed = {param: name for name, (param, _) in listed_once([g for _, g in rules]).items()}
     # Under ZeRO a name stays with its parameter, so that every rank notices when two change places.
@@ -48,9 +51,17 @@ def members_of(rules: Rules, state: State, ranks: Ranks, before: Members) -> Mem
         kind[kept.get(param) or distinct(proposed)] = param
     for param, name in known.items():
         entry = {} if param in listed else state.get(param, {})
-        if entry and not (name in before.trained and is_blank(entry)):
+        # Without a step count, one rank's part may be blank while another's is not.
+        judged = ranks.comm is None or STEP in entry or not used
+        if entry and not (name in before.trained and judged and is_blank(entry)):
             members.removed[distinct(name)] = param
     mesh_of(members.trained, ranks.zero)
+    refuse_gathered(members.trained)
+    members.fsdp1_shard = fsdp1_shard(members.trained)
+    if ranks.zero:
+        refuse_fsdp1(members.fsdp1_shard, "zero=True")
+    if any(algorithm == "muon" and group["params"] for algorithm, group in rules):
+        refuse_fsdp1(members.fsdp1_shard, "Muon")
     return members
 
 

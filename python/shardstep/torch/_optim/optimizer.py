@@ -1,6 +1,7 @@
 """What the two torch optimizers share."""
 
 import copy
+import threading
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, TypeVar, overload
@@ -9,6 +10,7 @@ import torch
 from torch.optim.optimizer import ParamsT
 
 from ... import _core, _warnings
+from ..._arguments import zero_flag
 from ..._checkpointed import Checkpointed
 from ..._communicator import refusing
 from ..._core import BadTypeError, BadValueError, Report
@@ -16,12 +18,15 @@ from ..._guarded import is_dynamic
 from ..._types import LossScale, NonFinite, StreamLike
 from ..._window import count_of
 from .._communicator import Comm
+from .._names import listed_once
 from . import state_dict as _state_dict
+from . import zero_layout
 from .checkpoint_target import TorchTarget
 from .core_sync import CoreSync
+from .counters import Counters, add_counters
 from .groups import GroupedOptimizer
-from .names import listed_once
-from .ranks import Ranks, choose_ranks
+from .portable import portable
+from .ranks import Ranks, choose_ranks, failing_together
 
 Loss = TypeVar("Loss")
 
@@ -43,10 +48,11 @@ class GuardedOptimizer(Checkpointed, GroupedOptimizer):
         comm: Comm,
     ) -> None:
         self.max_grad_norm, self.nonfinite, self._loss_scale = guard
-        with refusing(comm):
-            self._ids = set()
+        self._lock, self._by_id, zero = threading.RLock(), {}, zero_flag(zero)
+        with failing_together(self._by_id.values(), zero, comm):
             super().__init__(params, defaults)
-            del self._ids
+        del self._by_id
+        with refusing(comm):
             listed = listed_once(self.param_groups)
             ranks = choose_ranks({name: p for name, (p, _) in listed.items()}, zero, comm)
         with refusing(ranks.comm):
@@ -56,7 +62,8 @@ class GuardedOptimizer(Checkpointed, GroupedOptimizer):
     @property
     def report(self) -> Report | None:
         """What the last step did, or None before the first."""
-        return self._sync.core.report()
+        with self._lock:
+            return self._sync.core.report()
 
     def scale(self, loss: torch.Tensor) -> torch.Tensor:
         """Return `loss` times `loss_scale`, which the step divides the gradients by. No wait."""
@@ -64,7 +71,7 @@ class GuardedOptimizer(Checkpointed, GroupedOptimizer):
         if is_dynamic(scale):
             self._scale_seen = True
             wide = loss.to(torch.promote_types(loss.dtype, torch.float32))
-            return torch.mul(wide, self._sync.dynamic_scale().to(loss.device))
+            return torch.mul(wide, self._dynamic_scale().to(loss.device))
         if scale is None or isinstance(scale, str):
             raise BadTypeError(f"scale: loss_scale is {scale!r}, expected a number or 'dynamic'")
         return loss if scale == 1 else loss * scale
@@ -94,7 +101,7 @@ class GuardedOptimizer(Checkpointed, GroupedOptimizer):
             with torch.enable_grad():
                 loss = closure()
         self._warn_if_unscaled()
-        with _core.HeldInterrupt():
+        with self._lock, _core.HeldInterrupt():
             self._sync.step(self._call("step", stream), bool(skip))
         return loss
 
@@ -104,22 +111,27 @@ class GuardedOptimizer(Checkpointed, GroupedOptimizer):
         Under ZeRO this is collective, and `count` is this rank's own.
         """
         self._warn_if_unscaled()
-        with _core.HeldInterrupt():
+        with self._lock, _core.HeldInterrupt():
             self._sync.accumulate(self._call("accumulate", stream), count_of(count))
 
     def state_dict(self) -> dict[str, Any]:
         """Return the state under torch's keys. As in torch, it may share the live memory."""
-        self._need_closed_window("state_dict")
-        if (ranks := self._sync.ranks).zero and ranks.comm and ranks.comm.world_size > 1:
-            _warnings.warn(
-                "state_dict: under zero=True this is one rank's part; use save, or keep all parts"
-            )
-        with _core.HeldInterrupt():
+        with self._lock, _core.HeldInterrupt():
+            self._need_closed_window("state_dict")
+            if (ranks := self._sync.ranks).zero and ranks.comm and ranks.comm.world_size > 1:
+                _warnings.warn(
+                    "state_dict: under zero=True this is one rank's part; "
+                    "use save, or keep all parts"
+                )
             return self._packed()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load our state dict or torch's. One that does not fit raises, and changes nothing."""
-        self._need_closed_window("load_state_dict")
+        with self._lock:
+            self._need_closed_window("load_state_dict")
+            self._load_state_dict(state_dict)
+
+    def _load_state_dict(self, state_dict: dict[str, Any]) -> None:
         state = self.state
         saved: _state_dict.Saved
 
@@ -127,9 +139,7 @@ class GuardedOptimizer(Checkpointed, GroupedOptimizer):
         def withhold(_: object, packed: dict[str, Any]) -> dict[str, Any]:
             nonlocal saved
             self._sync.catch_up(self._rules(), state)
-            trained = set(self._sync.weights)
-            wanted = {p: each for p, each in self._sync.intervals().items() if p in trained}
-            saved = _state_dict.read(packed, self.param_groups, self._algorithms[0], wanted)
+            saved = self._read(packed)
             self._sync.rebuild(self._rules(saved.groups), state)
             groups = [{**group, "params": range(len(group["params"]))} for group in saved.groups]
             groups = copy.deepcopy(groups)  # torch's own copy must not be the first to fail.
@@ -141,16 +151,21 @@ class GuardedOptimizer(Checkpointed, GroupedOptimizer):
             _state_dict.write(saved.entries, state, self._sync.weights, self._sync.intervals())
             for param in self._sync.names.keys() - set(self._sync.weights):
                 self._sync.keep(param, state, state.get(param, {}).pop("interval", None))
-            self._sync.publish(self._rules(), state)
-            self._sync.core.set_skip_counts(*saved.skip_counts)
+            self._sync.loaded(self._rules(), state)
+            self._sync.core.set_skip_counts(*saved.counters.skips)
             was_dynamic = is_dynamic(self._loss_scale)
-            if saved.loss_scale is not None:
-                self._take_scaler(saved.loss_scale, saved.good_steps)
+            if saved.counters.loss_scale is not None:
+                self._take_scaler(saved.counters.loss_scale, saved.counters.good_steps)
             self._sync.core.set_defined(True)
+            if saved.counters.lost:
+                _warnings.warn(
+                    "load_state_dict: torch.distributed.checkpoint has dropped the loss scale and "
+                    "the skip counts, because the first group is empty; put another group first"
+                )
             if was_dynamic and not is_dynamic(self._loss_scale):
                 _warnings.warn(
                     f"load_state_dict: loss_scale was 'dynamic', and is now the saved "
-                    f"{saved.loss_scale}; set it again to keep it dynamic"
+                    f"{self._loss_scale}; set it again to keep it dynamic"
                 )
 
         with (
@@ -166,16 +181,18 @@ class GuardedOptimizer(Checkpointed, GroupedOptimizer):
             raise BadTypeError(
                 "an optimizer with a communicator cannot be copied or pickled; use state_dict"
             )
-        return {
-            **super().__getstate__(),
-            **{key: vars(self)[key] for key in ("max_grad_norm", "nonfinite", "_loss_scale")},
-            "scaler": self._scaler(),
-            "skip_counts": _warnings.skip_counts(self._sync.core, to_save=True),
-        }
+        with self._lock:
+            return {
+                **super().__getstate__(),
+                **{key: vars(self)[key] for key in ("max_grad_norm", "nonfinite", "_loss_scale")},
+                "scaler": self._scaler(),
+                "skip_counts": _warnings.skip_counts(self._sync.core, to_save=True),
+            }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__({k: v for k, v in state.items() if k not in ("skip_counts", "scaler")})
         if "skip_counts" in state:
+            self._lock = threading.RLock()
             self._sync = CoreSync(self._rules(), self.state, self._guard(), Ranks())
             self._sync.core.set_skip_counts(*state["skip_counts"])
         if "scaler" in state:
@@ -184,21 +201,37 @@ class GuardedOptimizer(Checkpointed, GroupedOptimizer):
     def _target(self, call: str, stream: StreamLike) -> TorchTarget:
         return TorchTarget(call, self, stream)
 
+    def _read(self, packed: dict[str, Any]) -> _state_dict.Saved:
+        sync, groups, algorithm = self._sync, self.param_groups, self._algorithms[0]
+        if zero_layout.is_misplaced(packed, groups, sync):
+            with refusing(sync.ranks.comm):
+                saved = _state_dict.read(packed, groups, algorithm, None)
+            zero_layout.move_into_place(saved.entries, sync)
+            return saved
+        trained = set(sync.weights)
+        wanted = {param: each for param, each in sync.intervals().items() if param in trained}
+        return _state_dict.read(packed, groups, algorithm, wanted)
+
     def _packed(self) -> dict[str, Any]:
+        self._sync.name_keeper.realign(self.param_groups)
         if self._sync.ranks.comm is None:  # With other ranks, catching up is collective.
             self._sync.refresh(self._call("state_dict"))
         counts = _warnings.skip_counts(self._sync.core, to_save=True)
         live, intervals = self.state, self._sync.intervals()
         listed = [p for group in self.param_groups for p in group["params"] if live.get(p)]
-        self.state = defaultdict(
-            dict, {p: _state_dict.portable(live[p], p, intervals.get(p)) for p in listed}
-        )
+        self.state = defaultdict(dict, {p: portable(live[p], p, intervals.get(p)) for p in listed})
         try:
             packed = super().state_dict()
         finally:
             self.state = live
-        _state_dict.add_counters(packed, counts, *self._scaler())
+        zero_layout.add_layout(packed["param_groups"], self.param_groups, self._sync)
+        add_counters(packed["param_groups"], Counters(counts, *self._scaler()))
         return packed
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _dynamic_scale(self) -> torch.Tensor:
+        with self._lock:
+            return torch.utils.dlpack.from_dlpack(self._sync.core.dynamic_scale_view())
 
     def _warn_if_unscaled(self) -> None:
         if self._scale_seen or not is_dynamic(self._loss_scale) or self._handle().window_open():

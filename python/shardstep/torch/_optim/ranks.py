@@ -1,14 +1,15 @@
 """Which ranks a torch optimizer steps with."""
 
+import contextlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from ..._communicator import Communicator
-from ..._core import BadValueError
+from ..._communicator import Communicator, refusing
+from ..._core import BadValueError, Error
 from .._communicator import Comm, is_distributed, resolve
 from .._dtensor import is_dtensor, shard_axis
 
@@ -19,6 +20,7 @@ class Ranks:
     zero: bool = False
     replicas: Communicator | None = None
     from_mesh: bool = False  # Whether the parameters' mesh chose `comm`, and not the user.
+    early: bool = False  # Whether ZeRO was asked for when there was no process group.
 
 
 def mesh_of(params: Mapping[str, torch.Tensor], zero: bool) -> tuple[Any, int] | None:
@@ -59,5 +61,21 @@ def choose_ranks(params: Mapping[str, torch.Tensor], zero: bool, comm: Comm) -> 
         )
         return Ranks(shards, False, replicas, comm is None)
     if comm is None and not (zero and is_distributed()):
-        return Ranks()
+        return Ranks(early=bool(zero))
     return Ranks(resolve(comm, device), bool(zero))
+
+
+@contextlib.contextmanager
+def failing_together(params: Iterable[object], zero: bool, comm: Comm) -> Iterator[None]:
+    """Around work before `choose_ranks`. If it raises, so do the constructors of the other ranks.
+
+    `params` is read only then, and holds as many parameters as are known.
+    """
+    try:
+        yield
+    except Exception:
+        known = {str(i): p for i, p in enumerate(params) if isinstance(p, torch.Tensor)}
+        with contextlib.suppress(Error):
+            comm = choose_ranks(known, zero, comm).comm
+        with refusing(comm):
+            raise

@@ -12,8 +12,8 @@ from torch import nn
 
 from ..._core import BadTypeError, BadValueError
 from ..._rules import RULES, options_of
+from .._names import unwrapped
 from .._vocab import VocabParallelEmbedding
-from .names import unwrapped
 
 _HEAD_NAMES = {"lm_head", "head", "classifier", "score", "output", "unembed"}
 _TABLE_NAME = re.compile(

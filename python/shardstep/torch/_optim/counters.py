@@ -1,0 +1,63 @@
+"""The guard's counters, which a state dict keeps among its first group's options."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from ..._core import BadValueError
+from ..._guarded import fits_dynamic_scale
+from .hidden import Hidden, revealed
+
+FORMAT = 1
+
+_KEYS = "shardstep_format", "skipped_steps", "bad_steps_in_a_row", "loss_scale"
+_LINK = "shardstep_counters"
+
+
+class Counters(NamedTuple):
+    skips: tuple[int, int]
+    loss_scale: float | None
+    good_steps: int | None  # Of a dynamic scale.
+    lost: bool = False  # They were there, and did not arrive.
+
+
+def add_counters(groups: Sequence[dict[str, Any]], counters: Counters) -> None:
+    scale, good_steps = counters.loss_scale, counters.good_steps
+    # Under one key, as torch.distributed.checkpoint loads only those that the target has.
+    scaler = float(scale or 1) if good_steps is None else (scale, good_steps)
+    groups[0].update(zip(_KEYS, (FORMAT, *counters.skips, scaler), strict=True))
+    # torch's `set_state_dict` drops the keys of an empty group.
+    if not groups[0]["params"] and (used := [group for group in groups if group["params"]]):
+        used[0][_LINK] = Hidden(lambda: {key: groups[0][key] for key in _KEYS if key in groups[0]})
+
+
+def take_counters(groups: Sequence[dict[str, Any]]) -> Counters:
+    """Remove them from the groups, and check them."""
+    links = [group.pop(_LINK) for group in groups if _LINK in group]
+    found: dict[str, Any] = {}
+    for link in links:
+        found |= revealed(link)
+    for index, group in enumerate(groups):
+        if index == 0 or _KEYS[0] in group:
+            found |= {key: group.pop(key) for key in _KEYS if key in group}
+    if (version := found.get("shardstep_format", FORMAT)) != FORMAT:
+        raise refusal(f"the format is {version!r}, expected {FORMAT}; upgrade shardstep")
+    skips = found.get("skipped_steps", 0), found.get("bad_steps_in_a_row", 0)
+    if not all(isinstance(count, int) and 0 <= count < 2**63 for count in skips):
+        raise refusal(f"the skip counts are {skips}, expected integers that are not negative")
+    return Counters(skips, *_scaler_of(found.get("loss_scale")), bool(links) and not found)
+
+
+def refusal(problem: str) -> BadValueError:
+    return BadValueError(f"load_state_dict: {problem}")
+
+
+def _scaler_of(saved: Any) -> tuple[float | None, int | None]:
+    if isinstance(saved, tuple | list) and len(saved) == 2 and fits_dynamic_scale(*saved):
+        return saved[0], saved[1]
+    if saved is None or (isinstance(saved, int | float) and 0 < saved < math.inf):
+        return saved, None
+    raise refusal(
+        f"loss_scale is {saved!r}, expected a positive number, or a dynamic scale from 1 to 2^126 "
+        "with 0 to 1999 good steps"
+    )

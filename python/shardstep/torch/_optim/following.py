@@ -1,0 +1,64 @@
+"""The entries of a state dict that cannot be views of the live state, and must keep up with it."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+
+from .._compat import AS_PLAIN_TENSORS, was_written
+
+
+class Following(torch.Tensor):
+    """A copy that is made again when it is used after a step, until someone writes to it."""
+
+    # A function, because torch.distributed.checkpoint copies the tensors among our attributes.
+    renewed: Callable[[], torch.Tensor | None]
+    source_device: torch.device
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        with AS_PLAIN_TENSORS():
+            for each in _among([*args, *kwargs.values()]) if name != "__get__" else ():
+                if not was_written(each) and (values := each.renewed()) is not None:
+                    each.data = values
+            result = func(*args, **kwargs)
+            # Moving a dict off the GPU copies its views, and must then copy its step counts too.
+            kept = name in ("cpu", "to") and isinstance(result, Following)
+            return result.clone() if kept and result.device != result.source_device else result
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return repr(self.detach())
+
+    def __format__(self, spec: str) -> str:
+        return format(self.detach(), spec)
+
+    def __deepcopy__(self, memo: object) -> torch.Tensor:
+        return self.clone()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.clone().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
+
+
+def following(counter: Any, copy: Callable[[float], torch.Tensor]) -> Following:
+    """Return `copy(count)`, which follows the step count in `counter`."""
+    seen = float(counter)
+
+    def renewed() -> torch.Tensor | None:
+        nonlocal seen
+        before, seen = seen, float(counter)
+        with torch.inference_mode(False):
+            return None if seen == before else copy(seen)
+
+    with torch.inference_mode(False):
+        made = copy(seen).data.as_subclass(Following)  # `data` has not been written yet.
+    made.renewed, made.source_device = renewed, getattr(counter, "device", torch.device("cpu"))
+    return made
+
+
+def _among(values: Iterable[object]) -> Iterator[Following]:
+    for value in values:
+        if isinstance(value, Following):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from _among(value)
