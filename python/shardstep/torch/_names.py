@@ -1,7 +1,9 @@
 """The names that parameters go by in reports and errors."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 from ._compat import WRAPPER_NAMES
@@ -54,26 +56,28 @@ class NameKeeper:
     """Keeps each name with its parameter when a user reorders "params" and not "param_names"."""
 
     def __init__(self) -> None:
-        self._names: dict[int, str] = {}  # By the parameter's id, in the order of listing.
+        self._names: dict[int, object] = {}  # By the parameter's id.
+        self._lists: set[tuple[str, ...]] = set()  # A list that is not here is the user's choice.
 
     def realign(self, groups: Sequence[dict[str, Any]]) -> None:
-        if not all(map(_has_names, groups)):
-            return
-        found = _names_by_id(groups)
-        same = found.keys() == self._names.keys() and [*found.values()] == [*self._names.values()]
-        if same and found != self._names:
-            for group in groups:
-                group["param_names"] = [self._names[id(param)] for param in group["params"]]
-        self._names = _names_by_id(groups)
+        named = [group for group in groups if group["params"] and _has_names(group)]
+        unchanged = [group for group in named if _listed(group) in self._lists]
+        kept = [[self._names.get(id(param)) for param in group["params"]] for group in unchanged]
+        if Counter(map(str, chain(*kept))) == Counter(chain(*map(_listed, unchanged))):
+            for group, names in zip(unchanged, kept, strict=True):
+                if names != list(group["param_names"]):
+                    group["param_names"] = names
+        for group in named:
+            self._names.update(zip(map(id, group["params"]), group["param_names"], strict=True))
+        # A group that is out of line for now, or absent, may come back with its old list.
+        present = {frozenset(_listed(group)) for group in named}
+        self._lists = {each for each in self._lists if frozenset(each) not in present}
+        self._lists.update(map(_listed, named))
 
 
 def _has_names(group: dict[str, Any]) -> bool:
     return len(group.get("param_names", ())) == len(group["params"])
 
 
-def _names_by_id(groups: Sequence[dict[str, Any]]) -> dict[int, str]:
-    return {
-        id(param): name
-        for group in groups
-        for param, name in zip(group["params"], group.get("param_names", ()), strict=True)
-    }
+def _listed(group: dict[str, Any]) -> tuple[str, ...]:
+    return tuple(map(str, group["param_names"]))

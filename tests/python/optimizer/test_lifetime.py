@@ -3,7 +3,7 @@
 SHARDSTEP_LIVES sets how many there are.
 """
 
-import copy
+import io
 import math
 import os
 import random
@@ -12,7 +12,12 @@ from dataclasses import dataclass
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file
+from torch.distributed.checkpoint.state_dict import (
+    get_optimizer_state_dict,
+    set_optimizer_state_dict,
+)
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
@@ -22,7 +27,10 @@ from runs import data_files, noise
 from shardstep._checkpoint.schema import parse
 from support import DTYPES, assert_close, master, relative_error
 
-KINDS = ["step"] * 4 + ["accumulate"] * 3 + ["skip", "options", "options", "state dict"]
+# With a window open, these are plain steps.
+CHANGES = ["freeze", "freeze", "remove", "regroup", "load", "state dict", "state dict", "dcp"]
+KINDS = ["step"] * 4 + ["accumulate"] * 3 + ["skip", "options", "options", *CHANGES]
+GROUPS = [{}, {"algorithm": "adamw"}, {"algorithm": "adamw", "amsgrad": True}]
 
 
 @dataclass
@@ -45,6 +53,11 @@ class Move:
     spoiled: int | None
     count: int
     options: dict
+
+    @property
+    def chosen(self):
+        """The parameter that it freezes, thaws or removes. The first is always trained."""
+        return 1 + self.seed % (len(self.present) - 1)
 
     def gradient(self, index, spec):
         if not self.present[index]:
@@ -76,62 +89,111 @@ def draw(rng):
 
     placements = "whole", "zero", "rows"
     return specs, [
-        (rng.randint(1, 3), rng.choice(placements), [move() for _ in range(8)]) for _ in range(4)
+        (rng.randint(1, 3), rng.choice(placements), [move() for _ in range(12)]) for _ in range(4)
     ]
 
 
-def live(comm, specs, placement, moves, folder):
-    """Return what each step reported."""
-    mesh = placement == "rows" and init_device_mesh(torch.ones(1).device.type, (comm.world_size,))
+class Life:
+    """One rank's parameters and optimizer. Each start lists the names in another order."""
 
-    def placed(whole):
-        if whole is None or not mesh:
+    def __init__(self, comm, specs, placement):
+        self.comm, self.specs, self.zero = comm, specs, placement == "zero"
+        device = torch.ones(1).device.type
+        self.mesh = placement == "rows" and init_device_mesh(device, (comm.world_size,))
+
+    def placed(self, whole):
+        if whole is None or not self.mesh:
             return whole
-        return distribute_tensor(whole.contiguous(), mesh, [Shard(0)], src_data_rank=None)
+        return distribute_tensor(whole.contiguous(), self.mesh, [Shard(0)], src_data_rank=None)
 
-    resumed = (folder / "manifest.json").exists()
-    params = [torch.nn.Parameter(placed(s.values(i + 100 * resumed))) for i, s in enumerate(specs)]
-    groups = [
-        {
-            "params": [(str(i), params[i]) for i, s in enumerate(specs) if s.group == group],
-            **options,
-        }
-        for group, options in enumerate(
-            [{}, {"algorithm": "adamw"}, {"algorithm": "adamw", "amsgrad": True}]
+    def start(self, weights, frozen, seed):
+        self.params = torch.nn.ParameterList(
+            torch.nn.Parameter(weight, i not in frozen) for i, weight in enumerate(weights)
         )
-    ]
-    opt = sst.Muon(groups, zero=placement == "zero", comm=None if mesh else comm)
-    if resumed:
-        opt.load(folder)
-    reports = []
-    warnings.filterwarnings("ignore", "shardstep skipped|state_dict: under zero|loss_scale is")
-    for move in moves:
-        closed = opt.window is None
-        # Under ZeRO a micro-batch comes from one rank, and a step's gradients from all.
-        mine = placement != "zero" or move.seed % comm.world_size == comm.rank
-        if mine if move.kind == "accumulate" else closed and move.kind in ("step", "skip"):
-            for index, (param, spec) in enumerate(zip(params, specs, strict=True)):
-                param.grad = placed(move.gradient(index, spec))
+        named = random.Random(seed).sample(list(self.params.named_parameters()), len(weights))
+        groups = [
+            {"params": [(n, p) for n, p in named if self.specs[int(n)].group == group], **options}
+            for group, options in enumerate(GROUPS)
+        ]
+        self.opt = sst.Muon(groups, zero=self.zero, comm=None if self.mesh else self.comm)
+
+    def restart(self, way, seed, folder):
+        params, old = self.params, self.opt
+        if way == "load":
+            old.save(folder)
+        elif way == "state dict":
+            torch.save(old.state_dict(), file := io.BytesIO())
+        else:
+            params.requires_grad_()  # torch leaves out the state of frozen parameters.
+            dcp.save(get_optimizer_state_dict(params, old), checkpoint_id=folder)
+        frozen = {i for i, param in enumerate(params) if not param.requires_grad}
+        self.start([param.detach().clone() for param in params], frozen, seed)
+        self.opt.max_grad_norm = old.max_grad_norm
+        if way == "load":
+            self.opt.load(folder)
+        elif way == "state dict":
+            self.opt.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=False))
+        else:
+            packed = get_optimizer_state_dict(self.params, self.opt)
+            # As in torch, a parameter that has had no step may have no state.
+            planner = dcp.DefaultLoadPlanner(allow_partial_load=True)
+            dcp.load(packed, checkpoint_id=folder, planner=planner)
+            set_optimizer_state_dict(self.params, self.opt, packed)
+
+    def give_gradients(self, move):
+        for index, (param, spec) in enumerate(zip(self.params, self.specs, strict=True)):
+            param.grad = self.placed(move.gradient(index, spec)) if param.requires_grad else None
+
+    def step(self, move):
+        if self.opt.window is None:
+            self.give_gradients(move)
+        self.opt.step(skip=move.kind == "skip")
+        self.params.zero_grad()
+        return self.opt.report.reason, self.opt.report.grad_norm
+
+    def play(self, move, folder):
+        """Return what its step reported, if it has one."""
+        opt, closed, report = self.opt, self.opt.window is None, None
         if move.kind == "accumulate":
+            # Under ZeRO a micro-batch comes from one rank, and a step's gradients from all.
+            if mine := not self.zero or move.seed % self.comm.world_size == self.comm.rank:
+                self.give_gradients(move)
             opt.accumulate(move.count * mine)
-        elif move.kind in ("step", "skip"):
-            opt.step(skip=move.kind == "skip")
-            opt.zero_grad()
-            reports.append((opt.report.reason, opt.report.grad_norm))
         elif move.kind == "options":
             for group in opt.param_groups:
                 group.update(lr=move.options["lr"], weight_decay=move.options["weight_decay"])
             opt.max_grad_norm = move.options["max_grad_norm"]
             if closed:
                 opt.loss_scale = move.options["loss_scale"]
-        elif closed:
-            packed = copy.deepcopy(opt.state_dict())
-            for entry in opt.state.values():
-                for value in entry.values():
-                    value.zero_()
-            opt.load_state_dict(packed)
-    opt.save(folder)
-    warnings.simplefilter("error", RuntimeWarning)
+        elif move.kind in ("step", "skip") or not closed:
+            report = self.step(move)
+        elif move.kind == "freeze":
+            self.params[move.chosen].requires_grad ^= True
+        elif move.kind == "remove":
+            listed = opt.param_groups[self.specs[move.chosen].group]["params"]
+            listed[:] = [param for param in listed if param is not self.params[move.chosen]]
+            report = self.step(move)
+            listed.append(self.params[move.chosen])
+        elif move.kind == "regroup":
+            group = opt.param_groups.pop()
+            report = self.step(move)
+            opt.add_param_group(group)
+        else:
+            self.restart(move.kind, move.seed, folder / str(move.seed))
+        return report
+
+
+def live(comm, specs, placement, moves, frozen, folder):
+    """Return what each step reported."""
+    life, resumed = Life(comm, specs, placement), (folder / "manifest.json").exists()
+    weights = [life.placed(spec.values(i + 100 * resumed)) for i, spec in enumerate(specs)]
+    life.start(weights, frozen, moves[0].seed)
+    if resumed:
+        life.opt.load(folder)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "shardstep skipped|state_dict: under zero|loss_scale is")
+        reports = [report for move in moves if (report := life.play(move, folder))]
+        life.opt.save(folder)
     return reports
 
 
@@ -146,10 +208,13 @@ class Expected:
         ]
         self.slack = [0.0] * len(specs)  # What the accuracy rule has allowed Muon so far.
         self.limit, self.scale, self.dynamic, self.skips = None, 1, False, 0
-        self.sums, self.count = None, 0
+        self.sums, self.count, self.frozen = None, 0, set()
 
     def play(self, move):
-        given = {i: move.gradient(i, spec) for i, spec in enumerate(self.specs)}
+        kind = "step" if move.kind in CHANGES and self.sums is not None else move.kind
+        last_group = {i for i, spec in enumerate(self.specs) if spec.group == 2}
+        idle = self.frozen | {"remove": {move.chosen}, "regroup": last_group}.get(kind, set())
+        given = {i: move.gradient(i, spec) for i, spec in enumerate(self.specs) if i not in idle}
         given = {i: each.double() for i, each in given.items() if each is not None and each.numel()}
         if move.kind == "accumulate":
             self.sums = self.sums or {}
@@ -157,7 +222,9 @@ class Expected:
             self.count += move.count
         elif move.kind == "options":
             self.take(**move.options)
-        elif move.kind in ("step", "skip"):
+        elif kind in ("freeze", "dcp"):
+            self.frozen = self.frozen ^ {move.chosen} if kind == "freeze" else set()
+        elif kind in ("step", "skip", "remove", "regroup"):
             gradients, count = (given, 1) if self.sums is None else (self.sums, self.count)
             self.sums, self.count = None, 0
             reason, norm = (
@@ -216,11 +283,11 @@ class Expected:
                 ] + 1e-5 * rule.weight.norm()
                 moments = {"momentum_buffer": rule.buffer}
             else:
-                assert record.step == rule.steps
+                assert (record.step or 0) == rule.steps
                 assert_close(weight, rule.weight, atol=1e-4)
                 moments = {"exp_avg": rule.first, "exp_avg_sq": rule.second}
             for key, values in moments.items():
-                assert (found[key] - values).norm() <= 1e-5 * values.norm()
+                assert (found.get(key, 0) - values).norm() <= 1e-5 * values.norm()
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("SHARDSTEP_LIVES", 6))))
@@ -229,6 +296,8 @@ def test_a_random_life_follows_float64(on_ranks, tmp_path, seed):
     with torch.device("cpu"):
         expected = Expected(specs)
         for world, placement, moves in stretches:
+            frozen = expected.frozen
             reports = [report for move in moves if (report := expected.play(move))]
-            assert on_ranks(world, live, specs, placement, moves, tmp_path) == [reports] * world
+            found = on_ranks(world, live, specs, placement, moves, frozen, tmp_path)
+            assert found == [reports] * world
             expected.check(tmp_path)
