@@ -162,7 +162,8 @@ def broadcast_module(
 ) -> None:
     """Copy the root's parameters and buffers to every rank, bit for bit. Collective.
 
-    A tied tensor goes once, and a shard never. Without `torch.distributed` it does nothing.
+    It sends a tied tensor once, and leaves sharded DTensors alone. Without `torch.distributed` it
+    does nothing.
     """
     if comm is None and not is_distributed():
         return

@@ -1,6 +1,7 @@
 """What several test files need."""
 
 import gc
+import os
 import subprocess
 import sys
 
@@ -70,3 +71,14 @@ def run_python(*arguments, env=None):
     )
     assert done.returncode == 0, done.stderr
     return done
+
+
+def run_example(*arguments, env=None):
+    """Return what it prints. Any warning of ours is an error, but for that of an injected NaN."""
+    allowed = ",default:shardstep skipped a step (1 in all)" * ("--inject-nan" in arguments)
+    strict = {**(env or os.environ), "PYTHONWARNINGS": f"error::RuntimeWarning{allowed}"}
+    done = run_python(*arguments, env=strict)
+    assert done.stderr.count("RuntimeWarning") == done.stderr.count("skipped a step") * bool(
+        allowed
+    )
+    return done.stdout

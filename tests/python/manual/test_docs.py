@@ -2,6 +2,7 @@
 
 import copy
 import re
+import warnings
 from pathlib import Path
 
 import accelerate
@@ -83,9 +84,11 @@ def test_checkpoints(tmp_path, monkeypatch):
     assert run("checkpoints", opt=opt, scheduler=scheduler, step=7)["extra"]["step"] == 7
 
 
-def test_loss_scaling():
+def test_the_guard_page():
     model = nn.Linear(1, 1, bias=False)
     assert run("guard", model=model, loss=3 * model.weight.sum())["opt"].report.grad_norm == 3
+    model.zero_grad()
+    assert run("guard", 1, model=model, loss=3 * model.weight.sum())["opt"].report.grad_norm == 3
 
 
 def test_the_torch_page():
@@ -94,6 +97,24 @@ def test_the_torch_page():
     opt = run("torch", model=model, matrices=[block.qkv.weight], rest=[block.qkv.bias])["opt"]
     assert [group["algorithm"] for group in opt.param_groups] == ["muon", "adamw"]
     assert run("torch", 1, model=model)["opt"].param_groups[0]["split"] == [768] * 3
+
+
+def test_each_group_gets_a_rate_of_its_own():
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 2))
+    opt = run("torch", 2, model=model)["opt"]
+    scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(opt, factor=0.5, patience=0)
+    scheduler.step(1)
+    scheduler.step(2)
+    assert_close([group["lr"] for group in opt.param_groups], [0.01, 1.5e-4, 1.5e-4])
+
+
+def test_warnings_can_be_made_errors():
+    opt = sst.AdamW(nn.Linear(1, 1).parameters())
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        run("troubleshooting")
+        with pytest.raises(RuntimeWarning, match="10 steps in a row"):
+            [opt.step() for _ in range(10)]
 
 
 def test_a_window():

@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 
 from ranks import LOOPBACK
-from support import run_python
+from support import run_example
 
 EXAMPLE = str(Path(__file__).parents[3] / "examples" / "train.py")
 TEXT = "Съешь же ещё этих мягких французских булок, да выпей чаю.\n" * 20
@@ -22,7 +22,7 @@ def read_text():
 
 
 def test_training_goes_on_past_a_nan():
-    printed = run_python(EXAMPLE, "--steps", "25", "--inject-nan", "3").stdout
+    printed = run_example(EXAMPLE, "--steps", "25", "--inject-nan", "3")
     assert "skipped: nonfinite in blocks.1.up.weight" in printed
     assert "skipped steps: 1" in printed
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", printed)]
@@ -93,7 +93,7 @@ def launched(device, ranks, *flags):
         *rank,
     ]
     env = {**os.environ, **LOOPBACK, **({"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {})}
-    printed = run_python(*launch, "--steps", "12", "--inject-nan", "9", *flags, env=env).stdout
+    printed = run_example(*launch, "--steps", "12", "--inject-nan", "9", *flags, env=env)
     assert f"on {device}" in printed
     return printed
 

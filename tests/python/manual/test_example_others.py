@@ -11,7 +11,7 @@ import transformers
 from safetensors.torch import load_file
 
 from frameworks import tiny_gpt2
-from support import run_python
+from support import run_example
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
 
@@ -19,7 +19,7 @@ EXAMPLES = Path(__file__).parents[3] / "examples"
 def test_spirals_are_learnt_without_torch(device):
     code = "import runpy, sys; runpy.run_path(sys.argv.pop(1), {}, '__main__'); print(*sys.modules)"
     flags = ["--cupy"] if device == "cuda" else []
-    printed = run_python("-c", code, EXAMPLES / "spirals.py", *flags).stdout
+    printed = run_example("-c", code, EXAMPLES / "spirals.py", *flags)
     assert float(re.findall(r"accuracy (\S+)", printed)[-1]) > 0.98
     assert "torch" not in printed.split()
 
@@ -38,7 +38,7 @@ def test_fine_tuning_learns_and_resumes_to_the_same_bits(device, tmp_path):
     flags += ["--steps=20", "--save-every=10", "--context=16", "--lr=0.01"]
 
     def tuned():
-        printed = run_python(EXAMPLES / "finetune.py", *flags, env=env).stdout
+        printed = run_example(EXAMPLES / "finetune.py", *flags, env=env)
         before, after = map(float, re.search(r"(\S+) pretrained, (\S+) tuned", printed).groups())
         assert after < 0.7 * before
         return load_file(tmp_path / "model.safetensors"), printed.count("'loss'")
