@@ -58,7 +58,8 @@ std::vector<std::string> IdleWatch::neglected(Report::Outcome& step) {
   const std::vector<Finding> findings = step.findings();
   for (const auto& [row, steps] : waiting_) {
     if (findings[row].present) *steps = kPatience;
-    if (*steps < kPatience && ++*steps == kPatience) names.push_back(step.names()[row]);
+    if (*steps == kPatience) continue;
+    if (++*steps == kPatience) names.push_back(step.names()[row]);
   }
   std::erase_if(waiting_, [](const Waiting& each) { return *each.steps == kPatience; });
   return names;
