@@ -316,8 +316,6 @@ void bind_optimizer(py::module_& module) {
       .def("window_open", [](Handle& self) { return self.optimizer->window_open(); })
       .def("state_interval",
            [](Handle& self, Name name) { return self.params().find("state", name).state_interval; })
-      .def("bounds",
-           [](Handle& self, Name name) { return self.params().find("state", name).bounds; })
       .def("take_in_use", [](Handle& self) { return std::exchange(self.in_use, py::none()); })
       .def("set_skip_counts",
            [](Handle& self, std::int64_t total, std::int64_t bad_in_a_row) {

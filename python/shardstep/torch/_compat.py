@@ -33,6 +33,11 @@ def is_tracing() -> bool:
     return torch._C._is_tracing() or torch._C._get_dispatch_mode(_PROXY) is not None
 
 
+def is_faking() -> bool:
+    """Whether the compiler is running code on tensors that have no values."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
 def timeout_of(group: Any, device: torch.device) -> float | None:
     """Return a process group's, in seconds, if its backend tells."""
     options = getattr(group._get_backend(device), "options", None)

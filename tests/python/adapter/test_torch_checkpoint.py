@@ -350,3 +350,24 @@ def test_state_that_is_not_ours_is_not_dropped_in_silence(tmp_path):
     opt.state[weight]["average"] = weight.detach().clone()
     with pytest.warns(RuntimeWarning, match='"average".* is not saved'):
         opt.save(tmp_path)
+
+
+def freezes_before_dcp_loads(comm, path):
+    model, resumed = network(), network()
+    opt, other = (make(each, "adamw", zero=True) for each in (model, resumed))
+    train(model, opt, batch(0))
+    for each in model, resumed:
+        each[2].requires_grad_(False)
+    resumed.load_state_dict(model.state_dict())
+    with warnings.catch_warnings(action="ignore"):
+        dcp.save(get_state_dict(model, opt)[1], checkpoint_id=path)
+        weights, packed = copy.deepcopy(get_state_dict(resumed, other))
+    dcp.load(packed, checkpoint_id=path)
+    set_state_dict(resumed, other, model_state_dict=weights, optim_state_dict=packed)
+    train(model, opt, batch(1))
+    train(resumed, other, batch(1))
+    assert list(map(bits, resumed.parameters())) == list(map(bits, model.parameters()))
+
+
+def test_torchs_checkpoint_loads_under_zero_just_after_a_freeze(on_ranks, tmp_path):
+    on_ranks(2, freezes_before_dcp_loads, tmp_path)

@@ -7,6 +7,7 @@ import warnings
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from accelerate.optimizer import move_to_device
 from torch import nn
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
@@ -48,10 +49,10 @@ def saved_weights(opt, folder, *groups):
     return {name: param[0, 0].item() for name, param in model.items()}
 
 
-def through_dcp(source, target, folder, **options):
+def through_dcp(source, target, folder):
     with warnings.catch_warnings(action="ignore", category=UserWarning):
         dcp.save(get_optimizer_state_dict(*source), checkpoint_id=folder)
-        packed = get_optimizer_state_dict(*target, options=StateDictOptions(**options))
+        packed = get_optimizer_state_dict(*target)
         dcp.load(packed, checkpoint_id=folder)
     set_optimizer_state_dict(*target, packed)
 
@@ -149,8 +150,18 @@ def test_an_empty_first_group_keeps_the_counters(device, tmp_path, kind, way):
     assert opt.param_groups[1].keys() == source[1].param_groups[1].keys()
 
 
-def test_counters_that_torch_has_dropped_are_missed_aloud(tmp_path):
-    target = made("", "qkv", loss_scale="dynamic")
+@pytest.mark.parametrize("option", ["cpu_offload", "full_state_dict"])
+def test_counters_that_torch_has_dropped_are_missed_aloud(option):
+    options, target = StateDictOptions(**{option: True}), made("", "qkv", loss_scale="dynamic")
+    packed = get_optimizer_state_dict(*skipping(sst.AdamW), options=options)
     with pytest.warns(RuntimeWarning, match="first group is empty"):
-        through_dcp(skipping(sst.AdamW), target, tmp_path, cpu_offload=True)
+        set_optimizer_state_dict(*target, packed, options=options)
     assert_close(target[1].loss_scale, 65536)
+
+
+def test_a_dict_with_an_empty_first_group_can_be_rebuilt_and_saved(tmp_path):
+    _, opt = skipping(sst.AdamW)
+    opt.load_state_dict(move_to_device(opt.state_dict(), "cpu"))
+    opt.save(tmp_path, opt.state_dict())
+    opt.load_state_dict(opt.load(tmp_path))
+    assert (opt.loss_scale, opt.skipped_steps) == (8192, 3)

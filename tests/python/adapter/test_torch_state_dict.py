@@ -262,7 +262,9 @@ def test_a_step_count_that_is_written_in_the_dict_stays(device):
     opt = sst.AdamW(parameters())
     held = opt.state_dict()
     held["state"][0]["step"].fill_(7)
+    widened = {key: value.double() for key, value in held["state"][1].items()}
     train(opt, range(2))
+    assert (widened["step"], widened["exp_avg"].any()) == (0, False)
     assert [each["step"].item() for each in held["state"].values()] == [7, 2]
     assert [f"{each['step']:d}" for each in opt.state.values()] == ["2", "2"]
 
@@ -285,3 +287,27 @@ def test_a_dict_that_was_moved_to_the_cpu_stays_as_it_was(cuda):
     moved = {key: value.cpu() for key, value in entry.items()}
     train(opt, [0])
     assert (entry["step"], moved["step"], moved["exp_avg"].any()) == (1, 0, False)
+
+
+def test_torchs_copy_of_16_bit_state_keeps_the_count_that_it_was_loaded_with(device):
+    params = parameters(torch.bfloat16)
+    opt, theirs = sst.AdamW(params), torch.optim.AdamW(copy.deepcopy(params))
+    held = opt.state_dict()
+    train(opt, range(3))
+    theirs.load_state_dict(held)
+    del held
+    train(opt, range(5))
+    train(theirs, [0])
+    assert [(type(e["step"]), int(e["step"])) for e in theirs.state.values()] == [
+        (torch.Tensor, 4)
+    ] * 2
+
+
+@pytest.mark.slow
+def test_torchs_step_can_be_compiled_after_it_has_loaded_our_dict():
+    params = parameters()
+    opt, theirs = sst.AdamW(params), torch.optim.AdamW(params)
+    train(opt, range(3))
+    theirs.load_state_dict(opt.state_dict())
+    torch.compile(theirs.step, backend="aot_eager")()
+    assert [int(entry["step"]) for entry in theirs.state.values()] == [4, 4]

@@ -1,12 +1,12 @@
 """The guard's counters, which a state dict keeps among its first group's options."""
 
 import math
+from collections import OrderedDict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ..._core import BadValueError
 from ..._guarded import fits_dynamic_scale
-from .hidden import Hidden, revealed
 
 FORMAT = 1
 
@@ -26,17 +26,18 @@ def add_counters(groups: Sequence[dict[str, Any]], counters: Counters) -> None:
     # Under one key, as torch.distributed.checkpoint loads only those that the target has.
     scaler = float(scale or 1) if good_steps is None else (scale, good_steps)
     groups[0].update(zip(_KEYS, (FORMAT, *counters.skips, scaler), strict=True))
-    # torch's `set_state_dict` drops the keys of an empty group.
+    # torch's `set_state_dict` drops an empty group's keys, so another group leads to them. They
+    # cannot move there: its `load` refuses a key that an earlier checkpoint lacks. An empty mapping
+    # adds no key, and this kind keeps an attribute when it is copied or pickled.
     if not groups[0]["params"] and (used := [group for group in groups if group["params"]]):
-        used[0][_LINK] = Hidden(lambda: {key: groups[0][key] for key in _KEYS if key in groups[0]})
+        link = used[0][_LINK] = OrderedDict()
+        vars(link)["first"] = groups[0]
 
 
 def take_counters(groups: Sequence[dict[str, Any]]) -> Counters:
     """Remove them from the groups, and check them."""
-    links = [group.pop(_LINK) for group in groups if _LINK in group]
-    found: dict[str, Any] = {}
-    for link in links:
-        found |= revealed(link)
+    links = [getattr(group.pop(_LINK), "first", {}) for group in groups if _LINK in group]
+    found = {key: first[key] for first in links for key in _KEYS if key in first}
     for index, group in enumerate(groups):
         if index == 0 or _KEYS[0] in group:
             found |= {key: group.pop(key) for key in _KEYS if key in group}
@@ -45,7 +46,10 @@ def take_counters(groups: Sequence[dict[str, Any]]) -> Counters:
     skips = found.get("skipped_steps", 0), found.get("bad_steps_in_a_row", 0)
     if not all(isinstance(count, int) and 0 <= count < 2**63 for count in skips):
         raise refusal(f"the skip counts are {skips}, expected integers that are not negative")
-    return Counters(skips, *_scaler_of(found.get("loss_scale")), bool(links) and not found)
+    # Names as keys show that torch has handled it. It may fill the gap with the present counters.
+    handled = any(isinstance(key, str) for group in groups for key in group["params"])
+    lost = handled and not groups[0]["params"] and not (links and found)
+    return Counters(skips, *_scaler_of(found.get("loss_scale")), lost)
 
 
 def refusal(problem: str) -> BadValueError:

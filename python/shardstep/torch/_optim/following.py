@@ -1,11 +1,12 @@
 """The entries of a state dict that cannot be views of the live state, and must keep up with it."""
 
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 
-from .._compat import AS_PLAIN_TENSORS, was_written
+from .._compat import AS_PLAIN_TENSORS, is_faking, was_written
 
 
 class Following(torch.Tensor):
@@ -14,18 +15,24 @@ class Following(torch.Tensor):
     # A function, because torch.distributed.checkpoint copies the tensors among our attributes.
     renewed: Callable[[], torch.Tensor | None]
     source_device: torch.device
+    partner: "weakref.ref[torch.Tensor]"
 
     @classmethod
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        given = [*args, *kwargs.values()]
         with AS_PLAIN_TENSORS():
-            for each in _among([*args, *kwargs.values()]) if name != "__get__" else ():
+            reads = name != "__get__" or getattr(func.__self__, "__name__", "") == "data"
+            for each in _among(given) if reads and not is_faking() else ():
                 if not was_written(each) and (values := each.renewed()) is not None:
                     each.data = values
             result = func(*args, **kwargs)
-            # Moving a dict off the GPU copies its views, and must then copy its step counts too.
-            kept = name in ("cpu", "to") and isinstance(result, Following)
-            return result.clone() if kept and result.device != result.source_device else result
+            if name not in ("cpu", "to", "double") or not isinstance(result, Following):
+                return result
+            # Taking a dict off the GPU or to float64 copies its views, and must copy its counts too.
+            widened = name == "double" or any(each is torch.float64 for each in given)
+            return result.clone() if widened or result.device != result.source_device else result
 
     def __repr__(self) -> str:  # type: ignore[override]
         return repr(self.detach())
@@ -54,6 +61,19 @@ def following(counter: Any, copy: Callable[[float], torch.Tensor]) -> Following:
         made = copy(seen).data.as_subclass(Following)  # `data` has not been written yet.
     made.renewed, made.source_device = renewed, getattr(counter, "device", torch.device("cpu"))
     return made
+
+
+def follow_beside(step: Following, moment: torch.Tensor) -> None:
+    """Make `step` a plain tensor once `moment` is gone: whoever keeps it then has copied the rest."""
+    kept = weakref.ref(step)
+
+    def settle(_: object) -> None:
+        if (held := kept()) is not None:
+            held.detach()  # It catches up.
+            held.__class__ = torch.Tensor  # type: ignore[assignment]
+            vars(held).clear()
+
+    step.partner = weakref.ref(moment, settle)
 
 
 def _among(values: Iterable[object]) -> Iterator[Following]:

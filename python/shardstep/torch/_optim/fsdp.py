@@ -8,6 +8,7 @@ import torch
 from ... import _warnings
 from ..._core import BadValueError
 from .._compat import fsdp1_shard_ids, fsdp_gathered_ids
+from .._names import unwrapped
 
 
 def refuse_gathered(params: Mapping[str, torch.Tensor]) -> None:
@@ -39,4 +40,6 @@ def warn_of_fsdp1(shard: str) -> None:
 
 
 def _first_among(params: Mapping[str, torch.Tensor], ids: set[int]) -> str | None:
-    return next((json.dumps(name) for name, param in params.items() if id(param) in ids), None)
+    return next(
+        (json.dumps(unwrapped(name)) for name, param in params.items() if id(param) in ids), None
+    )

@@ -138,7 +138,6 @@ class GuardedOptimizer(Checkpointed, GroupedOptimizer):
         # torch's loader would cast the state to each weight's dtype, so it gets only the groups.
         def withhold(_: object, packed: dict[str, Any]) -> dict[str, Any]:
             nonlocal saved
-            self._sync.catch_up(self._rules(), state)
             saved = self._read(packed)
             self._sync.rebuild(self._rules(saved.groups), state)
             groups = [{**group, "params": range(len(group["params"]))} for group in saved.groups]
@@ -203,7 +202,11 @@ class GuardedOptimizer(Checkpointed, GroupedOptimizer):
 
     def _read(self, packed: dict[str, Any]) -> _state_dict.Saved:
         sync, groups, algorithm = self._sync, self.param_groups, self._algorithms[0]
-        if zero_layout.is_misplaced(packed, groups, sync):
+        before = sync.weights
+        sync.catch_up(self._rules(), self.state)
+        if zero_layout.is_misplaced(
+            packed, groups, sync, not zero_layout.same(before, sync.weights)
+        ):
             with refusing(sync.ranks.comm):
                 saved = _state_dict.read(packed, groups, algorithm, None)
             zero_layout.move_into_place(saved.entries, sync)
@@ -221,10 +224,10 @@ class GuardedOptimizer(Checkpointed, GroupedOptimizer):
         listed = [p for group in self.param_groups for p in group["params"] if live.get(p)]
         self.state = defaultdict(dict, {p: portable(live[p], p, intervals.get(p)) for p in listed})
         try:
+            zero_layout.mark_strays(self.state, self._sync)
             packed = super().state_dict()
         finally:
             self.state = live
-        zero_layout.add_layout(packed["param_groups"], self.param_groups, self._sync)
         add_counters(packed["param_groups"], Counters(counts, *self._scaler()))
         return packed
 

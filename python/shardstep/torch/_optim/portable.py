@@ -7,7 +7,7 @@ import torch
 from ..._rules import STATE_KEYS, STEP
 from .._compat import local
 from .._dtensor import is_dtensor, like
-from .following import following
+from .following import follow_beside, following
 from .members import Interval
 from .zero_part import zero_part
 
@@ -31,6 +31,8 @@ def portable(
             result[key] = _laid_out_as(param, value, entry[STEP])
         else:
             result[key] = value.detach()
+    if STEP in entry and (moments := [key for key in STATE_KEYS if key != STEP and key in entry]):
+        follow_beside(result[STEP], result[moments[0]])
     if interval is not None and not is_dtensor(param):
         result["interval"] = interval
     return result

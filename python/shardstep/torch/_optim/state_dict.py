@@ -12,7 +12,6 @@ from ..._rules import MASTER_DTYPES, STATE_KEYS, STEP, slots_of
 from .._compat import local
 from .._dtensor import is_dtensor, part_of
 from .._names import names_of
-from . import zero_layout
 from .counters import Counters, refusal, take_counters
 from .matching import matched
 from .members import Interval, State
@@ -21,7 +20,7 @@ from .zero_part import ZeroPart
 Intervals = dict[torch.Tensor, Interval]
 
 # torch's AdamW overrules the last too.
-_NOT_TAKEN = "params", "param_names", zero_layout.KEY, "decoupled_weight_decay"
+_NOT_TAKEN = "params", "param_names", "decoupled_weight_decay"
 
 
 @dataclass

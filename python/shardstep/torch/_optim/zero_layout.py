@@ -1,46 +1,50 @@
 """Loads ZeRO's state dicts when other parameters are trained than were when they were made.
 
-The ranks' intervals then differ from the saved ones, and state has to move between the ranks. Each
-dict notes how its parameters were cut, so that all ranks know this without asking each other.
+The ranks' intervals depend on which parameters are trained, and on their order. If a dict shows
+others than the optimizer's, state has to move, and every rank sees that without asking the rest.
 """
 
-import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 from torch.utils.dlpack import from_dlpack
 
 from .core_sync import CoreSync
-from .hidden import Hidden, revealed
 from .matching import matched
 from .members import State, tensors_of
-
-KEY = "shardstep_layout"
+from .zero_part import ZeroPart
 
 Groups = Sequence[dict[str, Any]]
 
 
-def add_layout(saved: Groups, own: Groups, sync: CoreSync) -> None:
-    if world := _world_size(sync):
-        for group, source in zip(saved, own, strict=True):
-            cuts = {
-                key: _cut_of(p, sync)
-                for key, p in zip(group["params"], source["params"], strict=True)
-            }
-            group[KEY] = Hidden({"world_size": world, "cuts": cuts}.copy)
+def mark_strays(entries: State, sync: CoreSync) -> None:
+    """Make "interval" a list where it does not follow from the dict's parameters and their order.
+
+    A key of its own would keep torch.distributed.checkpoint from loading earlier checkpoints.
+    """
+    trained = set(sync.weights)
+    in_order = same([param for param in entries if param in trained], sync.weights)
+    for param, entry in entries.items():
+        if "interval" in entry and not (in_order and param in trained):
+            entry["interval"] = list(entry["interval"])
 
 
-def is_misplaced(packed: Mapping[str, Any], own: Groups, sync: CoreSync) -> bool:
-    """Whether state has to move. Every rank gets the same answer."""
-    saved, cuts = packed.get("param_groups", ()), {}
-    for notes in (revealed(group[KEY]) for group in saved if KEY in group):
-        if notes.get("world_size") == _world_size(sync):
-            cuts.update(notes["cuts"])
-    return bool(cuts) and any(
-        key in cuts and key in packed["state"] and _cut_of(param, sync) not in (None, cuts[key])
+def is_misplaced(packed: Mapping[str, Any], own: Groups, sync: CoreSync, replanned: bool) -> bool:
+    """Whether state may have to move. `replanned` is whether the intervals have just changed."""
+    comm, saved, state = sync.ranks.comm, packed.get("param_groups", ()), packed.get("state", {})
+    if not (
+        comm and sync.ranks.zero and comm.world_size > 1 and any(map(_is_part, state.values()))
+    ):
+        return False
+    params = {
+        key: param
         for (_, keys), group in zip(matched(saved, own), own, strict=True)
         for key, param in zip(keys, group["params"], strict=True)
-    )
+    }
+    keys = [key for group in saved for key in group["params"] if _is_part(state.get(key, {}))]
+    planned = [params[key] for key in keys if not isinstance(state[key].get("interval"), list)]
+    return replanned or not same(planned, sync.weights)
 
 
 def move_into_place(entries: State, sync: CoreSync) -> None:
@@ -51,12 +55,9 @@ def move_into_place(entries: State, sync: CoreSync) -> None:
         trained[name].update({key: from_dlpack(tensor) for key, tensor in moved.items()})
 
 
-def _world_size(sync: CoreSync) -> int | None:
-    comm = sync.ranks.comm
-    return comm.world_size if comm and sync.ranks.zero and comm.world_size > 1 else None
+def same(params: Sequence[torch.Tensor], others: Sequence[torch.Tensor]) -> bool:
+    return list(map(id, params)) == list(map(id, others))
 
 
-def _cut_of(param: Any, sync: CoreSync) -> int | None:
-    """Return a digest of all ranks' intervals, or None unless it is trained."""
-    trained = (name := sync.names.get(param)) in sync.members.trained
-    return zlib.crc32(str(sync.core.bounds(name)).encode()) if name and trained else None
+def _is_part(entry: Mapping[str, Any]) -> bool:
+    return "interval" in entry or any(isinstance(value, ZeroPart) for value in entry.values())
