@@ -30,7 +30,7 @@ class Following(torch.Tensor):
             result = func(*args, **kwargs)
             if name not in ("cpu", "to", "double") or not isinstance(result, Following):
                 return result
-            # Taking a dict off the GPU or to float64 copies its views, and must copy its counts too.
+            # Taking a dict off the GPU or to float64 copies its views, so its counts too.
             widened = name == "double" or any(each is torch.float64 for each in given)
             return result.clone() if widened or result.device != result.source_device else result
 
@@ -64,7 +64,7 @@ def following(counter: Any, copy: Callable[[float], torch.Tensor]) -> Following:
 
 
 def follow_beside(step: Following, moment: torch.Tensor) -> None:
-    """Make `step` a plain tensor once `moment` is gone: whoever keeps it then has copied the rest."""
+    """Make `step` a plain tensor once `moment` is gone: its keeper has then copied the rest."""
     kept = weakref.ref(step)
 
     def settle(_: object) -> None:
