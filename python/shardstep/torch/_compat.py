@@ -38,6 +38,11 @@ def is_faking() -> bool:
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 
 
+def is_operator(function: object) -> bool:
+    """Whether it is an overload from `torch.ops`."""
+    return isinstance(function, torch._ops.OpOverload)
+
+
 def timeout_of(group: Any, device: torch.device) -> float | None:
     """Return a process group's, in seconds, if its backend tells."""
     options = getattr(group._get_backend(device), "options", None)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from .._compat import AS_PLAIN_TENSORS, is_faking, was_written
+from .._compat import AS_PLAIN_TENSORS, is_faking, is_operator, was_written
 
 
 class Following(torch.Tensor):
@@ -27,6 +27,8 @@ class Following(torch.Tensor):
             for each in _among(given) if reads and not is_faking() else ():
                 if not was_written(each) and (values := each.renewed()) is not None:
                     each.data = values
+            if is_operator(func):  # A compiled graph calls these, and refuses subclasses.
+                args = [_plain(each) for each in args]
             result = func(*args, **kwargs)
             if name not in ("cpu", "to", "double") or not isinstance(result, Following):
                 return result
@@ -82,3 +84,9 @@ def _among(values: Iterable[object]) -> Iterator[Following]:
             yield value
         elif isinstance(value, list | tuple):
             yield from _among(value)
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, list):
+        return [_plain(each) for each in value]
+    return value.as_subclass(torch.Tensor) if isinstance(value, Following) else value
