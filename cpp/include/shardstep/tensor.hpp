@@ -28,7 +28,8 @@ struct TensorView {
 };
 
 // A handle: copies share the memory. zeros, to and copy_from queue their work on the given stream,
-// behind any step that writes the tensors, and return when it is done.
+// behind any step that writes the tensors, and return when it is done. Between two GPUs, the stream
+// may belong to either.
 class Tensor {
  public:
   // Copies the description. The memory must outlive the handles, which `owner` can see to.

@@ -105,7 +105,9 @@ class Table {
 class OwnedView {
  public:
   OwnedView(const TensorView& tensor, Stream stream)
-      : axes_(backend_for(tensor.device), axes_of(tensor), stream),
+      : OwnedView(backend_for(tensor.device), tensor, stream) {}
+  OwnedView(Backend& backend, const TensorView& tensor, Stream stream)
+      : axes_(backend, axes_of(tensor), stream),
         view_(make_view(tensor, 0, axes_.data(), axes_.size())) {}
 
   const View& get() const { return view_; }

@@ -2,22 +2,12 @@
 
 #include "base/backend.hpp"
 #include "base/checks.hpp"
+#include "base/copy.hpp"
 #include "base/layout.hpp"
-#include "base/table.hpp"
 #include "shardstep/error.hpp"
 
 namespace shardstep {
 namespace {
-
-Tensor uninitialised(std::string_view call, const Shape& shape, DType dtype, Device device) {
-  // Any aligned address will do for checking the shape.
-  alignas(16) char somewhere = 0;
-  TensorView view{&somewhere, dtype, device, shape};
-  check_memory({call, "the new tensor"}, view);
-  Buffer memory = backend_for(device).allocate(view.size() * dtype.bytes());
-  view.data = memory.get();
-  return Tensor(view, std::move(memory));
-}
 
 void check_conversion(std::string_view call, DType from, DType to) {
   if (from != to && !(scalar_of(from) && scalar_of(to))) {
@@ -25,31 +15,6 @@ void check_conversion(std::string_view call, DType from, DType to) {
                         "; only float64, float32, bfloat16 and float16 convert"));
   }
   check_whole_bytes({call, "the source"}, from);
-}
-
-bool same_bytes(const Tensor& a, const Tensor& b) {
-  return a.dtype() == b.dtype() && is_row_major(a.view()) && is_row_major(b.view());
-}
-
-// The tensors are apart, and on one device unless they have the same bytes.
-void copy_directly(const Tensor& to, const Tensor& from, Stream stream) {
-  Backend& backend = backend_for(to.device().is_cuda() ? to.device() : from.device());
-  if (same_bytes(to, from)) {
-    backend.transfer(to.data(), from.data(), to.size() * to.dtype().bytes(), stream);
-    backend.synchronize(stream);
-    return;
-  }
-  const OwnedView target(to.view(), stream);
-  const OwnedView source(from.view(), stream);
-  const std::int64_t raw_bytes = to.dtype() == from.dtype() ? to.dtype().bytes() : 0;
-  backend.copy({target.get(), source.get(), to.size(), raw_bytes}, stream);
-  backend.synchronize(stream);
-}
-
-Tensor packed_copy(const Tensor& from, Device device, Stream stream) {
-  Tensor copy = uninitialised("copy_from", from.shape(), from.dtype(), device);
-  copy_directly(copy, from, stream);
-  return copy;
 }
 
 }  // namespace
@@ -100,21 +65,11 @@ void Tensor::copy_from(const Tensor& source, Stream stream) const {
   if (!is_injective(view())) throw ValueError("copy_from: the target's elements overlap");
   if (size() == 0) return;
 
-  // A stream belongs to one GPU: the target's, if there are two.
-  const bool two_gpus = device_.is_cuda() && source.device_.is_cuda() && device_ != source.device_;
-  const Stream source_stream = two_gpus ? Stream{} : stream;
-  order_before(stream);
-  source.order_before(source_stream);
-
-  Tensor from = source;
-  if (from.device_ != device_) {
-    if (!is_row_major(from.view())) from = packed_copy(from, from.device_, source_stream);
-    backend_for(from.device_).synchronize(source_stream);
-    if (!same_bytes(*this, from)) from = packed_copy(from, device_, stream);
-  } else if (extent_of(view()).overlaps(extent_of(from.view()))) {
-    from = packed_copy(from, device_, stream);
+  for (const Tensor* each : {this, &source}) {
+    // The default stream of the tensor's own GPU is the one that a copy between two GPUs uses.
+    each->order_before(on_two_gpus(*this, source) ? Stream{} : stream);
   }
-  copy_directly(*this, from, stream);
+  copy_elements(*this, source, stream);
 }
 
 Tensor Tensor::reinterpret(DType dtype) const {

@@ -5,7 +5,7 @@
 
 namespace shardstep::cpu {
 
-class CpuBackend final : public Backend {
+class CpuBackend : public Backend {
  public:
   Traits traits() const override;
 
