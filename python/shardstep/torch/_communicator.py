@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, TypeAlias
 
 import torch
@@ -25,14 +25,12 @@ _groups = weakref.WeakKeyDictionary[Communicator, weakref.ref[Any]]()
 class _Callbacks:
     """What the core calls to reach `torch.distributed`."""
 
-    def __init__(self, group: "dist.ProcessGroup") -> None:
+    def __init__(self, group: "dist.ProcessGroup", device: torch.device) -> None:
         # torch ends a group's threads only once nothing refers to it.
         self._group = weakref.ref(group)
         config = dist.get_backend_config(group)
         self._has_nccl = "cuda:nccl" in config
-        self.device = (
-            _CPU if "cpu:" in config else torch.device("cuda", torch.cuda.current_device())
-        )
+        self.device = _CPU if "cpu:" in config else _gpu_for(group, device)
 
     @property
     def group(self) -> "dist.ProcessGroup":
@@ -107,14 +105,32 @@ def _group_of(given: object) -> "dist.ProcessGroup":
     return group
 
 
+def _gpu_for(group: "dist.ProcessGroup", device: torch.device) -> torch.device:
+    """`init_process_group(device_id=...)` leaves the current GPU at 0, so that comes last."""
+    if device.type == "cuda" and device.index is not None:
+        return device
+    return group.bound_device_id or torch.device("cuda", torch.cuda.current_device())
+
+
+def _over_torch(group: "dist.ProcessGroup", device: torch.device) -> Communicator:
+    calls = _Callbacks(group, device)
+    made = Communicator(
+        _core.callback_communicator(calls, group.rank(), group.size(), str(calls.device))
+    )
+    _groups[made] = weakref.ref(group)
+    return made
+
+
 def _over_nccl(group: "dist.ProcessGroup", device: torch.device) -> Communicator:
-    bootstrap = communicator(group, native=False)
+    bootstrap = _over_torch(group, device)
     with refusing(bootstrap):
         # Every rank makes one, which shows that each can open NCCL before any waits for it.
         unique_id = torch.frombuffer(bytearray(_core.nccl_unique_id()), dtype=torch.uint8)
     bootstrap.broadcast(unique_id)
     timeout = timeout_of(group, torch.device(bootstrap.device)) or 600.0
-    return NcclCommunicator(bytes(unique_id.tolist()), group.rank(), group.size(), device, timeout)
+    made = NcclCommunicator(bytes(unique_id.tolist()), group.rank(), group.size(), device, timeout)
+    _groups[made] = weakref.ref(group)
+    return made
 
 
 def communicator(
@@ -122,19 +138,14 @@ def communicator(
 ) -> Communicator:
     """Return a communicator over a process group, by default the whole job's. Collective.
 
-    `native=True` starts shardstep's own NCCL on the current GPU, with the group's timeout, and
-    `native=False` calls `torch.distributed`. None is native if the group has NCCL.
+    `native=True` starts shardstep's own NCCL, with the group's timeout, on the group's `device_id`
+    or else the current GPU. `native=False` calls `torch.distributed`. None is native if the group
+    has NCCL.
     """
     group = _group_of(process_group)
     if native or (native is None and "cuda:nccl" in dist.get_backend_config(group)):
-        made = _over_nccl(group, torch.device("cuda", torch.cuda.current_device()))
-    else:
-        calls = _Callbacks(group)
-        made = Communicator(
-            _core.callback_communicator(calls, group.rank(), group.size(), str(calls.device))
-        )
-    _groups[made] = weakref.ref(group)
-    return made
+        return _over_nccl(group, _gpu_for(group, _CPU))
+    return _over_torch(group, _CPU)
 
 
 def group_under(comm: Communicator) -> "dist.ProcessGroup | None":
@@ -144,13 +155,19 @@ def group_under(comm: Communicator) -> "dist.ProcessGroup | None":
     return _groups[comm]() if comm in _groups else None
 
 
+def device_of(params: Iterable[torch.Tensor]) -> torch.device:
+    """Return where the trained ones are, since frozen ones may be kept on the host."""
+    first = min(params, key=lambda param: not param.requires_grad, default=None)
+    return _CPU if first is None else first.device
+
+
 def resolve(comm: Comm, device: torch.device, native: bool = True) -> Communicator:
     """Return `comm`, or a communicator over it for tensors on `device`."""
     if isinstance(comm, Communicator):
         return comm
     group = _group_of(comm)
     if not native or device.type != "cuda":
-        return communicator(group, native=False)
+        return _over_torch(group, device)
     made = _native.setdefault(group, {})
     if device not in made:
         made[device] = _over_nccl(group, device)

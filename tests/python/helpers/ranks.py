@@ -26,14 +26,14 @@ _context.set_forkserver_preload(
 )
 
 
-def serve(pipe, device, rank, world_size, folder):
+def serve(pipe, device, backend, rank, world_size, folder):
     # NCCL lets ranks share a card if each seems to be on a host of its own.
     os.environ.update(LOOPBACK, NCCL_HOSTID=f"rank{rank}", OMP_NUM_THREADS="1")
     torch.set_num_threads(1)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
     warnings.simplefilter("error", RuntimeWarning)
     dist.init_process_group(
-        "gloo" if device == "cpu" else "cpu:gloo,cuda:nccl",
+        backend or ("gloo" if device == "cpu" else "cpu:gloo,cuda:nccl"),
         f"file://{folder}/store",
         datetime.timedelta(seconds=60),
         world_size,
@@ -52,14 +52,13 @@ def serve(pipe, device, rank, world_size, folder):
 
 
 class Team:
-    def __init__(self, device, world_size):
+    def __init__(self, device, world_size, backend):
         self.folder = tempfile.TemporaryDirectory()
         self.pipes, self.processes = [], []
         for rank in range(world_size):
             ours, theirs = _context.Pipe()
-            process = _context.Process(
-                target=serve, args=(theirs, device, rank, world_size, self.folder.name), daemon=True
-            )
+            arguments = theirs, device, backend, rank, world_size, self.folder.name
+            process = _context.Process(target=serve, args=arguments, daemon=True)
             process.start()
             theirs.close()
             self.pipes.append(ours)
@@ -88,9 +87,9 @@ class Team:
         self.folder.cleanup()
 
 
-def run_on_ranks(device, world_size, function, *arguments, exits=None):
+def run_on_ranks(device, world_size, function, *arguments, exits=None, backend=None):
     """Call `function(comm, *arguments)` on each rank. With `exits`, on new processes."""
-    key = device, world_size
+    key = device, world_size, backend
     team = (_teams.pop(key, None) if exits is None else None) or Team(*key)
     try:
         results = team.run(function, *arguments)

@@ -13,7 +13,7 @@ from ..._core import BadValueError
 from ..._rules import STATE_KEYS, STEP
 from ..._shard import FlatLayout
 from ..._types import StreamLike
-from .._communicator import communicator, is_distributed
+from .._communicator import device_of, is_distributed, resolve
 from .._compat import local
 from .._dtensor import drop_gathered_copies, part_of
 from .._names import listed_once
@@ -27,7 +27,7 @@ class TorchTarget(CheckpointTarget):
     def __init__(self, call: str, optimizer: GroupedOptimizer, stream: StreamLike) -> None:
         comm, replicas = optimizer._sync.ranks.comm, optimizer._sync.ranks.replicas
         if comm is None and is_distributed():
-            comm = communicator(native=False)
+            comm = resolve(None, device_of(optimizer._sync.names), native=False)
         super().__init__(call, optimizer, [comm, replicas], stream)
         self._optimizer, self._sync = optimizer, optimizer._sync
         self._sync.name_keeper.realign(optimizer.param_groups)

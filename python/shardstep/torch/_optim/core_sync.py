@@ -81,10 +81,7 @@ class CoreSync:
     def rebuild(self, rules: Rules, state: State) -> None:
         """Take up `rules` and `state`, or raise and stay as before."""
         # The core would refuse too, but only after reading options in a way that ends the capture.
-        if (
-            any(weight.is_cuda for weight in self.weights[:1])
-            and torch.cuda.is_current_stream_capturing()
-        ):
+        if any(map(_is_capturing, self.weights[:1])):
             raise BadValueError(
                 "the parameters, their rules or their state have changed, "
                 "expected a step outside the CUDA graph before its capture"
@@ -239,6 +236,11 @@ class CoreSync:
         for tensor in read:
             if isinstance(tensor, torch.Tensor) and tensor.is_cuda:
                 tensor.record_stream(current)
+
+
+def _is_capturing(weight: torch.Tensor) -> bool:
+    with torch.cuda.device_of(weight):
+        return weight.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
 def _check_limit(members: Members, guard: dict[str, Any]) -> None:

@@ -10,7 +10,7 @@ import torch
 
 from ..._communicator import Communicator, refusing
 from ..._core import BadValueError, Error
-from .._communicator import Comm, is_distributed, resolve
+from .._communicator import Comm, device_of, is_distributed, resolve
 from .._dtensor import is_dtensor, shard_axis
 
 
@@ -50,7 +50,7 @@ def _same_ranks(a: Any, b: Any) -> bool:
 
 
 def choose_ranks(params: Mapping[str, torch.Tensor], zero: bool, comm: Comm) -> Ranks:
-    device = next(iter(params.values())).device if params else torch.device("cpu")
+    device = device_of(params.values())
     if found := mesh_of(params, zero):
         # Two NCCL communicators on one device deadlock unless every rank orders them alike, and
         # FSDP2 overlaps collectives of its own. So these go through torch.

@@ -1,5 +1,6 @@
 """The vocabulary-parallel embedding, with its tied head and loss."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
@@ -62,7 +63,7 @@ class VocabParallelEmbedding(nn.Module):
                 raise BadValueError(f"{_NAME}: embedding_dim is {width}, expected a size")
             return torch.empty(ranks.stop - ranks.start, width, device=device, dtype=dtype)
 
-        self._set_up(empty, padding_idx, comm)
+        self._set_up(empty, padding_idx, comm, _destination(device))
         self.reset_parameters()
 
     @classmethod
@@ -82,7 +83,7 @@ class VocabParallelEmbedding(nn.Module):
             return rows.to(device, dtype, copy=True, memory_format=torch.contiguous_format)
 
         module = cls.__new__(cls)
-        module._set_up(own_rows, padding_idx, comm)
+        module._set_up(own_rows, padding_idx, comm, _destination(device, weight))
         return module
 
     @classmethod
@@ -108,7 +109,7 @@ class VocabParallelEmbedding(nn.Module):
             return weight.detach().to(device, dtype).contiguous()
 
         module = cls.__new__(cls)
-        module._set_up(checked, padding_idx, comm)
+        module._set_up(checked, padding_idx, comm, _destination(device, weight))
         return module
 
     @property
@@ -211,10 +212,14 @@ class VocabParallelEmbedding(nn.Module):
         return f"{self.num_embeddings}, {self.embedding_dim}{padding}{rows}"
 
     def _set_up(
-        self, make_rows: Callable[[VocabRanks], Tensor], padding_idx: int | None, comm: Comm
+        self,
+        make_rows: Callable[[VocabRanks], Tensor],
+        padding_idx: int | None,
+        comm: Comm,
+        device: torch.device,
     ) -> None:
         super().__init__()
-        self._ranks = VocabRanks(comm)
+        self._ranks = VocabRanks(comm, device)
         with refusing(self._ranks.comm):
             rows, padding = make_rows(self._ranks), padding_of(padding_idx)
         self._ranks.agree(rows, padding)
@@ -261,6 +266,14 @@ class VocabParallelEmbedding(nn.Module):
         # A pickled DTensor does not say whose rows it has.
         if self._ranks.several and (metadata := metadata_of(destination)) is not None:
             metadata[prefix[:-1]]["vocab_start"] = self.vocab_start
+
+
+def _destination(device: torch.device | str | int | None, weight: object = None) -> torch.device:
+    """Where the table will be. A bad `device` is left to fail when all ranks can hear of it."""
+    if device is not None:
+        with contextlib.suppress(RuntimeError, TypeError):
+            return torch.device(device)
+    return weight.device if isinstance(weight, Tensor) else torch.get_default_device()
 
 
 def _tensor(subject: str, given: Tensor) -> Tensor:

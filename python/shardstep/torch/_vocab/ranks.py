@@ -16,11 +16,11 @@ from .._communicator import Comm, group_under, is_distributed, resolve
 class VocabRanks:
     """Copies of a module share its communicator, and each makes its own handle on first use."""
 
-    def __init__(self, comm: Comm) -> None:
+    def __init__(self, comm: Comm, device: torch.device) -> None:
         self.comm: Communicator | None = None
         if comm is not None or is_distributed():
             # A backward pass overlaps torch's own collectives, so these go through torch too.
-            self.comm = resolve(comm, torch.device("cpu"), native=False)
+            self.comm = resolve(comm, device, native=False)
         self.several = self.comm is not None and self.comm.world_size > 1
         self._handles: dict[object, _core.VocabRows] = {}
 
