@@ -5,7 +5,7 @@ string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version_line}")
 project(shardstep VERSION ${version} LANGUAGES CXX)
 
 set(SHARDSTEP_CUDA AUTO CACHE STRING "Build the CUDA back end: AUTO (if there is an nvcc), ON or OFF")
-set(SHARDSTEP_CUDA_ARCHITECTURES "80-real;90a-real;90-virtual" CACHE STRING "As CMAKE_CUDA_ARCHITECTURES")
+set(SHARDSTEP_CUDA_ARCHITECTURES "" CACHE STRING "As CMAKE_CUDA_ARCHITECTURES; empty for Ampere to Blackwell")
 option(SHARDSTEP_PYTHON "Build the Python extension" OFF)
 option(SHARDSTEP_TESTS "Build the C++ tests" OFF)
 option(SHARDSTEP_WERROR "Treat warnings as errors" OFF)

@@ -111,6 +111,12 @@ std::string nccl_unique_id() {
   return {id.internal, sizeof id.internal};
 }
 
+int nccl_version() {
+  int version = 0;
+  Nccl::get().GetVersion(&version);
+  return version;
+}
+
 Library Nccl::open() {
   const std::string remedy =
       cat("several GPUs need NCCL 2.21 or a later 2.x; install shardstep's extra [cu",

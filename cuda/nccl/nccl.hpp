@@ -28,6 +28,7 @@ struct Nccl {
   SHARDSTEP_IMPORT(nccl, GetErrorString);
   SHARDSTEP_IMPORT(nccl, GetLastError);
   SHARDSTEP_IMPORT(nccl, GetUniqueId);
+  SHARDSTEP_IMPORT(nccl, GetVersion);
   SHARDSTEP_IMPORT(nccl, GroupEnd);
   SHARDSTEP_IMPORT(nccl, GroupStart);
   SHARDSTEP_IMPORT(nccl, Recv);

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <future>
 
 #include "base/interrupt.hpp"
 #include "base/text.hpp"
@@ -119,7 +120,19 @@ void WatchedComm::abort(const std::string& why) {
     failure_ = cat("rank ", options_.rank, ": ", why);
   // A caller that is stuck inside NCCL is freed by nothing else, so this does not wait for it.
   const std::unique_lock lock(nccl_mutex_, 2000ms);
-  if (ncclComm_t comm = comm_.exchange(nullptr)) nccl_->CommAbort(comm);
+  if (ncclComm_t comm = comm_.exchange(nullptr)) release(nccl_->CommAbort, comm);
+}
+
+void WatchedComm::release(ncclResult_t (*how)(ncclComm_t), ncclComm_t comm) const {
+  // Either call may wait for the node's other ranks, for ever. What has to happen at once, the end
+  // of NCCL's kernels, comes before that wait.
+  std::packaged_task<void()> task([how, comm, index = options_.device.index] {
+    const DeviceScope scope(index);
+    how(comm);
+  });
+  const std::future<void> done = task.get_future();
+  std::thread(std::move(task)).detach();
+  done.wait_for(kGrace);
 }
 
 void WatchedComm::check() const {
@@ -177,6 +190,7 @@ void WatchedComm::close() {
   thread_.join();
   ncclComm_t comm = comm_;
   if (comm == nullptr) return;
+  if (exit_is_failure) return abort("the process is ending on an error");
 
   // Finalising flushes what is still on its way to other ranks. If they have gone, nothing is lost.
   const DeviceScope scope(options_.device.index);
@@ -188,7 +202,7 @@ void WatchedComm::close() {
     result = status();
   }
   comm_ = nullptr;
-  (result == ncclSuccess ? nccl_->CommDestroy : nccl_->CommAbort)(comm);
+  release(result == ncclSuccess ? nccl_->CommDestroy : nccl_->CommAbort, comm);
 }
 
 }  // namespace shardstep::cuda

@@ -45,6 +45,8 @@ class WatchedComm : NonCopyable {
   void settle(const char* what, ncclResult_t result, Clock::time_point queued);
   ncclResult_t status();
   void abort(const std::string& why);
+  // Destroys or aborts `comm`, and waits for that only so long.
+  void release(ncclResult_t (*how)(ncclComm_t), ncclComm_t comm) const;
   void watch();
   // What has gone wrong with the oldest pending call, if anything.
   std::optional<std::string> inspect();

@@ -102,8 +102,13 @@ void check(cudaError_t status, std::string_view doing) {
   cudaGetLastError();
   const std::string message = cat("CUDA failed while ", doing, ": ", cudaGetErrorString(status));
   if (status == cudaErrorMemoryAllocation) throw OutOfMemoryError(message);
-  if (status == cudaErrorNoKernelImageForDevice) {
-    throw Error(cat(message, "; this build is for architectures ", SHARDSTEP_CUDA_ARCHITECTURES));
+  const bool old_driver = status == cudaErrorUnsupportedPtxVersion;
+  if (old_driver || status == cudaErrorNoKernelImageForDevice) {
+    throw Error(cat(message, "; this build is for architectures ", SHARDSTEP_CUDA_ARCHITECTURES,
+                    ", so reinstall it here with SHARDSTEP_CUDA_ARCHITECTURES=native",
+                    old_driver ? cat(", or update the driver to one for CUDA ", major_version(),
+                                     ".", CUDART_VERSION % 1000 / 10)
+                               : ""));
   }
   throw Error(message);
 }

@@ -1,3 +1,4 @@
+#include "base/backend.hpp"
 #include "comm/handshake.hpp"
 #include "dlpack.hpp"
 
@@ -141,6 +142,7 @@ void bind_communicator(py::module_& module) {
   module.def(
       "nccl_unique_id", [] { return py::bytes(without_gil(nccl_unique_id)); },
       "Return the bytes that one rank makes and every rank gives to NcclCommunicator.");
+  module.def("nccl_version", cuda::nccl_version, Waits());
   module.def("nccl_communicator", [](const std::string& id, int rank, int world_size,
                                      const std::string& device, double timeout) {
     watch_interrupts();

@@ -103,6 +103,7 @@ void bind_interrupt(py::module_& module) {
       .def("__enter__", &HeldInterrupt::enter)
       .def("__exit__", &HeldInterrupt::exit)
       .def_static("deliver", &HeldInterrupt::deliver);
+  module.def("stop_waiting_for_ranks", stop_waiting_for_ranks);
 }
 
 }  // namespace shardstep::python

@@ -1,7 +1,9 @@
 """Collectives over a fixed set of ranks."""
 
+import atexit
 import contextlib
 import os
+import sys
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -127,6 +129,19 @@ class NcclCommunicator(Communicator):
         super().__init__(core)
         # At exit it is closed while CUDA is still there. Until then, whoever uses it holds this.
         weakref.finalize(self, core.close)
+        atexit.unregister(_leave_on_error)
+        atexit.register(_leave_on_error)  # Later than the finalizers' handler, so it runs first.
+        if self.device != "cuda:0" and (version := _core.nccl_version()) < 22400:
+            _warnings.warn(
+                f"NcclCommunicator: NCCL 2.{version // 100 % 100} takes memory on GPU 0 for this "
+                f"rank on {self.device}; install NCCL 2.24 or later, or show each rank its own GPU "
+                "alone with CUDA_VISIBLE_DEVICES"
+            )
+
+
+def _leave_on_error() -> None:
+    if hasattr(sys, "last_value"):  # Python has printed an exception that nothing caught.
+        _core.stop_waiting_for_ranks()
 
 
 def core_of(call: str, comm: object) -> _core.Communicator:

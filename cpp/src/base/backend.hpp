@@ -140,6 +140,7 @@ struct NcclOptions {
 };
 std::shared_ptr<Transport> nccl_transport(const NcclOptions& options);
 std::string nccl_unique_id();
+int nccl_version();  // As NCCL codes it: 2.24.3 is 22403.
 
 void push_range(const char* name);
 void pop_range();

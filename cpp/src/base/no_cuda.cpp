@@ -20,6 +20,8 @@ std::shared_ptr<Transport> nccl_transport(const NcclOptions& /*options*/) {
 
 std::string nccl_unique_id() { throw Error(kNotBuilt); }
 
+int nccl_version() { throw Error(kNotBuilt); }
+
 void push_range(const char* /*name*/) {}
 
 void pop_range() {}

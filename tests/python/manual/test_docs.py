@@ -132,7 +132,7 @@ def test_a_window():
 
 
 def blocks_for_ranks(comm):
-    assert run("communicators")["comm"].world_size == 2
+    assert not run("communicators")["tensors"]["w"].any()
     torch.manual_seed(comm.rank)
     model = nn.Linear(3, 3)
     run("ranks", model=model)

@@ -95,6 +95,56 @@ def test_an_nccl_of_another_version_is_refused(tmp_path, version):
     assert f"nccl: not found: {error}" in printed
 
 
+def nccl_that_never_ends(version):
+    """Has every function. Ending a communicator takes for ever, as when a node's ranks go on."""
+    imports = (ROOT / "cuda" / "nccl" / "nccl.hpp").read_text()
+    bodies = dict.fromkeys(re.findall(r"SHARDSTEP_IMPORT\(nccl, (\w+)\)", imports), "")
+    bodies |= dict.fromkeys(["CommDestroy", "CommAbort"], "for (;;) pause();")
+    bodies |= {"GetVersion": f"*first = {version};", "CommInitRankConfig": "*first = 8;"}
+    functions = [
+        f"int nccl{name}(int* first) {{ {body} return 0; }}" for name, body in bodies.items()
+    ]
+    return "#include <unistd.h>\n" + "".join(functions)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("ending", ["comm.close()", "sys.last_value = LookupError()"])
+def test_an_nccl_that_waits_for_other_ranks_does_not_hold_the_process(tmp_path, ending):
+    code = f"import sys; comm = ss.NcclCommunicator(bytes(128), 0, 1, 0); {ending}; print('end')"
+    assert with_stand_in(tmp_path, "libnccl.so.2", nccl_that_never_ends(22403), code) == "end\n"
+
+
+ON_A_MOCK_GPU = """
+import warnings, unittest.mock as mock
+ss._core.nccl_communicator = lambda id, rank, size, device, timeout: mock.Mock(device=lambda: device)
+with warnings.catch_warnings(record=True) as caught:
+    ss.NcclCommunicator(bytes(128), 0, 1, {index})
+print(*(each.message for each in caught))
+"""
+
+
+@needs_cuda
+@pytest.mark.parametrize(("version", "index"), [(22304, 3), (22304, 0), (22403, 3)])
+def test_an_nccl_that_takes_memory_on_gpu_0_is_warned_of(tmp_path, version, index):
+    code = ON_A_MOCK_GPU.format(index=index)
+    printed = with_stand_in(tmp_path, "libnccl.so.2", nccl_that_never_ends(version), code)
+    if (version, index) == (22304, 3):
+        assert "NCCL 2.23 takes memory on GPU 0 for this rank on cuda:3; install" in printed
+    else:
+        assert printed == "\n"
+
+
+@needs_cuda
+@pytest.mark.slow
+def test_the_default_build_has_machine_code_for_blackwell_where_nvcc_can(tmp_path):
+    # The choice is printed before CMake looks for NCCL's and cuBLAS's headers, which it may lack.
+    printed = subprocess.run(
+        ["cmake", "-S", ROOT, "-B", tmp_path], capture_output=True, text=True
+    ).stdout
+    can = tuple(map(int, ss.build_info()["cuda_version"].split("."))) >= (12, 8)
+    assert f"for 80-real;90a-real;90-virtual{';100-real;120-real' * can}\n" in printed
+
+
 @needs_cuda
 def test_a_cublas_of_another_version_is_not_used(tmp_path, monkeypatch):
     def cublas_line():
