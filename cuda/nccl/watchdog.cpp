@@ -46,7 +46,7 @@ std::optional<std::string> WatchedComm::overdue(const char* what, Clock::time_po
   const Clock::time_point now = Clock::now();
   if (now - queued > std::chrono::duration<double>(options_.timeout)) {
     return cat("NCCL's ", what, " did not finish within ", options_.timeout,
-               " s: a rank has died, stalled or made another call");
+               " s: a rank has died, stalled or made another call, such as accumulate for step");
   }
   const Clock::time_point interrupt = last_interrupt;
   if (interrupt > queued && now - std::max(interrupt, waiting) > kGrace)

@@ -94,6 +94,21 @@ def test_every_other_rank_raises(on_ranks, tmp_path):
     on_ranks(3, meets_a_lost_rank, "zero step", signal.SIGKILL, tmp_path, exits=1)
 
 
+def steps_against_accumulate(comm):
+    opt = plain_adamw({"w": torch.ones(64)}, comm=with_deadline(comm, 6), zero=True)
+    if comm.rank == 0:
+        with pytest.raises(ss.CommunicationError, match="another call, such as accumulate for"):
+            _ = opt.step({"w": torch.ones(64)}).skipped
+    else:
+        opt.accumulate({"w": torch.ones(64)})
+    dist.all_reduce(torch.zeros(1, device="cpu"))
+
+
+@pytest.mark.gpu
+def test_accumulate_against_step_ends_at_the_deadline_with_a_hint():
+    run_on_ranks("cuda", 2, steps_against_accumulate, exits=0)
+
+
 def press_ctrl_c():
     threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
 

@@ -116,7 +116,7 @@ def test_an_nccl_that_waits_for_other_ranks_does_not_hold_the_process(tmp_path, 
 
 ON_A_MOCK_GPU = """
 import warnings, unittest.mock as mock
-ss._core.nccl_communicator = lambda id, rank, size, device, timeout: mock.Mock(device=lambda: device)
+ss._core.nccl_communicator = lambda *given: mock.Mock(device=lambda: given[3])
 with warnings.catch_warnings(record=True) as caught:
     ss.NcclCommunicator(bytes(128), 0, 1, {index})
 print(*(each.message for each in caught))

@@ -239,8 +239,10 @@ class CoreSync:
 
 
 def _is_capturing(weight: torch.Tensor) -> bool:
-    with torch.cuda.device_of(weight):
-        return weight.is_cuda and torch.cuda.is_current_stream_capturing()
+    if not weight.is_cuda:
+        return False
+    with torch.cuda.device(weight.device):
+        return torch.cuda.is_current_stream_capturing()
 
 
 def _check_limit(members: Members, guard: dict[str, Any]) -> None:
