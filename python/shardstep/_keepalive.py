@@ -1,12 +1,14 @@
 """Keeps alive the tensors that queued work still reads."""
 
+import contextlib
+import functools
+import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from queue import SimpleQueue
 
 from . import _core
 
-# Its thread starts on first use.
-_keeper = ThreadPoolExecutor(1, "shardstep")
+_kept = SimpleQueue[tuple[Callable[[], None], object]]()
 
 
 def keep(in_use: "_core._InUse", *objects: object) -> None:
@@ -14,10 +16,22 @@ def keep(in_use: "_core._InUse", *objects: object) -> None:
     if in_use is None:
         return
     try:
-        _keeper.submit(_wait, in_use[0], (in_use, objects))
+        _start_keeper()
     except RuntimeError:  # The interpreter is exiting, and starts no more threads.
         in_use[0]()
+    else:
+        _kept.put((in_use[0], (in_use, objects)))
 
 
-def _wait(until: Callable[[], None], _kept: object) -> None:
-    until()
+@functools.cache
+def _start_keeper() -> None:
+    # Python would join any other kind before a failing rank can abort the work that it waits for.
+    threading.Thread(target=_release_in_order, name="shardstep", daemon=True).start()
+
+
+def _release_in_order() -> None:
+    while True:
+        until, objects = _kept.get()
+        with contextlib.suppress(_core.Error):  # The caller's next wait tells of it.
+            until()
+        del until, objects

@@ -82,7 +82,7 @@ def interrupted_step(_, folder):
 
     def interrupt(collective, spared=0):
         effects = [*[mock.DEFAULT] * spared, KeyboardInterrupt]
-        real = getattr(_Callbacks(torch.distributed.group.WORLD), collective)
+        real = getattr(_Callbacks(torch.distributed.group.WORLD, weight.device), collective)
         with (
             mock.patch.object(_Callbacks, collective, wraps=real, side_effect=effects),
             pytest.raises(KeyboardInterrupt),
