@@ -23,9 +23,9 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
     return getattr(tensor, "_local_tensor", tensor)
 
 
-def was_written(tensor: torch.Tensor) -> bool:
-    """Whether an operation has changed it in place, or a view of it."""
-    return tensor._version > 0
+def writes_to(tensor: torch.Tensor) -> int:
+    """How many operations have changed it in place, or a view of it."""
+    return tensor._version
 
 
 def is_tracing() -> bool:

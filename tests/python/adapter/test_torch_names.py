@@ -165,3 +165,29 @@ def test_a_dict_with_an_empty_first_group_can_be_rebuilt_and_saved(tmp_path):
     opt.save(tmp_path, opt.state_dict())
     opt.load_state_dict(opt.load(tmp_path))
     assert (opt.loss_scale, opt.skipped_steps) == (8192, 3)
+
+
+def pair_with_state(names):
+    weights = {name: torch.nn.Parameter(torch.ones(2)) for name in names}
+    opt = sst.AdamW(weights.items())
+    for sign, weight in zip((1.0, -1.0, 2.0), weights.values(), strict=False):
+        weight.grad = torch.full((2,), sign)
+    opt.step()
+    return weights, opt
+
+
+def test_a_held_dict_keeps_its_names_when_the_optimizer_is_reordered():
+    _, opt = pair_with_state("ab")
+    held = opt.state_dict()
+    for key in "params", "param_names":
+        opt.param_groups[0][key].reverse()
+    weights, other = pair_with_state("ba")
+    other.load_state_dict(held)
+    assert other.state[weights["a"]]["exp_avg"].tolist() == pytest.approx([0.1, 0.1])
+
+
+def test_a_rename_with_a_reorder_is_warned_of():
+    saved = pair_with_state("qkv")[1].state_dict()
+    pair_with_state("qkw")[1].load_state_dict(saved)
+    with pytest.warns(RuntimeWarning, match='"k" gets another'):
+        pair_with_state("kqw")[1].load_state_dict(saved)

@@ -263,7 +263,8 @@ def test_a_step_count_that_is_written_in_the_dict_stays(device):
     held = opt.state_dict()
     held["state"][0]["step"].fill_(7)
     widened = {key: value.double() for key, value in held["state"][1].items()}
-    train(opt, range(2))
+    with pytest.warns(RuntimeWarning, match="changed in place"):
+        train(opt, range(2))
     assert (widened["step"], widened["exp_avg"].any()) == (0, False)
     assert [each["step"].item() for each in held["state"].values()] == [7, 2]
     assert [f"{each['step']:d}" for each in opt.state.values()] == ["2", "2"]
@@ -311,3 +312,30 @@ def test_torchs_step_can_be_compiled_after_it_has_loaded_our_dict():
     theirs.load_state_dict(opt.state_dict())
     torch.compile(theirs.step, backend="aot_eager")()
     assert [int(entry["step"]) for entry in theirs.state.values()] == [4, 4]
+
+
+def test_a_write_to_a_held_count_needs_a_load(device):
+    weight = nn.Parameter(torch.ones(3))
+    opt, weight.grad = sst.AdamW([weight]), torch.ones(3)
+    held = opt.state_dict()
+    held["state"][0]["step"].detach().fill_(7)  # As torch.distributed.checkpoint writes.
+    opt.load_state_dict(held)
+    opt.step()
+    assert held["state"][0]["step"] == 8
+    held["state"][0]["step"].zero_()
+    with pytest.warns(RuntimeWarning, match="does not reach the optimizer"):
+        opt.step()
+    opt.step()
+    assert opt.state[weight]["step"] == 10
+
+
+def test_a_held_strided_moment_follows_a_rollback(device):
+    weight = nn.Parameter(torch.ones(2, 3).t())
+    opt, weight.grad = sst.AdamW([weight]), torch.ones(3, 2)
+    start = copy.deepcopy(opt.state_dict())
+    opt.step()
+    held = opt.state_dict()
+    opt.load_state_dict(start)
+    weight.grad.fill_(5)
+    opt.step()
+    assert_close(held["state"][0]["exp_avg"], 0.5)

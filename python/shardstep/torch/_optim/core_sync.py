@@ -19,6 +19,7 @@ from .._communicator import is_distributed
 from .._compat import local
 from .._dtensor import is_dtensor, local_gradient
 from .._names import NameKeeper
+from .following import Followers
 from .fsdp import refuse_fsdp1, warn_of_fsdp1
 from .live import live_view
 from .members import Interval, Members, Rules, State, is_trained, members_of, specs_of, tensors_of
@@ -53,7 +54,7 @@ class CoreSync:
         self._warned_frozen = self._used = False
         self._moves: list[str] = []
         self._awaits_ranks = ranks.early
-        self.name_keeper = NameKeeper()
+        self.name_keeper, self.followers = NameKeeper(), Followers()
         self.name_keeper.realign([group for _, group in rules])
         with refusing(ranks.comm):
             members = members_of(rules, state, ranks, Members(), False)
@@ -111,6 +112,7 @@ class CoreSync:
 
     def step(self, call: Call, skip: bool) -> None:
         _check_limit(self.members, call.guard)
+        self.followers.warn_of_writes()
         if self._awaits_ranks and is_distributed():
             self._warn_of_late_ranks()
         alone = self.ranks.comm is None and self._structure == _structure_of(call.rules)
@@ -150,6 +152,7 @@ class CoreSync:
 
     def loaded(self, rules: Rules, state: State) -> None:
         self._used = True
+        self.followers.loaded()
         self._publish(rules, state)
 
     def _publish(self, rules: Rules, state: State) -> None:

@@ -6,14 +6,16 @@ from typing import Any
 
 import torch
 
-from .._compat import AS_PLAIN_TENSORS, is_faking, is_operator, was_written
+from ... import _warnings
+from .._compat import AS_PLAIN_TENSORS, is_faking, is_operator, writes_to
 
 
 class Following(torch.Tensor):
-    """A copy that is made again when it is used after a step, until someone writes to it."""
+    """A copy that is made again when it is used after a step. A write ends that, until a load."""
 
     # A function, because torch.distributed.checkpoint copies the tensors among our attributes.
     renewed: Callable[[], torch.Tensor | None]
+    writes: int  # Those that a load has made good.
     source_device: torch.device
     partner: "weakref.ref[torch.Tensor]"
 
@@ -25,7 +27,7 @@ class Following(torch.Tensor):
         with AS_PLAIN_TENSORS():
             reads = name != "__get__" or getattr(func.__self__, "__name__", "") == "data"
             for each in _among(given) if reads and not is_faking() else ():
-                if not was_written(each) and (values := each.renewed()) is not None:
+                if writes_to(each) == each.writes and (values := each.renewed()) is not None:
                     each.data = values
             if is_operator(func):  # A compiled graph calls these, and refuses subclasses.
                 args = [_plain(each) for each in args]
@@ -49,20 +51,53 @@ class Following(torch.Tensor):
         return self.clone().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
 
 
-def following(counter: Any, copy: Callable[[float], torch.Tensor]) -> Following:
-    """Return `copy(count)`, which follows the step count in `counter`."""
-    seen = float(counter)
+class Followers:
+    """Those that an optimizer's state dicts still hold."""
 
-    def renewed() -> torch.Tensor | None:
-        nonlocal seen
-        before, seen = seen, float(counter)
+    def __init__(self) -> None:
+        self._held = weakref.WeakValueDictionary[int, Following]()
+        self._loads = 0
+
+    def add(self, counter: Any, copy: Callable[[float], torch.Tensor]) -> Following:
+        """Return `copy(count)`, which follows the step count in `counter`."""
+        seen = float(counter), self._loads
+
+        def renewed() -> torch.Tensor | None:
+            nonlocal seen
+            before, seen = seen, (float(counter), self._loads)
+            with torch.inference_mode(False):
+                return None if seen == before else copy(seen[0])
+
         with torch.inference_mode(False):
-            return None if seen == before else copy(seen)
+            made = copy(seen[0]).data.as_subclass(Following)  # `data` has not been written yet.
+        made.renewed, made.writes = renewed, 0
+        made.source_device = getattr(counter, "device", torch.device("cpu"))
+        self._held[id(made)] = made
+        return made
 
-    with torch.inference_mode(False):
-        made = copy(seen).data.as_subclass(Following)  # `data` has not been written yet.
-    made.renewed, made.source_device = renewed, getattr(counter, "device", torch.device("cpu"))
-    return made
+    def loaded(self) -> None:
+        """The state may be another at the same count, and may be what was written to them."""
+        self._loads += 1
+        with AS_PLAIN_TENSORS():
+            for each in self._following():
+                each.writes = writes_to(each)
+
+    def warn_of_writes(self) -> None:
+        if not self._held:
+            return
+        with AS_PLAIN_TENSORS():
+            written = [each for each in self._following() if writes_to(each) != each.writes]
+        for each in written:
+            del self._held[id(each)]
+        if written:
+            _warnings.warn(
+                "a step count in a state dict of this optimizer's was changed in place, which does "
+                "not reach the optimizer, though a change to its moments does; "
+                "call load_state_dict with it, or change a copy.deepcopy"
+            )
+
+    def _following(self) -> list[Following]:
+        return [each for each in self._held.values() if type(each) is Following]
 
 
 def follow_beside(step: Following, moment: torch.Tensor) -> None:

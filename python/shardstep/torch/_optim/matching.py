@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 from .._names import given_names
@@ -30,6 +31,15 @@ def matched(saved: Groups, own: Groups) -> list[tuple[dict[str, Any], list[Any]]
     if sizes[0] != sizes[1]:
         raise refusal(f"the groups have {sizes[0]} parameters, expected {sizes[1]}")
     return [(group, list(group["params"])) for group in saved]
+
+
+def displaced(saved: Groups, own: Groups) -> str | None:
+    """Return a name that both have, and that matching by position gives another's state."""
+    theirs, ours = (list(chain(*given_names(each))) for each in (list(map(_named, saved)), own))
+    if Counter(theirs) == Counter(ours):
+        return None
+    shared = set(theirs).intersection(ours)
+    return next((a for a, b in zip(ours, theirs, strict=False) if a != b and a in shared), None)
 
 
 def _named(group: dict[str, Any]) -> dict[str, Any]:

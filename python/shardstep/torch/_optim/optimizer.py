@@ -222,12 +222,16 @@ class GuardedOptimizer(Checkpointed, GroupedOptimizer):
         counts = _warnings.skip_counts(self._sync.core, to_save=True)
         live, intervals = self.state, self._sync.intervals()
         listed = [p for group in self.param_groups for p in group["params"] if live.get(p)]
-        self.state = defaultdict(dict, {p: portable(live[p], p, intervals.get(p)) for p in listed})
+        entries = {p: portable(live[p], p, intervals.get(p), self._sync.followers) for p in listed}
+        self.state = defaultdict(dict, entries)
         try:
             zero_layout.mark_strays(self.state, self._sync)
             packed = super().state_dict()
         finally:
             self.state = live
+        for group in packed["param_groups"]:
+            if "param_names" in group:  # The dict's order stays as it is now.
+                group["param_names"] = copy.copy(group["param_names"])
         add_counters(packed["param_groups"], Counters(counts, *self._scaler()))
         return packed
 

@@ -1,5 +1,6 @@
 """The entries of a state dict, as torch's optimizers want them."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -7,13 +8,13 @@ import torch
 from ..._rules import STATE_KEYS, STEP
 from .._compat import local
 from .._dtensor import is_dtensor, like
-from .following import follow_beside, following
+from .following import Followers, follow_beside
 from .members import Interval
 from .zero_part import zero_part
 
 
 def portable(
-    entry: dict[str, Any], param: torch.Tensor, interval: Interval | None
+    entry: dict[str, Any], param: torch.Tensor, interval: Interval | None, followers: Followers
 ) -> dict[str, Any]:
     """Return a parameter's state. All of it goes on showing the live state."""
     result = dict(entry)
@@ -22,13 +23,13 @@ def portable(
         if key != STEP and value.numel() == 0:
             value = value.clone()  # torch.save refuses its address, which is the next tensor's.
         if key == STEP:
-            result[key] = following(value, _count_tensor)
+            result[key] = followers.add(value, _count_tensor)
         elif is_dtensor(param):
             result[key] = like(param, local(value).detach())
         elif interval is not None:
             result[key] = zero_part(value.detach(), param.shape, interval)
         elif STEP in entry and value.shape == param.shape and value.stride() != param.stride():
-            result[key] = _laid_out_as(param, value, entry[STEP])
+            result[key] = followers.add(entry[STEP], _laid_out_as(param, value))
         else:
             result[key] = value.detach()
     if STEP in entry and (moments := [key for key in STATE_KEYS if key != STEP and key in entry]):
@@ -42,6 +43,6 @@ def _count_tensor(count: float) -> torch.Tensor:
     return torch.tensor(count, dtype=torch.float64, device="cpu")
 
 
-def _laid_out_as(param: torch.Tensor, value: torch.Tensor, counter: object) -> torch.Tensor:
+def _laid_out_as(param: torch.Tensor, value: torch.Tensor) -> Callable[[float], torch.Tensor]:
     """torch's fused AdamW takes the state to be laid out as the weight is."""
-    return following(counter, lambda _: torch.empty_like(param, dtype=value.dtype).copy_(value))
+    return lambda _: torch.empty_like(param, dtype=value.dtype).copy_(value)

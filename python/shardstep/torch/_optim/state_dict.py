@@ -8,12 +8,13 @@ from typing import Any
 
 import torch
 
+from ... import _warnings
 from ..._rules import MASTER_DTYPES, STATE_KEYS, STEP, slots_of
 from .._compat import local
 from .._dtensor import is_dtensor, part_of
 from .._names import names_of
 from .counters import Counters, refusal, take_counters
-from .matching import matched
+from .matching import displaced, matched
 from .members import Interval, State
 from .zero_part import ZeroPart
 
@@ -61,6 +62,11 @@ def read(
                     json.dumps(name), entry, param, required, intervals
                 )
         result.groups.append(group | {k: v for k, v in saved.items() if k not in _NOT_TAKEN})
+    if moved := displaced(saved_groups, groups):
+        _warnings.warn(
+            "load_state_dict: not all names are the saved ones, so parameters are matched by "
+            f"position, and {json.dumps(moved)} gets another's state; rename them in param_names"
+        )
     return result
 
 
