@@ -6,14 +6,18 @@ namespace {
 
 __global__ __launch_bounds__(kThreads) void guard_kernel(DecideArgs args) {
   Magnitude total{};
-  for (std::int64_t i = threadIdx.x; i < args.tensor_count; i += kThreads)
+  int lopsided = 0;
+  for (std::int64_t i = threadIdx.x; i < args.tensor_count; i += kThreads) {
     total.merge(tally(args, i));
+    lopsided |= is_lopsided(args, i);
+  }
+  lopsided = __syncthreads_or(lopsided);
   total = block_total(total);
 
   // As bytes, because shared memory takes no type with initialisers.
   __shared__ alignas(Decision) unsigned char shared[sizeof(Decision)];
   auto& decision = *reinterpret_cast<Decision*>(shared);
-  if (threadIdx.x == 0) decision = decide(args, total);
+  if (threadIdx.x == 0) decision = decide(args, total, lopsided != 0);
   __syncthreads();
   for (std::int64_t i = threadIdx.x; i < args.tensor_count; i += kThreads)
     settle(args, decision, i);
@@ -24,8 +28,7 @@ __global__ void count_kernel(CountArgs args) {
 }
 
 __global__ void pack_stats_kernel(PackStatsArgs args) {
-  for (std::int64_t i = threadIdx.x; i < args.reduced.tensors + 2; i += kThreads)
-    pack_stat(args, i);
+  for (std::int64_t i = threadIdx.x; i < args.items(); i += kThreads) pack_stat(args, i);
 }
 
 }  // namespace

@@ -81,7 +81,7 @@ __global__ __launch_bounds__(kThreads, 4) void pack_kernel(MuonArgs args) {
   const Portion portion{{args, blockIdx.x}};
   __shared__ float shared[2];
   if (threadIdx.x == 0) {
-    const Factor once = muon_normaliser(portion.update, args.norms[portion.chunk.item]);
+    const Factor once = muon_normaliser(args, portion);
     shared[0] = once.rest;
     shared[1] = once.power;
   }

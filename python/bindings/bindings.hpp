@@ -20,6 +20,7 @@ void bind_build_info(py::module_& module);
 void bind_tensor(py::module_& module);
 void bind_communicator(py::module_& module);
 void bind_shard(py::module_& module);
+void bind_region(py::module_& module);
 void bind_guard(py::module_& module);
 void bind_rules(py::module_& module);
 void bind_optimizer(py::module_& module);
@@ -27,6 +28,11 @@ void bind_checkpoint(py::module_& module);
 void bind_vocab(py::module_& module);
 void bind_fingerprint(py::module_& module);
 void bind_interrupt(py::module_& module);
+
+// A shape, a start and a stop, and perhaps a box's offset and size.
+using PartSpec =
+    std::tuple<Shape, std::int64_t, std::int64_t, std::optional<std::pair<Shape, Shape>>>;
+Part part_from(const PartSpec& spec);
 
 // Both read a dict under torch's keys, in which a key that is missing keeps its default.
 // Without an `algorithm` the group is frozen.

@@ -50,6 +50,13 @@ std::span<std::byte> bytes_in(const py::buffer_info& buffer) {
           static_cast<std::size_t>(buffer.size * buffer.itemsize)};
 }
 
+// Flat elements of some dtype with that many bytes. They must not outlive the buffer.
+TensorHandle elements_in(const py::buffer& buffer, int width) {
+  const std::span<std::byte> bytes = bytes_in(buffer.request(true));
+  const DType dtype = parse_dtype(width == 16 ? "complex128" : cat("uint", 8 * width));
+  return {Tensor({bytes.data(), dtype, Device::cpu(), Shape{std::ssize(bytes) / width}})};
+}
+
 void join_masters(const std::string& dtype, const py::buffer& weights, const py::buffer& extras,
                   const py::buffer& masters) {
   const py::buffer_info from = weights.request();
@@ -76,6 +83,7 @@ void bind_checkpoint(py::module_& module) {
 
   module.def("settled", settled);
   module.def("read_only", [](const TensorHandle& self) { return self.tensor.read_only(); });
+  module.def("elements_in", elements_in);
   module.def("join_masters", join_masters);
 }
 

@@ -26,23 +26,25 @@ State state_from(const std::string& name, const StateSpec& spec, Importer& impor
   return state;
 }
 
-Converted convert(const std::vector<GroupSpec>& specs, bool own_weights, const py::object& stream) {
+Converted convert(const std::vector<GroupSpec>& specs, bool own_weights, Device idle,
+                  const py::object& stream) {
   Importer importer("Optimizer", stream);
   Importer unused("Optimizer", py::none());  // Its tensors have no say in the choice of stream.
   Converted result;
   for (const auto& [rule, parameters] : specs) {
     Group group{{}, rule_from("Optimizer", rule.first, rule.second, std::ssize(result.groups))};
-    for (const auto& [name, object, state, part, interval] : parameters) {
+    for (const auto& [name, object, state, part, interval, unnamed] : parameters) {
       const Label label{"weight", &name};
-      Parameter parameter{name, Tensor(TensorView{})};
-      parameter.handling = {.frozen = !own_weights && object.is_none(), .distinct = !own_weights};
+      Parameter parameter{name, Tensor(TensorView{.device = idle})};
+      parameter.handling = {
+          .frozen = !own_weights && object.is_none(), .distinct = !own_weights, .unnamed = unnamed};
       if (!parameter.handling.frozen) {
         parameter.weight = own_weights ? importer.own(object, label, Use::kWrite).tensor
                                        : Tensor(importer.borrow(object, label, Use::kWrite));
         if (!result.producer.known()) result.producer = importer.last_producer();
       }
       parameter.state = state_from(name, state, parameter.handling.frozen ? unused : importer);
-      if (part) parameter.part = {std::get<0>(*part), std::get<1>(*part), std::get<2>(*part)};
+      if (part) parameter.part = part_from(*part);
       parameter.state_interval = interval;
       group.parameters.push_back(std::move(parameter));
     }

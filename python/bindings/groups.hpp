@@ -7,11 +7,12 @@
 namespace shardstep::python {
 
 using RuleSpec = std::pair<std::optional<std::string>, py::dict>;  // Algorithm, options.
-using PartSpec = std::optional<std::tuple<Shape, std::int64_t, std::int64_t>>;
 using Pair = std::pair<std::int64_t, std::int64_t>;
 using StateSpec = std::map<std::string, py::object>;
-// Name, weight, state, part and the state's interval. Without a weight it is frozen.
-using ParameterSpec = std::tuple<std::string, py::object, StateSpec, PartSpec, std::optional<Pair>>;
+// Name, weight, state, part, the state's interval, and whether the name is only a position. Without
+// a weight it is frozen.
+using ParameterSpec = std::tuple<std::string, py::object, StateSpec, std::optional<PartSpec>,
+                                 std::optional<Pair>, bool>;
 using GroupSpec = std::pair<RuleSpec, std::vector<ParameterSpec>>;
 
 struct Converted {
@@ -20,7 +21,9 @@ struct Converted {
   Stream stream;
 };
 
-Converted convert(const std::vector<GroupSpec>& specs, bool own_weights, const py::object& stream);
+// `idle` is the device to work on if all are frozen.
+Converted convert(const std::vector<GroupSpec>& specs, bool own_weights, Device idle,
+                  const py::object& stream);
 State state_from(const std::string& name, const StateSpec& spec, Importer& importer);
 
 // Calls `body(listing, record, tensor)` for each parameter that was given with a weight.

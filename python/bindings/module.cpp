@@ -7,6 +7,7 @@ PYBIND11_MODULE(_core, module) {
   bind_tensor(module);
   bind_communicator(module);
   bind_shard(module);
+  bind_region(module);
   bind_guard(module);
   bind_rules(module);
   bind_optimizer(module);

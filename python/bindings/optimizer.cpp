@@ -9,7 +9,8 @@
 namespace shardstep::python {
 namespace {
 
-using RanksSpec = std::tuple<std::optional<Communicator>, bool, std::optional<Communicator>>;
+// The communicator, whether to use ZeRO, and the device for a rank that trains nothing.
+using RanksSpec = std::tuple<std::optional<Communicator>, bool, std::string>;
 using Rules = std::vector<RuleSpec>;
 // Its name, the rules, the guard's options, the weights unless the handle owns them, and the
 // stream.
@@ -29,6 +30,20 @@ ProgressSpec spec_of(const Progress& progress) {
           spec_of(progress.scale)};
 }
 
+std::vector<Rule> rules_from(const char* call, const Rules& specs) {
+  std::vector<Rule> rules;
+  for (const auto& [algorithm, options] : specs)
+    rules.push_back(rule_from(call, algorithm, options, std::ssize(rules)));
+  return rules;
+}
+
+void rehearse(const std::vector<GroupSpec>& groups, const py::dict& guard,
+              const std::optional<Communicator>& comm) {
+  const GuardOptions options = refusing(comm, [&] { return guard_from("Optimizer", guard); });
+  Converted given = refusing(comm, [&] { return convert(groups, false, {}, py::none()); });
+  without_gil([&] { detail::rehearse(std::move(given.groups), options, given.stream, {comm}); });
+}
+
 // The GIL is released inside a call, so it does not keep a second thread out.
 struct Turn {
   void lock() {
@@ -45,11 +60,14 @@ class Handle {
   // Unless it owns the weights, every step must be shown them again.
   Handle(const std::vector<GroupSpec>& groups, const py::dict& guard, const RanksSpec& spec,
          bool owns_weights, const py::object& stream)
-      : owns_weights_(owns_weights), comm_(std::get<0>(spec)) {
-    const auto ranks = Ranks{std::get<0>(spec), std::get<1>(spec), std::get<2>(spec)};
+      : owns_weights_(owns_weights),
+        comm_(std::get<0>(spec)),
+        idle_(parse_device(std::get<2>(spec))) {
+    const Ranks ranks{comm_, std::get<1>(spec)};
     const GuardOptions options =
         refusing(ranks.comm, [&] { return guard_from("Optimizer", guard); });
-    Converted given = refusing(ranks.comm, [&] { return convert(groups, owns_weights_, stream); });
+    Converted given =
+        refusing(comm_, [&] { return convert(groups, owns_weights_, idle_, stream); });
     optimizer = without_gil([&] {
       return std::make_unique<Optimizer>(std::move(given.groups), options, given.stream, ranks);
     });
@@ -57,11 +75,13 @@ class Handle {
     optimizer->on_warning([this](const std::string& message) { warnings_.push_back(message); });
   }
 
-  void regroup(const std::vector<GroupSpec>& groups, const py::object& stream) {
+  // With `expected`, all ranks make the call, even those that have no change.
+  void regroup(const std::vector<GroupSpec>& groups, bool expected, const py::object& stream) {
     const std::scoped_lock turn(turn_);
-    const bool collective = groups.size() != params().rules().size();
+    const bool collective = expected || groups.size() != params().rules().size();
     Converted given = refusing(collective ? comm_ : std::nullopt,
-                               [&] { return convert(groups, owns_weights_, stream); });
+                               [&] { return convert(groups, owns_weights_, idle_, stream); });
+    if (expected) detail::expect_change(*optimizer);
     without_gil([&] { optimizer->regroup(std::move(given.groups), given.stream); });
     producer = given.producer;
   }
@@ -120,9 +140,7 @@ class Handle {
   void resume(const Rules& specs, const py::dict& guard, const ProgressSpec& spec,
               const py::object& stream) {
     const std::scoped_lock turn(turn_);
-    std::vector<Rule> rules;
-    for (const auto& [algorithm, options] : specs)
-      rules.push_back(rule_from("load", algorithm, options, std::ssize(rules)));
+    std::vector<Rule> rules = rules_from("load", specs);
     const GuardOptions options = guard_from("load", guard);
     const auto& [skips, window, pending, scale] = spec;
     Progress progress{{skips.first, skips.second}, {}, pending, {scale.first, scale.second}};
@@ -270,6 +288,7 @@ class Handle {
 
   bool owns_weights_;
   std::optional<Communicator> comm_;
+  Device idle_;
   Turn turn_;
   std::vector<std::optional<TensorView>> views_;
   std::vector<std::optional<TensorView>> rates_;
@@ -291,6 +310,7 @@ auto as_spec(auto method) {
 
 void bind_optimizer(py::module_& module) {
   using Name = const std::string&;
+  module.def("rehearse", rehearse);
   py::class_<Handle>(module, "Optimizer")
       .def(py::init<const std::vector<GroupSpec>&, const py::dict&, const RanksSpec&, bool,
                     const py::object&>())
@@ -311,6 +331,15 @@ void bind_optimizer(py::module_& module) {
       .def("dynamic_scale", as_spec(&Optimizer::dynamic_scale))
       .def("report", [](Handle& self) { return self.call(&Optimizer::last_report); })
       .def("check_options", [](Handle& self) { self.optimizer->check_options(); })
+      .def("fits",
+           [](Handle& self, Name call, const Rules& rules) {
+             return detail::fits(*self.optimizer, rules_from(call.c_str(), rules));
+           })
+      .def("expect_change", [](Handle& self) { detail::expect_change(*self.optimizer); })
+      .def("set_stand_in",
+           [](Handle& self, Name name, bool value) {
+             self.params().find("step", name).handling.stand_in = value;
+           })
       .def("set_defined", [](Handle& self, bool defined) { self.optimizer->set_defined(defined); })
       .def("trained", [](Handle& self) { return self.optimizer->trained(); })
       .def("window_open", [](Handle& self) { return self.optimizer->window_open(); })

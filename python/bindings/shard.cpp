@@ -1,3 +1,5 @@
+#include <map>
+
 #include "dlpack.hpp"
 #include "shardstep/forecast.hpp"
 
@@ -35,13 +37,22 @@ TensorHandle repartition(const FlatLayout& layout, const py::list& shards, int n
           importer.last_producer()};
 }
 
+using Boxes = std::vector<std::pair<Shape, Shape>>;
+
+// On a mesh, `boxes` has each rank's offset and size for every shape.
 py::dict forecast(const std::vector<std::tuple<Shape, std::string, std::string>>& tensors,
-                  int world_size, bool zero) {
+                  int world_size, bool zero, const std::vector<std::pair<Shape, Boxes>>& boxes) {
+  std::map<Shape, std::shared_ptr<std::vector<Box>>> by_shape;
+  for (const auto& [shape, listed] : boxes) {
+    const auto& own = by_shape[shape] = std::make_shared<std::vector<Box>>();
+    for (const auto& [offset, size] : listed) own->push_back({offset, size});
+  }
   std::vector<detail::Planned> planned;
   planned.reserve(tensors.size());
   for (const auto& [shape, dtype, algorithm] : tensors) {
     planned.push_back({shape, parse_dtype(dtype),
-                       rule_from("forecast", algorithm, py::dict("matrices"_a = "batch"))});
+                       rule_from("forecast", algorithm, py::dict("matrices"_a = "batch")),
+                       by_shape[shape]});
   }
   const detail::CostEstimate result =
       without_gil([&] { return detail::forecast(planned, world_size, zero); });
@@ -60,7 +71,7 @@ void bind_shard(py::module_& module) {
       .def("partition", partition)
       .def("gather", gather)
       .def("repartition", repartition);
-  module.def("forecast", forecast);
+  module.def("forecast", forecast, "tensors"_a, "world_size"_a, "zero"_a, "boxes"_a = py::list());
 }
 
 }  // namespace shardstep::python

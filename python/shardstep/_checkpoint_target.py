@@ -27,20 +27,18 @@ class CoreTarget(CheckpointTarget):
         comm: Communicator | None,
         stream: StreamLike,
     ) -> None:
-        super().__init__(call, owner, [comm], stream)
+        super().__init__(call, owner, comm, stream)
         self._groups = groups
 
     def groups(self) -> Groups:
         return [(name, options) for name, options in rules_of(self.call, self._groups) if name]
 
-    def outline(self) -> dict[str, str]:
-        return {
-            name: "trained" if group.rule else "frozen"
-            for group in self._groups
-            for name in group.params
-        }
+    def has_changed(self) -> bool:
+        return not self.core.fits(self.call, rules_of(self.call, self._groups))
 
-    def refresh(self, saved: Sequence[Record]) -> None:
+    def refresh(self, saved: Sequence[Record], expected: bool) -> None:
+        if expected:
+            self.core.expect_change()
         rules = rules_of(self.call, self._groups)
         self.core.refresh((self.call, rules, self.owner._guard(), None, self.stream))
 
@@ -90,14 +88,15 @@ class CoreTarget(CheckpointTarget):
             elements = self.elements(name, weight)
             return Member(name, elements, elements.shape, None)
         elements = self.elements(name, weight.local)
-        shape, start, stop = part_of(self.call, weight)
         # The core does not look at a frozen shard.
-        if not 0 <= start <= stop <= min(math.prod(shape), start + math.prod(elements.shape)):
+        part = part_of(self.call, weight)
+        region = _core.Region(part, self.call, f"weight {quoted(name)}")
+        if region.size > math.prod(elements.shape):
             raise _core.BadValueError(
-                f"{self.call}: weight {quoted(name)} is a shard from {start} to {stop}, expected "
-                f"an interval within its shape {shape} and its local shape {elements.shape}"
+                f"{self.call}: weight {quoted(name)} is a shard from {part[1]} to {part[2]}, "
+                f"expected an interval within its local shape {elements.shape}"
             )
-        return Member(name, elements, shape, (start, stop))
+        return Member(name, elements, part[0], region)
 
 
 def _without_tensors(value: Any) -> Any:

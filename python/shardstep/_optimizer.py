@@ -17,8 +17,8 @@ from ._window import count_of
 
 def _spec_of(name: str, weight: TensorLike | Shard) -> "_core._Parameter":
     if isinstance(weight, Shard):
-        return name, weight.local, {}, part_of("Optimizer", weight), None
-    return name, weight, {}, None, None
+        return name, weight.local, {}, part_of("Optimizer", weight), None, False
+    return name, weight, {}, None, None, False
 
 
 def _checked(groups: Iterable[Group]) -> tuple[Group, ...]:
@@ -71,7 +71,8 @@ class Optimizer(Checkpointed):
         self._loss_scale = loss_scale
         self._comm = comm
         self._lock = threading.RLock()
-        ranks = None if comm is None else core_of("Optimizer", comm), zero_flag(zero), None
+        others = None if comm is None else core_of("Optimizer", comm)
+        ranks = others, zero_flag(zero), "cpu"
         with refusing(comm):
             self._groups = _checked(groups)
             params = [[_spec_of(*item) for item in each.params.items()] for each in self._groups]

@@ -1,5 +1,6 @@
-"""Intervals of a logical tensor's row-major elements."""
+"""The part of a logical tensor that a rank holds: a box, or an interval of its elements."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -9,9 +10,9 @@ from ._communicator import Communicator, core_of
 from ._types import StreamLike, TensorLike
 
 
-def _shape_of(call: str, shape: Sequence[int]) -> tuple[int, ...]:
+def _shape_of(call: str, shape: Sequence[int], role: str = "shape") -> tuple[int, ...]:
     if not isinstance(shape, Sequence):
-        raise _core.BadTypeError(f"{call}: shape is {shape!r}, expected a sequence of integers")
+        raise _core.BadTypeError(f"{call}: {role} is {shape!r}, expected a sequence of integers")
     return tuple(integer(f"{call}: a size", size, 63) for size in shape)
 
 
@@ -20,19 +21,47 @@ class Shard:
     """The elements [start, stop) of a tensor of `shape`, with which the contiguous `local` begins.
 
     Whatever follows them in `local` is padding. Its gradient is a plain tensor shaped like `local`.
+    With an `offset`, `local` is a box there, and the bounds count its own elements: see `box`.
     """
 
     local: TensorLike
     shape: Sequence[int]
     start: int
     stop: int
+    offset: Sequence[int] | None = None
+
+    @classmethod
+    def box(cls, local: TensorLike, shape: Sequence[int], offset: Sequence[int]) -> "Shard":
+        """Say that `local` lies at `offset` in a tensor of `shape`. It may be empty."""
+        size = math.prod(_size_of(local))
+        shard = cls(
+            local, _shape_of("Shard.box", shape), 0, size, _shape_of("Shard.box", offset, "offset")
+        )
+        _core.Region(part_of("Shard.box", shard), "Shard.box", "local")
+        return shard
 
 
-def part_of(call: str, shard: Shard) -> tuple[tuple[int, ...], int, int]:
+def _size_of(local: TensorLike) -> tuple[int, ...]:
+    return _core.from_dlpack(local).shape
+
+
+def flat_region(shape: tuple[int, ...], interval: tuple[int, int] | None = None) -> _core.Region:
+    """Without an interval it is the whole tensor."""
+    return _core.Region((shape, *(interval or (0, math.prod(shape))), None))
+
+
+def box_region(shape: tuple[int, ...], box: "_core._Box") -> _core.Region:
+    return _core.Region((shape, 0, math.prod(box[1]), box))
+
+
+def part_of(call: str, shard: Shard) -> "_core._Part":
     start, stop = (
         integer(f"{call}: a Shard's bound", end, 63) for end in (shard.start, shard.stop)
     )
-    return _shape_of(call, shard.shape), start, stop
+    if shard.offset is None:
+        return _shape_of(call, shard.shape), start, stop, None
+    box = _shape_of(call, shard.offset, "offset"), _size_of(shard.local)
+    return _shape_of(call, shard.shape), start, stop, box
 
 
 class FlatLayout:
@@ -86,10 +115,13 @@ class FlatLayout:
         start, stop = FlatLayout(self.shape, new_world_size).range(new_rank)
         for rank, shard in zip(range(self.world_size), shards, strict=False):
             expected = self.shape, *self.range(rank)
-            if isinstance(shard, Shard) and (part := part_of("repartition", shard)) != expected:
+            if isinstance(shard, Shard) and (part := part_of("repartition", shard)) != (
+                *expected,
+                None,
+            ):
                 raise _core.BadValueError(
-                    f"repartition: shard {rank} has shape, start and stop {part}, "
-                    f"expected {expected}"
+                    f"repartition: shard {rank} has shape, start and stop "
+                    f"{part if part[3] else part[:3]}, expected {expected}"
                 )
         tensors = [shard.local if isinstance(shard, Shard) else shard for shard in shards]
         local = self._core.repartition(tensors, new_rank, new_world_size, stream)

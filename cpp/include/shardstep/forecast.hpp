@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <vector>
 
 #include "shardstep/optimizer.hpp"
@@ -13,6 +14,8 @@ struct Planned {
   Shape shape;
   DType dtype;
   Rule rule;
+  // Each rank's box, on a mesh. Tensors that are cut alike should share the list.
+  std::shared_ptr<const std::vector<Box>> boxes{};
 };
 
 // The vectors have one value for each rank.
@@ -25,7 +28,7 @@ struct CostEstimate {
   std::int64_t calls = 0;
 };
 
-// Under ZeRO, or else with every tensor in a FlatLayout.
+// Under ZeRO, or else with every tensor in its boxes or in a FlatLayout. Each rule has one group.
 CostEstimate forecast(const std::vector<Planned>& tensors, int world_size, bool zero);
 
 }  // namespace shardstep::detail

@@ -63,7 +63,8 @@ class Report {
   double clip() const;
   // The tensors that caused kNonFinite or kOverflow.
   std::vector<std::string> nonfinite_names() const;
-  // Every trained tensor in listing order, with 0 for one that had no gradient.
+  // Every trained tensor in listing order, with 0 for one that had no gradient. On several ranks
+  // that is rank 0's order, followed by the names that each later rank adds.
   std::vector<std::pair<std::string, double>> grad_norms() const;
 
  private:

@@ -30,9 +30,18 @@ struct Handling {
   bool frozen = false;
   // It has a gradient of its own, so it is refused if it repeats an earlier tensor.
   bool distinct = false;
+  // Its name is only its place in a group, which means nothing to ranks with other parameters.
+  bool unnamed = false;
+  // This rank has no gradient of its own, and is given what the others' add up to. If no rank has
+  // one, the parameter is left alone.
+  bool stand_in = false;
 };
 
 ParamTable& params_of(const Optimizer& optimizer);
+// Whether the rules would leave the optimizer's structure as it is.
+bool fits(const Optimizer& optimizer, const std::vector<Rule>& rules);
+// Makes the next `regroup`, `refresh` or `resume` collective, for a change on other ranks only.
+void expect_change(Optimizer& optimizer);
 
 }  // namespace detail
 
@@ -61,11 +70,14 @@ struct Group {
 struct Ranks {
   // With one, the constructor and `step` are collective, and the guard decides for all ranks. The
   // gradient of a shard, or under ZeRO, counts as zero on the ranks that lack it.
+  //
+  // Without ZeRO the ranks may list different parameters, in any order and groups. The same name is
+  // the same parameter, and its distinct parts must tile it. Ranks with the same part are replicas.
   std::optional<Communicator> comm{};
   // Every rank gives whole weights and its own gradients, and keeps state for a part of them. The
   // constructor broadcasts rank 0's weights, and `accumulate` is collective too.
   bool zero = false;
-  // The ranks that hold the same shards as this one, and so must skip when it does.
+  // Ranks outside `comm` that hold the same shards as this one, and so must skip when it does.
   std::optional<Communicator> replicas{};
 };
 
@@ -101,6 +113,14 @@ struct StepOptions {
 
 // One gradient or none for each parameter, in the order that the groups list them.
 using Gradients = std::span<const std::optional<TensorView>>;
+
+namespace detail {
+
+// The constructor's checks, among the ranks too, without its memory. Not for ZeRO.
+void rehearse(std::vector<Group> groups, const GuardOptions& guard, Stream stream,
+              const Ranks& ranks);
+
+}  // namespace detail
 
 // An optimizer may move between threads, one call at a time. Its destructor waits for its last
 // step. One tensor listed twice is stepped once, under its first name and group.
@@ -138,12 +158,12 @@ class Optimizer {
   // Points the parameters, in listing order, at other memory of the same shape, dtype and device.
   void rebind(std::vector<Tensor> weights, Stream stream = {});
   // Replaces every group. The skip counts stay; state carries over through Parameter::state.
-  // Collective if names, shapes, dtypes or algorithms change.
+  // Collective if names, shapes, dtypes or algorithms change, or the number of groups.
   void regroup(std::vector<Group> groups, Stream stream = {});
 
   // Live, row-major views: flat under ZeRO and for a shard, and empty for a frozen parameter.
   const State& state(const std::string& name) const;
-  // The elements that this rank keeps state for.
+  // The elements that this rank keeps state for. Those of a box are counted within it.
   std::pair<std::int64_t, std::int64_t> interval(const std::string& name) const;
 
   // These four wait for the last step.
@@ -182,9 +202,10 @@ class Optimizer {
 
  private:
   friend ParamTable& detail::params_of(const Optimizer&);
+  friend void detail::expect_change(Optimizer&);
 
   std::unique_ptr<Engine> successor(std::string_view call, std::vector<Group> groups,
-                                    Stream stream) const;
+                                    Stream stream);
   void refit(std::string_view call, Stream stream);
   void adopt(std::unique_ptr<Engine> engine);
   void deliver_warnings();
@@ -193,6 +214,7 @@ class Optimizer {
   std::vector<Rule> rules_;
   std::unique_ptr<Engine> engine_;
   std::vector<std::unique_ptr<Engine>> in_graphs_;  // Earlier ones, which may still be replayed.
+  bool change_expected_ = false;
   std::optional<Report> last_report_;
   std::vector<std::string> warnings_;
   std::function<void(const std::string&)> warn_;

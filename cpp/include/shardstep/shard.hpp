@@ -1,7 +1,8 @@
-// Intervals of a logical tensor's row-major elements.
+// The part of a logical tensor that a rank holds: a box, or an interval of its row-major elements.
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <utility>
 #include <vector>
 
@@ -10,12 +11,21 @@
 
 namespace shardstep {
 
+// An offset and a size on each axis.
+struct Box {
+  Shape offset;
+  Shape size;
+
+  bool operator==(const Box&) const = default;
+};
+
 // Says that a contiguous tensor begins with the elements [start, stop) of one of `shape`. Whatever
-// follows them is padding.
+// follows them is padding. With a box, they count the box's own elements, in row-major order.
 struct Part {
   Shape shape;
   std::int64_t start = 0;
   std::int64_t stop = 0;
+  std::optional<Box> box{};
 
   bool operator==(const Part&) const = default;
 };
@@ -23,6 +33,9 @@ struct Part {
 struct Shard {
   Tensor local;
   Part part;
+
+  // `local`, which is dense in any stride order, lies at `offset` in a tensor of `shape`.
+  static Shard box(Tensor local, Shape shape, Shape offset);
 };
 
 // Equal slots for every rank, cut at the end of the tensor. Its calls wait for their work.

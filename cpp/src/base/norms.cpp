@@ -1,5 +1,7 @@
 #include "base/norms.hpp"
 
+#include <numeric>
+
 namespace shardstep {
 namespace {
 
@@ -23,6 +25,19 @@ std::vector<Chunk> cut(const std::vector<Interval>& items, std::span<const std::
   return chunks;
 }
 
+std::vector<std::size_t> each_alone(std::size_t items) {
+  std::vector<std::size_t> groups(items + 1);
+  std::iota(groups.begin(), groups.end(), 0);
+  return groups;
+}
+
+std::vector<std::int64_t> picked(const std::vector<std::int64_t>& values,
+                                 const std::vector<std::size_t>& places) {
+  std::vector<std::int64_t> result(places.size());
+  std::ranges::transform(places, result.begin(), [&](std::size_t place) { return values[place]; });
+  return result;
+}
+
 }  // namespace
 
 ChunkList::ChunkList(Backend& backend, const std::vector<Interval>& items, Stream stream,
@@ -30,11 +45,16 @@ ChunkList::ChunkList(Backend& backend, const std::vector<Interval>& items, Strea
     : bounds_(chunk_bounds(items)), chunks_(backend, cut(items, labels), stream) {}
 
 Norms::Norms(Backend& backend, const std::vector<Interval>& items, Stream stream)
+    : Norms(backend, items, each_alone(items.size()), stream) {}
+
+Norms::Norms(Backend& backend, const std::vector<Interval>& items,
+             const std::vector<std::size_t>& groups, Stream stream)
     : backend_(&backend),
-      chunks_(backend, items, stream),
-      bounds_(backend, chunks_.bounds(), stream),
+      chunks_(backend, {items.begin(), items.begin() + static_cast<std::ptrdiff_t>(groups.back())},
+              stream),
+      bounds_(backend, picked(chunks_.bounds(), groups), stream),
       partials_(backend, static_cast<std::size_t>(chunks_.all().count)),
-      totals_(backend, items.size()) {}
+      totals_(backend, groups.size() - 1) {}
 
 void Norms::fold(Stream stream) const {
   const auto items = static_cast<std::int64_t>(totals_.size());

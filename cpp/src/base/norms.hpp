@@ -31,6 +31,9 @@ class ChunkList {
 class Norms {
  public:
   Norms(Backend& backend, const std::vector<Interval>& items, Stream stream);
+  // Total i is that of the items from `groups[i]` to `groups[i + 1]`. Later items are left out.
+  Norms(Backend& backend, const std::vector<Interval>& items,
+        const std::vector<std::size_t>& groups, Stream stream);
 
   const ChunkList& chunks() const { return chunks_; }
   Magnitude* partials() const { return partials_.data(); }

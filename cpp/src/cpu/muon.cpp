@@ -50,7 +50,7 @@ SHARDSTEP_VECTORISED void momentum_chunk(const MuonArgs& args, std::int64_t inde
 
 SHARDSTEP_VECTORISED void pack_chunk(const MuonArgs& args, std::int64_t index) {
   const Portion portion{{args, index}};
-  const Factor normaliser = muon_normaliser(portion.update, args.norms[portion.chunk.item]);
+  const Factor normaliser = muon_normaliser(args, portion);
   portion.each_run([&](Span span, std::int64_t in_scratch) {
     Block out{};
     if (portion.update.active) portion.direction<false>(span, out.data());

@@ -13,9 +13,10 @@ std::vector<Interval> local_intervals(const ParamTable& params) {
 
 }  // namespace
 
-Guard::Guard(const ParamTable& params, const Ranks& ranks, const Guard* previous, Stream stream)
+Guard::Guard(const ParamTable& params, const Catalog& catalog, const Ranks& ranks,
+             const Guard* previous, Stream stream)
     : backend_(&backend_for(params.device())), norms_(*backend_, local_intervals(params), stream) {
-  if (ranks.comm) reducer_.emplace(params, ranks, stream);
+  if (ranks.comm) reducer_.emplace(params, catalog, ranks, stream);
   if (previous != nullptr && previous->backend_ == backend_) {
     state_ = previous->state_;
     return;
@@ -32,21 +33,23 @@ void Guard::measure(const StepContext& step, Unscale& unscale) const {
   norms_.measure(step.tables.tables().gradients, unscale, step.options.stream);
 }
 
-bool Guard::decide(const StepContext& step, Unscale unscale, const std::vector<bool>& present) {
+bool Guard::decide(const StepContext& step, Unscale unscale,
+                   const std::vector<Presence>& presence) {
   const Phase phase("shardstep: guard");
   const auto& [guard, options, tables, slot, staging, captured] = step;
   tables.flush_rest(staging);
   Reason known = Reason::kNone;
   ReducedStats reduced;
   if (reducer_) {
-    reduced = reducer_->combine({norms_.totals().data(), present, unscale.count, options.skip},
-                                staging, options.stream);
-  } else if (options.skip || std::find(present.begin(), present.end(), true) == present.end()) {
+    reduced = reducer_->combine(
+        {norms_.totals().data(), presence, tables, guard, unscale.count, options.skip}, staging,
+        options.stream);
+  } else if (options.skip || std::ranges::find(presence, Presence::kOwn) == presence.end()) {
     known = options.skip ? Reason::kRequested : Reason::kEmpty;
   }
   state_->defined = captured;
   backend_->guard(
-      {.tensor_count = std::ssize(present),
+      {.tensor_count = reducer_ ? reduced.tensors : std::ssize(presence),
        .magnitudes = norms_.totals().data(),
        .gradients = tables.tables().gradients,
        .tensors = tables.tables().tensors,

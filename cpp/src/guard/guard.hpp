@@ -25,7 +25,8 @@ struct StepContext {
 class Guard {
  public:
   // Goes on with the counters of `previous`, if there is one.
-  Guard(const ParamTable& params, const Ranks& ranks, const Guard* previous, Stream stream);
+  Guard(const ParamTable& params, const Catalog& catalog, const Ranks& ranks, const Guard* previous,
+        Stream stream);
 
   const std::shared_ptr<GuardState>& state() const { return state_; }
   std::int64_t staging_bytes() const { return reducer_ ? reducer_->staging_bytes() : 0; }
@@ -35,7 +36,7 @@ class Guard {
   // Only reads. It adds the dynamic scale to `unscale`, if there is one.
   void measure(const StepContext& step, Unscale& unscale) const;
   // Collective, and the step's first write. Returns false if the host knows of a skip already.
-  bool decide(const StepContext& step, Unscale unscale, const std::vector<bool>& present);
+  bool decide(const StepContext& step, Unscale unscale, const std::vector<Presence>& presence);
 
  private:
   Backend* backend_;

@@ -11,10 +11,11 @@ constexpr std::string_view kReplaced =
 
 }  // namespace
 
-IdleWatch::IdleWatch(const ParamTable& params, const IdleWatch* previous)
+IdleWatch::IdleWatch(const Catalog& catalog, const IdleWatch* previous)
     : history_(previous != nullptr ? previous->history_ : std::make_shared<History>()) {
-  for (const Param& param : params.trained()) {
-    if (param.size() > 0) waiting_.push_back({param.row, &history_->waited[param.name]});
+  for (std::size_t row = 0; row < catalog.entries.size(); ++row) {
+    const Catalog::Entry& entry = catalog.entries[row];
+    if (size_of(entry.shape) > 0) waiting_.push_back({row, &history_->waited[entry.name]});
   }
 }
 

@@ -7,14 +7,14 @@
 #include <vector>
 
 #include "guard/report.hpp"
-#include "params/param_table.hpp"
+#include "params/catalog.hpp"
 
 namespace shardstep {
 
 class IdleWatch {
  public:
   // Goes on with the counts of `previous`, if there is one.
-  IdleWatch(const ParamTable& params, const IdleWatch* previous);
+  IdleWatch(const Catalog& catalog, const IdleWatch* previous);
 
   // Takes each finished step in order, and appends what there is to say of it.
   void observe(Report::Outcome& step, bool zero_rates, std::vector<std::string>& warnings);
@@ -32,7 +32,7 @@ class IdleWatch {
   };
 
   struct Waiting {
-    std::size_t row;
+    std::size_t row;      // In the catalog.
     std::int64_t* steps;  // In the history.
   };
 

@@ -5,8 +5,9 @@
 namespace shardstep {
 
 StepQueue::StepQueue(Backend& backend, std::vector<std::string> names, std::int64_t staging_bytes,
-                     IdleWatch& idle)
-    : names_(std::make_shared<const std::vector<std::string>>(std::move(names))), idle_(&idle) {
+                     Watches& watches)
+    : names_(std::make_shared<const std::vector<std::string>>(std::move(names))),
+      watches_(&watches) {
   const std::int64_t findings_at = bytes_of<Decision>(1);
   const std::int64_t staging_at = findings_at + bytes_of<Finding>(names_->size());
   const std::int64_t slot_bytes = round_up(staging_at + staging_bytes, 256);
@@ -68,7 +69,8 @@ void StepQueue::retire_oldest() {
           cat("shardstep skipped ", steps, " (", counts.total, " in all): ", *complaint));
     }
   }
-  if (oldest.outcome) idle_->observe(*oldest.outcome, oldest.notes.zero_rates, warnings_);
+  if (oldest.outcome) watches_->idle.observe(*oldest.outcome, oldest.notes.zero_rates, warnings_);
+  if (oldest.notes.with_ranks) watches_->drift->observe(*oldest.outcome, warnings_);
   pending_.pop_front();
 }
 

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "base/table.hpp"
+#include "guard/drift_watch.hpp"
 #include "guard/idle_watch.hpp"
 #include "guard/report.hpp"
 
@@ -30,11 +31,17 @@ class StepQueue {
   struct Notes {
     bool warn_if_bad = false;
     bool zero_rates = false;
+    bool with_ranks = false;
   };
 
-  // `idle` outlives it, and is shown every step that is submitted.
+  struct Watches {
+    IdleWatch idle;
+    std::shared_ptr<DriftWatch> drift;
+  };
+
+  // The watches outlive it, and are shown every step that is submitted.
   StepQueue(Backend& backend, std::vector<std::string> names, std::int64_t staging_bytes,
-            IdleWatch& idle);
+            Watches& watches);
 
   // The slot for the next step. Waits if all are in use.
   const Slot& acquire();
@@ -60,7 +67,7 @@ class StepQueue {
   void retire_oldest();
 
   std::shared_ptr<const std::vector<std::string>> names_;
-  IdleWatch* idle_;
+  Watches* watches_;
   Buffer memory_;
   std::array<Slot, kDepth> slots_{};
   std::size_t next_ = 0;

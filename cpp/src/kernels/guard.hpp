@@ -64,6 +64,8 @@ struct alignas(16) Finding {
   double norm;
   bool offends;
   bool present;  // Whether any rank has a gradient.
+  bool copies_differ = false;
+  std::uint8_t drifts = 0;  // As in ReducedStats.
 };
 
 struct DecideArgs {
@@ -76,7 +78,8 @@ struct DecideArgs {
   Reason known;                 // A skip that the host has already seen, or kNone.
   double max_norm;
   Unscale unscale;
-  // If it has data, it stands in for `magnitudes` and tells which gradients there are.
+  // If it has data, it stands in for `magnitudes` and tells which gradients there are. The tensors
+  // are then the catalog's, of which this rank has rows for some.
   ReducedStats reduced;
   Counters* counters;
   Update* updates;
@@ -88,9 +91,16 @@ struct DecideArgs {
 
 // A tensor's share of the decision: all of its norm, and its peak if its rule squares gradients.
 SHARDSTEP_INLINE Magnitude tally(const DecideArgs& args, std::int64_t tensor) {
-  const Magnitude own =
-      args.reduced.data != nullptr ? args.reduced.magnitude(tensor) : args.magnitudes[tensor];
-  return {own.squares, args.rules[args.tensors[tensor].group].squares_gradients ? own.peak : 0.0F};
+  const bool reduced = args.reduced.data != nullptr;
+  const Magnitude own = reduced ? args.reduced.magnitude(tensor) : args.magnitudes[tensor];
+  const bool squared = reduced ? args.reduced.rows[tensor].squares_gradients
+                               : args.rules[args.tensors[tensor].group].squares_gradients;
+  return {own.squares, squared ? own.peak : 0.0F};
+}
+
+// Whether only some of the ranks that have the whole tensor have its gradient.
+SHARDSTEP_INLINE bool is_lopsided(const DecideArgs& args, std::int64_t tensor) {
+  return args.reduced.data != nullptr && args.reduced.lopsided(tensor);
 }
 
 SHARDSTEP_INLINE bool square_overflows(float peak, double clip) {
@@ -99,10 +109,11 @@ SHARDSTEP_INLINE bool square_overflows(float peak, double clip) {
 }
 
 // The skip, if any, that does not depend on the gradients' values.
-SHARDSTEP_INLINE Reason foregone(const DecideArgs& args) {
+SHARDSTEP_INLINE Reason foregone(const DecideArgs& args, bool lopsided) {
   if (args.known != Reason::kNone) return args.known;
   if (args.reduced.data != nullptr && args.reduced.skip_requested()) return Reason::kRequested;
-  if (args.reduced.data != nullptr && args.reduced.mismatched()) return Reason::kMismatch;
+  if (lopsided || (args.reduced.data != nullptr && args.reduced.differs(ReducedStats::kCountPair)))
+    return Reason::kMismatch;
   const bool none = args.reduced.data != nullptr && !args.reduced.any_gradient();
   return none || args.unscale.empty() ? Reason::kEmpty : Reason::kNone;
 }
@@ -122,10 +133,10 @@ SHARDSTEP_INLINE DynamicScale next_scale(DynamicScale now, const Decision& decis
   return {fminf(now.scale * 2, kLargestScale), 0};
 }
 
-SHARDSTEP_INLINE Decision decide(const DecideArgs& args, const Magnitude& total) {
+SHARDSTEP_INLINE Decision decide(const DecideArgs& args, const Magnitude& total, bool lopsided) {
   Counters counters = *args.counters;
-  Decision decision{foregone(args),      false, true, args.unscale.value(),
-                    sqrt(total.squares), 1.0,   {}};
+  Decision decision{foregone(args, lopsided), false, true, args.unscale.value(),
+                    sqrt(total.squares),      1.0,   {}};
   if (decision.norm + 1e-6 > args.max_norm) decision.clip = args.max_norm / (decision.norm + 1e-6);
 
   std::int64_t& bad_in_a_row = counters.skips.bad_in_a_row;
@@ -154,11 +165,17 @@ SHARDSTEP_INLINE void settle(const DecideArgs& args, const Decision& decision,
   const bool offends =
       (decision.reason == Reason::kNonFinite && !is_finite(own.squares)) ||
       (decision.reason == Reason::kOverflow && square_overflows(own.peak, decision.clip));
-  const bool present = args.reduced.data != nullptr ? args.reduced.flag(tensor) != 0
-                                                    : args.gradients[tensor].data != nullptr;
-  args.findings[tensor] = {sqrt(own.squares), offends, present};
+  const ReducedStats& reduced = args.reduced;
+  const bool shared = reduced.data != nullptr;
+  const bool present =
+      shared ? reduced.present(tensor) != 0 : args.gradients[tensor].data != nullptr;
+  args.findings[tensor] = {sqrt(own.squares), offends, present,
+                           shared && reduced.copies_differ(tensor),
+                           shared ? reduced.drifts(tensor) : std::uint8_t{0}};
 
-  const TensorRow& row = args.tensors[tensor];
+  const std::int64_t index = shared ? reduced.rows[tensor].row : tensor;
+  if (index < 0) return;
+  const TensorRow& row = args.tensors[index];
   const RuleRow& rule = args.rules[row.group];
   Update update = rule.update;
   update.active = decision.reason == Reason::kNone && present;
@@ -172,7 +189,7 @@ SHARDSTEP_INLINE void settle(const DecideArgs& args, const Decision& decision,
     update.correction = static_cast<float>(1 / sqrt(1 - pow(rule.beta2, step)));
   }
   update.rate = static_cast<float>(rate);
-  args.updates[tensor] = update;
+  args.updates[index] = update;
 }
 
 }  // namespace shardstep

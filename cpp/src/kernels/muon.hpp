@@ -16,15 +16,20 @@ namespace shardstep {
 // in float16; scaled, values up to 256 still fit.
 inline constexpr float kScratchScale = 256;
 
-// One matrix inside a tensor. Chunks count its elements in its own row-major order.
-struct MuonMatrix {
+// A matrix inside a tensor, or a rectangle of one. Chunks count its elements in its own row-major
+// order.
+struct MuonPatch {
   std::int64_t cols;
   std::int64_t origin;  // Where its first element falls in the tensor's interval.
   std::int64_t pitch;   // From row to row in the tensor.
-  std::int64_t scratch_origin;
-  std::int64_t scratch_pitch;
+  std::int64_t scratch_origin = 0;
+  std::int64_t scratch_pitch = 0;
   std::int32_t tensor;
   float lr_scale;
+  // Its matrix has a norm for each copy. All copies use the largest, so they get the same bits, and
+  // none is left too large for the iteration if their gradients differ after all.
+  std::int32_t first_norm;
+  std::int32_t norms;
 
   SHARDSTEP_INLINE std::int64_t in_tensor(std::int64_t i) const {
     return origin + spread(i, cols, pitch);
@@ -35,13 +40,13 @@ struct MuonMatrix {
   SHARDSTEP_INLINE bool unbroken() const { return pitch == cols && scratch_pitch == cols; }
 };
 
-// The chunks' items are matrices. A tensor without momentum has U = gradient.
+// The chunks' items are patches. A tensor without momentum has U = gradient.
 struct MuonArgs {
   Chunks chunks;
   Tables tables;
-  const MuonMatrix* matrices;
+  const MuonPatch* patches;
   Magnitude* partials;     // Written by momentum, for each chunk.
-  const Magnitude* norms;  // Read by pack, for each matrix.
+  const Magnitude* norms;  // Read by pack.
   View scratch{};          // Contiguous: float16, or on the CPU float32 too.
 };
 
@@ -49,13 +54,13 @@ struct MuonArgs {
 struct MuonChunk {
   SHARDSTEP_INLINE MuonChunk(const MuonArgs& args, std::int64_t index)
       : chunk(args.chunks.list[index]),
-        matrix(args.matrices[chunk.item]),
+        matrix(args.patches[chunk.item]),
         row(args.tables.tensors[matrix.tensor]),
         gradient(args.tables.gradients[matrix.tensor]),
         update(args.tables.updates[matrix.tensor]) {}
 
   Chunk chunk;
-  MuonMatrix matrix;
+  MuonPatch matrix;
   TensorRow row;
   View gradient;
   Update update;
@@ -66,8 +71,13 @@ SHARDSTEP_INLINE float muon_direction(const Update& update, float gradient, floa
   return update.nesterov ? update.first.mix(momentum, gradient) : momentum;
 }
 
-SHARDSTEP_INLINE Factor muon_normaliser(const Update& update, const Magnitude& magnitude) {
-  const double norm = sqrt(magnitude.squares);
+SHARDSTEP_INLINE Factor muon_normaliser(const MuonArgs& args, const MuonChunk& chunk) {
+  const Update& update = chunk.update;
+  const Magnitude* copies = args.norms + chunk.matrix.first_norm;
+  double squares = copies[0].squares;
+  for (int copy = 1; copy < chunk.matrix.norms; ++copy)
+    squares = copies[copy].squares > squares ? copies[copy].squares : squares;
+  const double norm = sqrt(squares);
   if (norm == 0) return {};
   if (!is_finite(norm)) return {float_of(0x7FC00000U), 1};
   return Factor::of(kScratchScale / (norm < update.eps ? double{update.eps} : norm));

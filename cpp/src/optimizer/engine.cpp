@@ -42,13 +42,15 @@ Engine::Engine(StepPlan&& plan, const Engine* previous, Stream stream)
       backend_(&backend_for(params().device())),
       tables_(*backend_, params()),
       gradients_(params(), ranks(), plan_.new_layout ? nullptr : &previous->gradients_, stream),
-      guard_(params(), ranks(), previous != nullptr ? &previous->guard_ : nullptr, stream),
-      idle_(params(), previous != nullptr ? &previous->idle_ : nullptr),
-      queue_(*backend_, params().names(), tables_.staging_bytes() + guard_.staging_bytes(), idle_),
+      guard_(params(), *plan_.catalog, ranks(), previous != nullptr ? &previous->guard_ : nullptr,
+             stream),
+      watches_{{*plan_.catalog, previous != nullptr ? &previous->watches_.idle : nullptr},
+               previous != nullptr ? previous->watches_.drift : std::make_shared<DriftWatch>()},
+      queue_(*backend_, plan_.catalog->names(), tables_.staging_bytes() + guard_.staging_bytes(),
+             watches_),
       rule_rows_(params().rules().size()) {
-  Workload workload{{}, params().partition()};
-  for (const Param& param : params().trained())
-    workload.items.push_back({&params().rules()[param.group], param.shape(), param.interval});
+  Workload workload{plan_.catalog->entries, {}};
+  for (const Param& param : params().trained()) workload.own_sizes.push_back(param.interval.size());
   each_rule([&]<class Traits>(Traits, std::size_t index) {
     updaters_.emplace_back(
         cat("shardstep: ", Traits::kTitle),

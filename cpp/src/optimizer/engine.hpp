@@ -79,7 +79,7 @@ class Engine : NonCopyable {
   GradientSource gradients_;
   Guard guard_;
   std::vector<std::pair<std::string, std::unique_ptr<Updater>>> updaters_;  // With their phases.
-  IdleWatch idle_;
+  StepQueue::Watches watches_;
   StepQueue queue_;
   std::deque<Capture> captures_;
   std::optional<Stream> last_stream_;

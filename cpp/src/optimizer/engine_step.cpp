@@ -88,7 +88,9 @@ void Engine::check_same_call(std::string_view call, Stream stream) const {
 
 bool Engine::zero_rates(const StepOptions& options) const {
   const auto still = [&](const Param& param) { return rule_rows_[param.group].lr == 0; };
-  return options.rates.empty() && std::ranges::all_of(plan_.params.trained(), still);
+  // Another rank's parameters may have a rate.
+  return options.rates.empty() && plan_.catalog->entries.size() == plan_.params.trained().size() &&
+         std::ranges::all_of(plan_.params.trained(), still);
 }
 
 void Engine::run(const StepContext& step) {
@@ -96,7 +98,7 @@ void Engine::run(const StepContext& step) {
   guard_.measure(step, unscale);
   if (can_call_off()) confirm(step.options);
   step.tables.set_rules(rule_rows_);
-  if (guard_.decide(step, unscale, gradients_.present())) {
+  if (guard_.decide(step, unscale, gradients_.presence())) {
     for (const auto& [name, updater] : updaters_) {
       const Phase phase(name.c_str());
       updater->run(step.tables.tables(), step.options.stream);
@@ -122,7 +124,9 @@ std::shared_ptr<Report::Outcome> Engine::launch(const GuardOptions& guard,
     throw;
   }
   last_step()->record(stream);
-  return queue_.submit({guard.nonfinite == NonFinite::kSkip, zero_rates(options)}, ranks(), stream);
+  return queue_.submit(
+      {guard.nonfinite == NonFinite::kSkip, zero_rates(options), ranks().comm.has_value()}, ranks(),
+      stream);
 }
 
 std::shared_ptr<Report::Outcome> Engine::capture(const GuardOptions& guard,
@@ -132,7 +136,7 @@ std::shared_ptr<Report::Outcome> Engine::capture(const GuardOptions& guard,
   last_step()->order_before(stream);
   guard_state().in_graphs = true;
   auto& [tables, queue] = captures_.emplace_back(Capture{
-      {*backend_, params()}, {*backend_, params().names(), tables_.staging_bytes(), idle_}});
+      {*backend_, params()}, {*backend_, params().names(), tables_.staging_bytes(), watches_}});
   // Every replay fills the tables again, from the slot's memory.
   const StepQueue::Slot& slot = queue.acquire();
   Staging staging(*backend_, slot.staging, stream);

@@ -43,12 +43,12 @@ GradAccumulator::GradAccumulator(const ParamTable& params, std::shared_ptr<const
       counts_(*backend_, {0, 0}, stream),
       shown_(backend_->allocate_shared(kInt64.bytes())),
       moves_(*backend_, zero_ ? PieceList{} : pieces_of(params, offsets_), stream),
-      present_(params.trained().size()) {}
+      presence_(params.trained().size()) {}
 
-void GradAccumulator::add(const View* table, const std::vector<const TensorView*>& given,
-                          bool first, Stream stream) {
+void GradAccumulator::add(const View* table, const std::vector<Presence>& given, bool first,
+                          Stream stream) {
   for (std::size_t i = 0; i < given.size(); ++i)
-    present_[i] = given[i] != nullptr || (present_[i] && !first);
+    presence_[i] = first ? given[i] : std::max(given[i], presence_[i]);
   if (zero_) {
     zero_->reduce(table, memory_.data(), !first, stream);
   } else {
@@ -75,13 +75,14 @@ void GradAccumulator::add_count(const Count& count, bool first, Stream stream) {
   backend_->transfer(shown_.get(), total_count(), kInt64.bytes(), stream);
 }
 
-void GradAccumulator::restart(std::int64_t count, std::vector<bool> present, Stream stream) {
+void GradAccumulator::restart(std::int64_t count, const std::vector<bool>& present, Stream stream) {
   const std::int64_t total = count < 0 ? kSpoiledCount : count;
   backend_->clear(memory_.data(), bytes_of<float>(memory_.size()), stream);
   // Under ZeRO the total is the sum of the ranks' own counts, so one of them takes it all.
   counts_.write({!zero_ || zero_->comm().rank() == 0 ? total : 0, total}, stream);
   *static_cast<std::int64_t*>(shown_.get()) = total;
-  present_ = std::move(present);
+  for (std::size_t i = 0; i < present.size(); ++i)
+    presence_[i] = present[i] ? Presence::kOwn : Presence::kAbsent;
 }
 
 void check_count(const Count& count, Device device) {

@@ -16,15 +16,14 @@ class GradAccumulator {
   GradAccumulator(const ParamTable& params, std::shared_ptr<const Zero> zero, Stream stream);
 
   // Adds the gradients in the table, which the host knows as `given`, or starts from them.
-  void add(const View* table, const std::vector<const TensorView*>& given, bool first,
-           Stream stream);
+  void add(const View* table, const std::vector<Presence>& given, bool first, Stream stream);
   void add_count(const Count& count, bool first, Stream stream);
   // Sums of zero under a total of `count`. Waits.
-  void restart(std::int64_t count, std::vector<bool> present, Stream stream);
+  void restart(std::int64_t count, const std::vector<bool>& present, Stream stream);
 
   View view(std::size_t row) const { return {.data = memory_.data() + offsets_[row]}; }
-  // Whether this rank has added a gradient for it.
-  bool present(std::size_t row) const { return present_[row]; }
+  // The most that this rank has added for it.
+  Presence presence(std::size_t row) const { return presence_[row]; }
   const std::int64_t* total_count() const { return counts_.data() + 1; }
   // Once the stream has passed the last add_count.
   std::int64_t read_count() const { return *static_cast<const std::int64_t*>(shown_.get()); }
@@ -42,7 +41,7 @@ class GradAccumulator {
   DeviceArray<std::int64_t> counts_;  // This rank's own, then all ranks'.
   Buffer shown_;                      // The second, for the host.
   Moves moves_;
-  std::vector<bool> present_;
+  std::vector<Presence> presence_;
 };
 
 void check_count(const Count& count, Device device);

@@ -7,7 +7,7 @@ namespace shardstep {
 
 GradientSource::GradientSource(const ParamTable& params, const Ranks& ranks,
                                const GradientSource* previous, Stream stream)
-    : params_(&params), present_(params.trained().size()) {
+    : params_(&params), presence_(params.trained().size()) {
   if (previous != nullptr) {
     zero_ = previous->zero_;
     sums_ = previous->sums_;
@@ -22,6 +22,10 @@ GradientSource::GradientSource(const ParamTable& params, const Ranks& ranks,
 
 void GradientSource::take(std::string_view call, Gradients gradients, const GuardOptions& guard) {
   params_->match(call, gradients, given_);
+  for (const Param& param : params_->trained()) {
+    const Presence kind = param.handling.stand_in ? Presence::kStandIn : Presence::kOwn;
+    presence_[param.row] = given_[param.row] != nullptr ? kind : Presence::kAbsent;
+  }
   if (micro_batches() > 0 && fixed_scale(guard) != sums_->loss_scale) {
     throw ValueError(cat(call, ": loss_scale is ", scale_text(fixed_scale(guard)),
                          ", expected the open window's ", scale_text(sums_->loss_scale)));
@@ -30,7 +34,7 @@ void GradientSource::take(std::string_view call, Gradients gradients, const Guar
 
 void GradientSource::refuse_beside_window() const {
   for (std::size_t row = 0; micro_batches() > 0 && row < given_.size(); ++row) {
-    if (given_[row] == nullptr) continue;
+    if (presence_[row] != Presence::kOwn) continue;
     throw ValueError(cat("step: got a gradient of ", quote(params_->trained()[row].name),
                          " while a window is open, expected it to go through accumulate"));
   }
@@ -45,18 +49,17 @@ Unscale GradientSource::stage(const StepContext& step, const View& absent) {
     const Phase phase("shardstep: reduce gradients");
     step.tables.set_gradients(given_);
     step.tables.flush_gradients(step.staging);
-    sums_->add(step.tables.tables().gradients, given_, true, step.options.stream);
+    sums_->add(step.tables.tables().gradients, presence_, true, step.options.stream);
     unscale.factor = static_cast<float>(1 / scale / zero_->comm().world_size());
   } else {
-    for (std::size_t row = 0; row < present_.size(); ++row) present_[row] = given_[row] != nullptr;
     step.tables.set_gradients(given_, absent);
     return unscale;
   }
-  for (std::size_t row = 0; row < present_.size(); ++row) {
-    present_[row] = sums_->present(row);
+  for (std::size_t row = 0; row < presence_.size(); ++row) {
+    presence_[row] = sums_->presence(row);
+    const bool added = presence_[row] != Presence::kAbsent;
     // Sums hold zeros where nothing was added, and under ZeRO another rank may have.
-    step.tables.set_gradient(row,
-                             present_[row] || absent.data != nullptr ? sums_->view(row) : absent);
+    step.tables.set_gradient(row, added || absent.data != nullptr ? sums_->view(row) : absent);
   }
   return unscale;
 }
@@ -74,7 +77,7 @@ void GradientSource::accumulate(StepTables& tables, Staging& staging, const Coun
   const bool first = sums_->micro_batches == 0;
   tables.set_gradients(given_);
   tables.flush_gradients(staging);
-  sums_->add(tables.tables().gradients, given_, first, stream);
+  sums_->add(tables.tables().gradients, presence_, first, stream);
   sums_->add_count(count, first, stream);
   ++sums_->micro_batches;
   sums_->loss_scale = fixed_scale(guard);
@@ -85,10 +88,11 @@ const std::shared_ptr<GradAccumulator>& GradientSource::sums(Stream stream) {
   return sums_;
 }
 
-void GradientSource::set_window(const std::optional<Window>& window, std::vector<bool> pending,
-                                const GuardOptions& guard, Stream stream) {
+void GradientSource::set_window(const std::optional<Window>& window,
+                                const std::vector<bool>& pending, const GuardOptions& guard,
+                                Stream stream) {
   if (window) {
-    sums(stream)->restart(window->count, std::move(pending), stream);
+    sums(stream)->restart(window->count, pending, stream);
     sums_->loss_scale = fixed_scale(guard);
   }
   if (sums_) sums_->micro_batches = window ? window->micro_batches : 0;

@@ -24,7 +24,7 @@ class GradientSource {
 
   // Points the tables at what the step is to apply, with `absent` for what is missing.
   Unscale stage(const StepContext& step, const View& absent);
-  const std::vector<bool>& present() const { return present_; }
+  const std::vector<Presence>& presence() const { return presence_; }
   // Closes the window. Under ZeRO it hands each rank's new weights to all.
   void end_step(const StepContext& step);
 
@@ -35,7 +35,7 @@ class GradientSource {
   // Allocates them on first use.
   const std::shared_ptr<GradAccumulator>& sums(Stream stream = {});
   // Closes the window, or opens one whose sums are zero. No step may be running.
-  void set_window(const std::optional<Window>& window, std::vector<bool> pending,
+  void set_window(const std::optional<Window>& window, const std::vector<bool>& pending,
                   const GuardOptions& guard, Stream stream);
 
  private:
@@ -43,7 +43,7 @@ class GradientSource {
   std::shared_ptr<const Zero> zero_;
   std::shared_ptr<GradAccumulator> sums_;
   std::vector<const TensorView*> given_;
-  std::vector<bool> present_;
+  std::vector<Presence> presence_;  // Of those given, and then of what is staged.
 };
 
 }  // namespace shardstep

@@ -10,10 +10,6 @@
 namespace shardstep {
 namespace {
 
-bool fits(Engine& engine, const std::vector<Rule>& rules) {
-  return std::ranges::equal(rules, engine.params().rules(), same_structure);
-}
-
 std::vector<Group> with_rules(Engine& engine, const std::vector<Rule>& rules) {
   std::vector<Group> groups = engine.params().groups();
   for (std::size_t group = 0; group < groups.size(); ++group) groups[group].rule = rules[group];
@@ -88,7 +84,7 @@ Optimizer::~Optimizer() = default;
 
 Report Optimizer::step(Gradients gradients, const StepOptions& options) {
   check_guard("step", guard_);
-  if (fits(*engine_, rules_)) {
+  if (detail::fits(*this, rules_)) {
     engine_->check(rules_, guard_, gradients, options);
   } else {
     auto next = successor("step", with_rules(*engine_, rules_), options.stream);
@@ -153,12 +149,19 @@ void Optimizer::regroup(std::vector<Group> groups, Stream stream) {
 }
 
 std::unique_ptr<Engine> Optimizer::successor(std::string_view call, std::vector<Group> groups,
-                                             Stream stream) const {
-  return Engine::make({call, std::move(groups), guard_, engine_->ranks(), stream}, engine_.get());
+                                             Stream stream) {
+  return Engine::make({.call = call,
+                       .groups = std::move(groups),
+                       .guard = guard_,
+                       .ranks = engine_->ranks(),
+                       .stream = stream,
+                       .expected = std::exchange(change_expected_, false)},
+                      engine_.get());
 }
 
 void Optimizer::refit(std::string_view call, Stream stream) {
-  if (!fits(*engine_, rules_)) adopt(successor(call, with_rules(*engine_, rules_), stream));
+  if (change_expected_ || !detail::fits(*this, rules_))
+    adopt(successor(call, with_rules(*engine_, rules_), stream));
 }
 
 void Optimizer::adopt(std::unique_ptr<Engine> engine) {
@@ -170,6 +173,23 @@ void Optimizer::adopt(std::unique_ptr<Engine> engine) {
 }
 
 ParamTable& detail::params_of(const Optimizer& optimizer) { return optimizer.engine_->params(); }
+
+bool detail::fits(const Optimizer& optimizer, const std::vector<Rule>& rules) {
+  return std::ranges::equal(rules, params_of(optimizer).rules(), same_structure);
+}
+
+void detail::expect_change(Optimizer& optimizer) { optimizer.change_expected_ = true; }
+
+void detail::rehearse(std::vector<Group> groups, const GuardOptions& guard, Stream stream,
+                      const Ranks& ranks) {
+  plan_step({.call = "Optimizer",
+             .groups = std::move(groups),
+             .guard = guard,
+             .ranks = ranks,
+             .stream = stream,
+             .rehearsal = true},
+            nullptr, false);
+}
 
 const State& Optimizer::state(const std::string& name) const {
   return engine_->params().find("state", name).state;
@@ -215,7 +235,8 @@ Progress Optimizer::progress() {
   if (!window_open()) return progress;
   progress.window = window_of(*engine_);
   for (const Param& param : engine_->params().trained()) {
-    if (engine_->gradients().sums()->present(param.row)) progress.pending.push_back(param.name);
+    if (engine_->gradients().sums()->presence(param.row) == Presence::kOwn)
+      progress.pending.push_back(param.name);
   }
   return progress;
 }
@@ -234,10 +255,16 @@ void Optimizer::resume(std::vector<Rule> rules, const GuardOptions& guard, const
   check_scale(progress.scale);
   check_guard("resume", guard);
   std::unique_ptr<Engine> next;
-  if (!fits(*engine_, rules)) {
-    next =
-        Engine::make({"resume", with_rules(*engine_, rules), guard, engine_->ranks(), stream, true},
-                     engine_.get());
+  const bool expected = std::exchange(change_expected_, false);
+  if (expected || !detail::fits(*this, rules)) {
+    next = Engine::make({.call = "resume",
+                         .groups = with_rules(*engine_, rules),
+                         .guard = guard,
+                         .ranks = engine_->ranks(),
+                         .stream = stream,
+                         .drops_window = true,
+                         .expected = expected},
+                        engine_.get());
   }
   Engine& engine = next ? *next : *engine_;
   engine.check_rules("resume", rules);
@@ -246,7 +273,7 @@ void Optimizer::resume(std::vector<Rule> rules, const GuardOptions& guard, const
     pending[trained_param("resume", engine, name).row] = true;
 
   engine.guard_state().last_step()->wait();
-  engine.gradients().set_window(progress.window, std::move(pending), guard, stream);
+  engine.gradients().set_window(progress.window, pending, guard, stream);
   if (next) adopt(std::move(next));
   set_counters(*engine_, {progress.scale, progress.skips}, stream);
   rules_ = std::move(rules);

@@ -1,35 +1,17 @@
 #include "optimizer/step_plan.hpp"
 
+#include "optimizer/cataloguing.hpp"
 #include "shardstep/error.hpp"
 
 namespace shardstep {
 namespace {
 
-Bounds tile(std::string_view call, const Param& param, const std::vector<Interval>& shards) {
-  Bounds bounds{0};
-  for (const Interval& shard : shards) {
-    if (shard.size() > 0 && shard.start != bounds.back()) {
-      throw ValueError(cat(call, ": the shard of ", quote(param.name), " on rank ",
-                           bounds.size() - 1, " starts at ", shard.start, ", expected ",
-                           bounds.back(), ": the shards must tile it in rank order"));
-    }
-    bounds.push_back(bounds.back() + shard.size());
-  }
-  if (bounds.back() != param.size()) {
-    throw ValueError(cat(call, ": the shards of ", quote(param.name), " end at ", bounds.back(),
-                         " on rank ", bounds.size() - 2, ", expected them to tile its ",
-                         param.size(), " elements"));
-  }
-  return bounds;
-}
-
-// The local checks, and the structure that the ranks are to compare.
+// The local checks, and the structure that the other ranks rely on.
 Fields structure_of(std::string_view call, const ParamTable& params, const Ranks& ranks) {
   if (ranks.replicas && (!ranks.comm || ranks.zero))
     throw ValueError(cat(call, ": replicas need a communicator, and no ZeRO"));
   if (ranks.comm && params.has_weights()) ranks.comm->check_reach(call, params.device());
-  Fields fields{{"zero", ranks.zero ? "True" : "False"},
-                {"the device", params.device().is_cuda() ? "cuda" : "cpu"}};
+  Fields fields{{"the device", params.device().is_cuda() ? "cuda" : "cpu"}};
   for (std::size_t group = 0; group < params.rules().size(); ++group)
     describe(fields, group, params.rules()[group], true);
   for (const Param& param : params.trained()) {
@@ -45,25 +27,21 @@ Fields structure_of(std::string_view call, const ParamTable& params, const Ranks
   return fields;
 }
 
-// What else they compare: the options that may change from step to step.
-void describe_options(Fields& fields, const ParamTable& params, const GuardOptions& guard) {
+// What all ranks must agree on. Without ZeRO, the rest concerns those that share a parameter.
+Fields fields_for_all(const StepPlan& plan, const Request& request) {
+  const bool zero = plan.ranks.zero;
+  Fields fields{{"zero", zero ? "True" : "False"}};
+  if (!request.rehearsal)
+    fields.emplace_back("the device", plan.params.device().is_cuda() ? "cuda" : "cpu");
+  if (zero) fields.insert(fields.end(), plan.structure.begin(), plan.structure.end());
+  const GuardOptions& guard = request.guard;
   fields.insert(fields.end(),
                 {{"max_grad_norm", guard.max_grad_norm ? cat(*guard.max_grad_norm) : "None"},
                  {"nonfinite", guard.nonfinite == NonFinite::kSkip ? "'skip'" : "'error'"},
                  {"loss_scale", scale_text(fixed_scale(guard))}});
-  for (std::size_t group = 0; group < params.rules().size(); ++group)
-    describe(fields, group, params.rules()[group], false);
-}
-
-Partition gather_shards(std::string_view call, const ParamTable& params,
-                        const Handshake& handshake) {
-  std::vector<Interval> own;
-  for (const Param& param : params.trained()) own.push_back(param.interval);
-  const std::vector<std::vector<Interval>> all = handshake.gather(own);
-  Partition partition;
-  for (const Param& param : params.trained())
-    partition.push_back(param.part ? tile(call, param, all[param.row]) : Bounds{});
-  return partition;
+  for (std::size_t group = 0; zero && group < plan.params.rules().size(); ++group)
+    describe(fields, group, plan.params.rules()[group], false);
+  return fields;
 }
 
 // Chooses the intervals, and broadcasts the weights.
@@ -125,8 +103,8 @@ StepPlan plan_step(Request request, const StepPlan* previous, bool window_open) 
   const std::string_view call = request.call;
   const std::optional<Communicator>& comm = request.ranks.comm;
   // The other ranks are known to be listening only if the layout is sure to be new.
-  const bool listening =
-      previous == nullptr || request.groups.size() != previous->params.rules().size();
+  const bool listening = previous == nullptr || request.expected ||
+                         request.groups.size() != previous->params.rules().size();
   const auto check = [&] {
     StepPlan checked = check_locally(request);
     checked.new_layout = listening || !same_layout(checked, *previous);
@@ -138,21 +116,21 @@ StepPlan plan_step(Request request, const StepPlan* previous, bool window_open) 
   };
   StepPlan plan =
       comm && listening ? Handshake(*comm, call, request.stream).attempt(check) : check();
-  if (!comm) return plan;
-
-  const auto zero_rank = plan.ranks.zero ? std::optional(comm->rank()) : std::nullopt;
+  const bool zero = comm && plan.ranks.zero;
   if (!plan.new_layout) {
-    plan.params.place(previous->params.partition(), zero_rank);
+    if (zero) plan.params.place(previous->params.partition(), comm->rank());
+    plan.catalog = previous->catalog;
     return plan;
   }
-  const Handshake handshake(*comm, call, request.stream);
-  Fields fields = plan.structure;
-  describe_options(fields, plan.params, request.guard);
-  handshake.agree(fields);
-  plan.params.place(zero_rank ? start_zero(plan.params, previous == nullptr, *comm, request.stream)
-                              : gather_shards(call, plan.params, handshake),
-                    zero_rank);
-  if (zero_rank) transfer_state(call, plan.params, *comm, request.stream);
+  if (comm) Handshake(*comm, call, request.stream).agree(fields_for_all(plan, request));
+  if (zero) {
+    plan.params.place(start_zero(plan.params, previous == nullptr, *comm, request.stream),
+                      comm->rank());
+    transfer_state(call, plan.params, *comm, request.stream);
+  }
+  plan.catalog = std::make_shared<const Catalog>(
+      comm && !zero ? gather_catalog(call, plan.params, {*comm, call, request.stream}, comm->rank())
+                    : own_catalog(plan.params));
   return plan;
 }
 

@@ -4,7 +4,7 @@
 #include <string_view>
 #include <vector>
 
-#include "params/param_table.hpp"
+#include "params/catalog.hpp"
 #include "rules/registry.hpp"
 
 namespace shardstep {
@@ -16,13 +16,16 @@ struct Request {
   Ranks ranks;
   Stream stream;
   bool drops_window = false;
+  bool expected = false;   // All ranks are known to make it, whether or not they have a change.
+  bool rehearsal = false;  // The weights may yet move to another device.
 };
 
 struct StepPlan {
   ParamTable params;
   Ranks ranks;
-  Fields structure;              // What the ranks have compared.
+  Fields structure;              // If it changes, the ranks must talk.
   std::vector<double> lr_gains;  // Each group's largest.
+  std::shared_ptr<const Catalog> catalog{};
   bool new_layout = true;  // The ranks have just talked, and will again once they have memory.
 };
 

@@ -18,13 +18,11 @@ void check_trainable(const ErrorLabel& label, const TensorView& weight) {
   }
 }
 
-void check_part(const ErrorLabel& label, const TensorView& local, const Part& part) {
-  const std::int64_t size = checked_size(label, part.shape);
-  if (part.start < 0 || part.start > part.stop || part.stop > size) {
-    throw ValueError(cat(label, " is a shard from ", part.start, " to ", part.stop,
-                         ", expected an interval within its ", size, " elements"));
-  }
-  if (local.size() < part.stop - part.start || !is_row_major(local)) {
+void check_shard(const ErrorLabel& label, const TensorView& local, const Part& part) {
+  check_part(label, part);
+  const bool is_box = part.box && std::ranges::equal(local.shape, part.box->size) &&
+                      local.size() == part.stop - part.start;
+  if (!is_box && (local.size() < part.stop - part.start || !is_row_major(local))) {
     throw ValueError(cat(label, " is a shard with shape ", shape_text(local.shape), " and strides ",
                          shape_text(local.strides), ", expected at least ", part.stop - part.start,
                          " contiguous elements"));
@@ -57,7 +55,7 @@ void enlist(const ErrorLabel& label, Param& param, std::size_t row) {
   param.row = row;
   param.interval = {0, param.weight.size()};
   if (!param.part) return;
-  check_part(label, param.weight.view(), *param.part);
+  check_shard(label, param.weight.view(), *param.part);
   param.placement = Placement::kShard;
   param.interval = {param.part->start, param.part->stop};
 }
@@ -74,6 +72,7 @@ ParamTable::ParamTable(std::string_view call, std::vector<Group> groups) {
       const ErrorLabel label{call, "weight", &param.name};
       const bool seen = !param.handling.frozen;
       if (seen && !device_) device_ = param.weight.device();
+      if (!seen) idle_device_ = param.weight.device();
       if (seen) check_device(label, param.weight.view(), device());
       const auto first = seen ? repeats.find(param.weight) : std::nullopt;
       if (!listings_.emplace(param.name, listed_.size()).second && !first)
@@ -146,11 +145,10 @@ std::vector<Group> ParamTable::groups() const {
   return groups;
 }
 
-void ParamTable::place(Partition partition, std::optional<int> zero_rank) {
+void ParamTable::place(Partition partition, int rank) {
   for (Param& param : trained()) {
     param.bounds = std::move(partition[param.row]);
-    if (!zero_rank) continue;
-    param.interval = interval_of(param.bounds, *zero_rank);
+    param.interval = interval_of(param.bounds, rank);
     param.placement = Placement::kZero;
   }
 }

@@ -11,6 +11,7 @@
 
 #include "params/slots.hpp"
 #include "sharding/partition.hpp"
+#include "sharding/region.hpp"
 #include "shardstep/optimizer.hpp"
 
 namespace shardstep {
@@ -24,12 +25,13 @@ struct Param : Parameter {
   std::size_t row = kNoRow;  // In the device's tables. A repeat has that of its first listing.
   Placement placement = Placement::kWhole;
   Interval interval{};  // What this rank updates, and keeps state for.
-  Bounds bounds{};      // Every rank's interval.
+  Bounds bounds{};      // Under ZeRO, every rank's interval.
   std::vector<StateSlot> slots{};
 
   // Of the logical tensor.
   const Shape& shape() const { return part ? part->shape : weight.shape(); }
   std::int64_t size() const { return TensorView{.shape = shape()}.size(); }
+  Region region() const { return part ? Region(*part) : Region(shape(), interval); }
   // Where the interval starts in `weight`.
   std::int64_t offset() const { return placement == Placement::kZero ? interval.start : 0; }
 };
@@ -39,7 +41,8 @@ class ParamTable {
   // Checks names, devices and weights, and that no two of them overlap.
   ParamTable(std::string_view call, std::vector<Group> groups);
 
-  Device device() const { return device_.value_or(Device{}); }
+  // Without weights it is the one that frozen parameters claim.
+  Device device() const { return device_.value_or(idle_device_); }
   bool has_weights() const { return device_.has_value(); }
   const std::vector<Rule>& rules() const { return rules_; }  // For each group.
   // By row.
@@ -59,8 +62,8 @@ class ParamTable {
   // With their present weights and state, to build another table from.
   std::vector<Group> groups() const;
 
-  // Takes every rank's intervals, and under ZeRO that rank's as its own.
-  void place(Partition partition, std::optional<int> zero_rank);
+  // Takes ZeRO's intervals, and that rank's as its own.
+  void place(Partition partition, int rank);
   // Takes the other's weights, unless that changes which tensors repeat others.
   bool take_weights(const ParamTable& other);
 
@@ -79,6 +82,7 @@ class ParamTable {
   void check_apart(std::string_view call);
 
   std::optional<Device> device_;
+  Device idle_device_;
   std::vector<Rule> rules_;
   std::vector<Param> params_;  // The trained ones first.
   std::size_t rows_ = 0;

@@ -28,6 +28,7 @@ class StepTables {
   // Under ZeRO: the weights from their first element, not from their interval's.
   const View* whole_weights() const { return whole_weights_.data(); }
   const RuleRow* rules() const { return rules_.data(); }
+  const RuleRow& rule(std::size_t group) const { return rules_[group]; }  // The host's copy.
   Update* updates() const { return updates_.data(); }
 
  private:

@@ -62,10 +62,11 @@ class ElementwiseUpdater final : public Updater {
 
 std::unique_ptr<Updater> Elementwise::updater(std::size_t index, const Workload& workload,
                                               const Where& where) {
-  std::vector<Interval> items;
-  items.reserve(workload.items.size());
-  for (const Workload::Item& item : workload.items)
-    items.push_back({0, item.rule->index() == index ? item.interval.size() : 0});
+  std::vector<Interval> items(workload.own_sizes.size());
+  for (const Catalog::Entry& entry : workload.entries) {
+    if (entry.row != Param::kNoRow && entry.rule.index() == index)
+      items[entry.row].stop = workload.own_sizes[entry.row];
+  }
   return std::make_unique<ElementwiseUpdater>(index, items, where);
 }
 
@@ -127,6 +128,25 @@ void describe(Fields& fields, std::size_t group, const Rule& rule, bool structur
     if (structure) fields.back().second = T::kTitle;
     structure ? each_option(T::kStructure, add) : each_option(T::kRates, add);
   });
+}
+
+void pack_structure(Packer& pack, const Rule& rule) {
+  pack(rule.index());
+  with_traits(rule, [&]<class T>(T, const auto& own) {
+    each_option(T::kStructure, [&](const auto& option) { pack(own.*option.member); });
+  });
+}
+
+Rule unpack_structure(Unpacker& unpack) {
+  std::size_t wanted = 0;
+  unpack(wanted);
+  Rule rule;
+  each_rule([&]<class Options>(RuleTraits<Options> traits, std::size_t index) {
+    if (index != wanted) return;
+    Options& own = rule.emplace<Options>();
+    each_option(traits.kStructure, [&](const auto& option) { unpack(own.*option.member); });
+  });
+  return rule;
 }
 
 }  // namespace shardstep

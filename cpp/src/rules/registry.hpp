@@ -2,6 +2,7 @@
 #pragma once
 
 #include "comm/handshake.hpp"
+#include "comm/packing.hpp"
 #include "rules/adamw.hpp"
 #include "rules/muon/rule.hpp"
 
@@ -38,5 +39,8 @@ RuleRow row_of(const Scope& scope, const Rule& rule, double lr_gain);
 bool same_structure(const Rule& a, const Rule& b);
 // Adds a group's structure, or else its rates, to what the ranks compare.
 void describe(Fields& fields, std::size_t group, const Rule& rule, bool structure);
+// For a rank that has no parameter under the rule, and must still plan for it.
+void pack_structure(Packer& pack, const Rule& rule);
+Rule unpack_structure(Unpacker& unpack);
 
 }  // namespace shardstep

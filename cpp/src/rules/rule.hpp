@@ -18,8 +18,7 @@
 
 #include "base/checks.hpp"
 #include "kernels/guard.hpp"
-#include "params/slots.hpp"
-#include "sharding/partition.hpp"
+#include "params/catalog.hpp"
 #include "shardstep/forecast.hpp"
 
 namespace shardstep {
@@ -65,16 +64,10 @@ struct Footprint {
   std::int64_t units = 1;  // How many equal pieces it falls into that can be stepped apart.
 };
 
-// The trained tensors, by row, of which a rule steps those that are its own.
+// The trained tensors of all ranks, of which a rule steps those that are its own.
 struct Workload {
-  struct Item {
-    const Rule* rule;
-    Shape shape;
-    Interval interval;
-  };
-
-  std::vector<Item> items;
-  Partition partition;
+  std::span<const Catalog::Entry> entries;
+  std::vector<std::int64_t> own_sizes;  // This rank's elements, by row.
 };
 
 struct Where {

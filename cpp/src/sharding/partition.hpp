@@ -1,4 +1,4 @@
-// Which interval of each tensor each rank is responsible for, and ZeRO's choice of them.
+// ZeRO's choice of the interval of each tensor that each rank is responsible for.
 #pragma once
 
 #include <cstdint>
@@ -9,7 +9,7 @@
 
 namespace shardstep {
 
-// Rank r has [bounds[r], bounds[r + 1]). Empty for a tensor that every rank has whole.
+// Rank r has [bounds[r], bounds[r + 1]).
 using Bounds = std::vector<std::int64_t>;
 using Partition = std::vector<Bounds>;
 

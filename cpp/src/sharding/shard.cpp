@@ -5,9 +5,16 @@
 #include "base/checks.hpp"
 #include "base/interval_copy.hpp"
 #include "comm/handshake.hpp"
+#include "sharding/region.hpp"
 #include "shardstep/error.hpp"
 
 namespace shardstep {
+
+Shard Shard::box(Tensor local, Shape shape, Shape offset) {
+  Part part{std::move(shape), 0, local.size(), Box{std::move(offset), local.shape()}};
+  check_part({"Shard.box", "local"}, part);
+  return {std::move(local), std::move(part)};
+}
 
 FlatLayout::FlatLayout(Shape shape, int world_size)
     : shape_(std::move(shape)),

@@ -6,7 +6,7 @@ from typing import Any
 
 from . import values
 from .errors import quoted
-from .manifest import VERSION, Manifest, Record
+from .manifest import Manifest, Record
 
 
 class _Shown(str):
@@ -40,7 +40,8 @@ def lines_of(manifest: Manifest) -> Iterator[str]:
     def options(given: dict[Any, Any]) -> str:
         return ", ".join(f"{quoted(key)[1:-1]}={brief.repr(each)}" for key, each in given.items())
 
-    yield f"format version {VERSION}, world size {manifest.world_size}, {files_text(manifest)}"
+    files = files_text(manifest)
+    yield f"format version {manifest.version}, world size {manifest.world_size}, {files}"
     yield f"guard: {options(manifest.guard)}, skipped_steps={manifest.skips[0]}"
     window = manifest.window
     yield f"window: {options(vars(window)) if window else 'none open'}"

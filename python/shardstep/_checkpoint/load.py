@@ -1,23 +1,26 @@
 """The order of work in a load: every rank checks all that it will copy, and only then copies."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from .. import _core, _warnings
 from .._rules import STEP
+from .._shard import flat_region
 from .._types import TensorLike
 from . import nonfinite, values
 from .blocks import IoPool, Stretch
 from .errors import CheckpointError, quoted
 from .folder import Folder
 from .manifest import Manifest, Record
+from .matching import Pairs, groups_for, paired
+from .overlaps import Landing, carry, needs_of
 from .reader import Need, Reader
-from .target import CheckpointTarget, Groups, Member, device_of, outline_fields
-
-Pairs = Sequence[tuple[Member, Record]]
+from .spread import checksums
+from .target import CheckpointTarget, Groups, Member, device_of
 
 
 def load(target: CheckpointTarget, path: object) -> Any:
@@ -25,19 +28,31 @@ def load(target: CheckpointTarget, path: object) -> Any:
     with contextlib.ExitStack() as stack:
         with ranks.together():
             reader = stack.enter_context(contextlib.closing(Reader(Folder.existing("load", path))))
-            manifest, fields = reader.manifest, outline_fields(target)
-        ranks.agree([("the id of the checkpoint", manifest.id), *fields])
+            manifest = reader.manifest
+        ranks.agree([("the id of the checkpoint", manifest.id)])
+        target.refresh_together(manifest.parameters)
 
         with ranks.together(target.undo_refresh):
-            target.refresh(manifest.parameters)
             members = target.members()
+        held = ranks.gather([member.name for member in members])
+
+        with ranks.together(target.undo_refresh):
             with _unfit(reader):
-                pairs = _paired(manifest, target.groups(), members)
+                pairs = paired(manifest, members, held)
             pool = IoPool(device_of(members))
             found = _rehearse(reader, target, pairs, pool)
-            groups, extra = _read_values(reader, target, device_of(members), pool)
+            tensors = _read_tensors(reader, target, device_of(members), pool)
+            extra = values.decode(manifest.extra, tensors.__getitem__)
+            checksum = functools.cache(
+                lambda at: checksums([(target.elements("an option", tensors[at]), None)], pool)[0]
+            )
+            with _unfit(reader):
+                groups = groups_for(manifest, target.groups(), pairs, tensors, checksum)
+                fits = target.core.fits("load", target.rules(groups))
             frozen = _read_frozen_state(reader, target, pairs, pool)
 
+        if not all(ranks.gather(fits)):
+            target.core.expect_change()
         with ranks.together(target.undo_refresh), _unfit(reader):
             _resume(target, manifest, groups, pairs)
             target.adopt(groups, frozen)
@@ -45,7 +60,7 @@ def load(target: CheckpointTarget, path: object) -> Any:
         with ranks.together():
             pool.interruptible = False
             # The rules decide the state's entries, and under ZeRO its intervals.
-            _copy(reader, target, _paired(manifest, groups, target.members()), pool)
+            _copy(reader, target, paired(manifest, target.members(), held), pool)
         target.core.set_defined(True)
     found = {(name, key) for arrays in ranks.gather(list(found)) for name, key in arrays}
     for warning in nonfinite.warnings_of(found, reader.folder.path):
@@ -64,41 +79,15 @@ def _unfit(reader: Reader) -> Iterator[None]:
         ) from None
 
 
-def _paired(manifest: Manifest, groups: Groups, members: Sequence[Member]) -> Pairs:
-    records = {record.name: record for record in manifest.parameters}
-    names = {member.name for member in members}
-    for member in members:
-        if member.name not in records:
-            raise _core.BadValueError(f"it has no parameter named {quoted(member.name)}")
-    for name in records:
-        if name not in names:
-            raise _core.BadValueError(f"it has a parameter {quoted(name)}, and the optimizer none")
-
-    def role(group: int | None) -> str:
-        return "frozen" if group is None else f"trained in group {group}"
-
-    for member in members:
-        record = records[member.name]
-        for saved, own in [
-            (f"of shape {record.shape}", f"of shape {member.shape}"),
-            (f"of dtype {record.arrays['weight']}", f"of dtype {member.weight.dtype}"),
-            (role(record.group), role(member.group)),
-        ]:
-            if saved != own:
-                raise _core.BadValueError(f"{quoted(member.name)} is {saved} there, but {own} here")
-    saved_rules, own_rules = ([name for name, _ in each] for each in (manifest.groups, groups))
-    if saved_rules != own_rules:
-        raise _core.BadValueError(f"its groups have the rules {saved_rules}, expected {own_rules}")
-    return [(member, records[member.name]) for member in members]
+def _state_needs(
+    member: Member, record: Record, held: Mapping[str, _core.Tensor]
+) -> list[Need[Landing]]:
+    keys = (key for key in record.arrays if key != "weight")
+    return [n for key in keys for n in needs_of(record, key, member.state_region, held.get(key))]
 
 
-def _weight_need(member: Member, record: Record) -> tuple[Record, str, int, int]:
-    return record, "weight", *(member.shard or (0, record.size))
-
-
-def _state_needs(member: Member, record: Record) -> list[tuple[Record, str, int, int]]:
-    interval = member.interval or (0, record.size)
-    return [(record, key, *interval) for key in record.arrays if key != "weight"]
+def _weight_needs(member: Member, record: Record) -> list[Need[Landing]]:
+    return needs_of(record, "weight", member.weight_region, member.weight)
 
 
 def _rehearse(
@@ -107,37 +96,34 @@ def _rehearse(
     """Read and check what `_copy` will read. Return the arrays that are not finite."""
     needs, scan = [], nonfinite.Scan()
     for member, record in pairs:
-        state = [] if member.group is None else _state_needs(member, record)
-        needs += [(*need, (member, *need[:2])) for need in [_weight_need(member, record), *state]]
+        needs += _weight_needs(member, record)
+        needs += [] if member.group is None else _state_needs(member, record, {})
         if "pending" in record.arrays:
             target.core.pending(member.core_name)  # Memory may run out now, but not later.
 
-    def check(
-        parts: list[Stretch[tuple[Member, Record, str]]], tray: _core.Tray, view: memoryview
-    ) -> None:
-        scan.look(tray, ((record, key, size, at) for (_, record, key), _, size, at in parts))
-        for (member, _, key), first, size, at in parts:
-            if key == "weight" and _core.read_only(member.weight):
+    def check(parts: list[Stretch[Landing]], tray: _core.Tray, view: memoryview) -> None:
+        scan.look(tray, ((to.record, to.key, size, at) for to, _, size, at in parts))
+        for part in parts:
+            to, _, size, at = part
+            if to.tensor is not None and _core.read_only(to.tensor):
                 saved = bytes(view[at : at + size])
-                tray.fetch([(member.weight, first, size, at)])
+                carry([part], tray, view, deliver=False)
                 if bytes(view[at : at + size]) != saved:
                     raise CheckpointError(
-                        f"weight {quoted(member.name)} is read-only, and differs from the saved one"
+                        f"weight {quoted(to.record.name)} is read-only, "
+                        "and differs from the saved one"
                     )
 
     reader.read(needs, check, pool)
     return scan.found
 
 
-def _deliver(stretches: list[Stretch[_core.Tensor]], tray: _core.Tray, _: memoryview) -> None:
-    tray.deliver(stretches)
-
-
-def _read_values(
+def _read_tensors(
     reader: Reader, target: CheckpointTarget, device: str, pool: IoPool
-) -> tuple[Groups, Any]:
-    manifest, tensors, needs = reader.manifest, list[TensorLike](), []
-    for record in manifest.tensors:
+) -> list[TensorLike]:
+    """Return those in `extra` and the options."""
+    tensors, needs = list[TensorLike](), []
+    for record in reader.manifest.tensors:
         # This shows that files of that size exist, before memory is taken for them.
         list(reader.locate(record, "tensor", 0, record.size))
         dtype = record.arrays["tensor"]
@@ -146,10 +132,10 @@ def _read_values(
         else:
             home = device if record.home == "cuda" else "cpu"
             tensors.append(target.empty(record.shape, dtype, home))
-        needs.append((record, "tensor", 0, record.size, target.elements("extra", tensors[-1])))
-    reader.read(needs, _deliver, pool)
-    groups = [(name, values.decode(each, tensors.__getitem__)) for name, each in manifest.groups]
-    return groups, values.decode(manifest.extra, tensors.__getitem__)
+        elements = target.elements("extra", tensors[-1])
+        needs += needs_of(record, "tensor", flat_region(record.shape), elements)
+    reader.read(needs, carry, pool)
+    return tensors
 
 
 def _read_frozen_state(
@@ -178,7 +164,7 @@ def _resume(target: CheckpointTarget, manifest: Manifest, groups: Groups, pairs:
 
 
 def _copy(reader: Reader, target: CheckpointTarget, pairs: Pairs, pool: IoPool) -> None:
-    weights = [(*_weight_need(m, r), m.weight) for m, r in pairs if not _core.read_only(m.weight)]
+    weights = [n for m, r in pairs if not _core.read_only(m.weight) for n in _weight_needs(m, r)]
     trained = [(member, record) for member, record in pairs if member.group is not None]
     for member, record in trained:
         if "pending" in record.arrays:
@@ -195,17 +181,17 @@ def _fill_state(
     reader: Reader,
     target: CheckpointTarget,
     pairs: Pairs,
-    needs: list[Need[_core.Tensor]],
+    needs: list[Need[Landing]],
     pool: IoPool,
 ) -> None:
     """Read the state that the members have room for, along with `needs`."""
     steps = []
     for member, record in pairs:
         held = {key: target.elements(member.name, each) for key, each in member.state.items()}
-        needs += [(*need, held[need[1]]) for need in _state_needs(member, record) if held]
+        needs += _state_needs(member, record, held) if held else []
         if STEP in held:
             steps.append((held[STEP], record.step))
-    reader.read(needs, _deliver, pool)
+    reader.read(needs, carry, pool)
     tray, view = pool.tray(8 * len(steps))
     view[:] = np.array([count for _, count in steps], np.int64).tobytes()
     tray.deliver([(elements, 0, 8, 8 * i) for i, (elements, _) in enumerate(steps)])

@@ -4,16 +4,18 @@ import hashlib
 import json
 import math
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 from . import dtypes
 from .values import plain
 
 FORMAT = "shardstep"
-VERSION = 1
+VERSION = 2
 MOST_BYTES = 64 << 20
 MOST_FILES = 1 << 16
 MOST_RECORDS = 1 << 18
+
+Boxes: TypeAlias = tuple[tuple[tuple[int, ...], tuple[int, ...]], ...]  # Offsets and sizes.
 
 
 @dataclass
@@ -26,6 +28,8 @@ class Record:
     group: int | None = None  # None for all but a trained parameter.
     step: int | None = None
     home: str | None = None  # Of a tensor in a value: "cpu", "cuda" or "numpy".
+    # Its elements are stored box after box, or without these in row-major order.
+    boxes: Boxes | None = None
     files: list[int] = field(default_factory=list)  # The i-th has bounds[i] to bounds[i + 1].
     bounds: list[int] = field(default_factory=lambda: [0])
 
@@ -70,6 +74,7 @@ class Manifest:
     files: list[File] = field(default_factory=list)
     # If a part of a job saved it: the job's rank that committed it, and the job's size.
     saved_by: tuple[int, int] | None = None
+    version: int = VERSION  # Of the text that it was read from.
 
     @property
     def records(self) -> list[Record]:
@@ -97,6 +102,8 @@ def text_of(manifest: Manifest) -> bytes:
 
 def _content_of(manifest: Manifest) -> dict[str, Any]:
     window, part = manifest.window, manifest.saved_by
+    boxed = dict.fromkeys(each.boxes for each in manifest.parameters if each.boxes)
+    tilings: dict[Boxes | None, int] = {boxes: at for at, boxes in enumerate(boxed)}
     return {
         "format": FORMAT,
         "version": VERSION,
@@ -114,8 +121,16 @@ def _content_of(manifest: Manifest) -> dict[str, Any]:
             "loss_scale": plain(manifest.guard["loss_scale"]),
         },
         "groups": [{"algorithm": name, "options": options} for name, options in manifest.groups],
+        "tilings": list(tilings),
         "parameters": [
-            {"name": each.name, "group": each.group, "step": plain(each.step), **_cut_of(each)}
+            {
+                "name": each.name,
+                "group": each.group,
+                "step": plain(each.step),
+                "tensors": {},
+                "tiling": tilings.get(each.boxes),
+                **_cut_of(each),
+            }
             for each in manifest.parameters
         ],
         "tensors": [{"home": each.home, **_cut_of(each)} for each in manifest.tensors],

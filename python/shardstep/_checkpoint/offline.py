@@ -11,11 +11,13 @@ from collections.abc import Callable
 from pathlib import Path
 
 from .. import _core
+from .._shard import flat_region
 from . import container, dtypes, nonfinite, replacing, writer
 from .blocks import IoPool, Meter, Stretch
 from .errors import CheckpointError, quoted, touching
 from .folder import MANIFEST, Folder, save_of, sync_directory
 from .manifest import MOST_FILES, File, Manifest, Record
+from .overlaps import overlaps
 from .paths import local_path
 from .reader import Reader
 
@@ -98,7 +100,7 @@ def export(reader: Reader, target: str, meters: Meters) -> list[str]:
 
 def _blank_copy(manifest: Manifest, world_size: int) -> Manifest:
     def uncut(records: list[Record]) -> list[Record]:
-        return [dataclasses.replace(each, files=[], bounds=[0]) for each in records]
+        return [dataclasses.replace(each, boxes=None, files=[], bounds=[0]) for each in records]
 
     return dataclasses.replace(
         manifest,
@@ -125,9 +127,19 @@ def _copier(reader: Reader) -> writer.Fill[Source]:
     """The reader has been verified. Small pieces would each cost a whole block to check again."""
 
     def read(record: Record, key: str, start: int, into: memoryview) -> memoryview:
-        stop = start + len(into) // dtypes.width(record.arrays[key])
-        for index, first, size, at in reader.locate(record, key, start, stop):
-            reader.read_bytes(index, at, into[first : first + size])
+        width = dtypes.width(record.arrays[key])
+        wanted = flat_region(record.shape, (start, start + len(into) // width))
+        for overlap in overlaps(record, wanted):
+            size = overlap.stored.size * width
+            if overlap.first is None:
+                held = memoryview(bytearray(size))
+            else:
+                held = into[overlap.first * width :][:size]
+            for index, first, size, at in reader.locate(record, key, overlap.start, overlap.stop):
+                reader.read_bytes(index, at, held[first : first + size])
+            if overlap.first is None:
+                target, source = (_core.elements_in(each, width) for each in (into, held))
+                _core.copy_overlap(target, wanted, source, overlap.stored)
         return into
 
     def join(record: Record, start: int, into: memoryview) -> None:

@@ -1,8 +1,8 @@
 """The ranks of one save or load, which succeed or fail together."""
 
 import contextlib
+import functools
 import json
-import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -14,36 +14,28 @@ _PASSED_ON = {kind.__name__: kind for kind in (_core.BadTypeError, _core.BadValu
 
 
 class RankGroup:
-    """Every call is collective. `axes` are the shards' communicator, then the replicas'."""
+    """Every call is collective."""
 
-    def __init__(self, call: str, axes: Sequence[Communicator | None]) -> None:
-        self._call = call
-        self._axes = [each for each in axes if each is not None]
-        self.size = math.prod(each.world_size for each in self._axes)
-        self.shards = self._axes[0].world_size if self._axes else 1
-        self.rank = 0
-        for each in reversed(self._axes):
-            self.rank = self.rank * each.world_size + each.rank
+    def __init__(self, call: str, comm: Communicator | None) -> None:
+        self._call, self._comm = call, comm
+        self.rank, self.size = (comm.rank, comm.world_size) if comm else (0, 1)
 
     def gather(self, value: Any, wanted: bool = True) -> list[Any]:
-        """Return every rank's value, by way of JSON, or nothing if they are not `wanted` here."""
+        """Return every rank's value, by way of JSON, or nothing if they are not `wanted` here.
+
+        Equal values are one object.
+        """
         text = json.dumps(value, separators=(",", ":"))
-        for each in self._axes:
-            text = ",".join(each._core.share(self._call, text))
-        return list(json.loads(f"[{text}]")) if wanted else []
+        texts = self._comm._core.share(self._call, text) if self._comm else [text]
+        return list(map(functools.cache(json.loads), texts)) if wanted else []
 
     def agree(self, fields: Sequence[tuple[str, str]]) -> None:
         """Raise unless all ranks give the same labels and values."""
-        for each in self._axes:
-            problem = None
-            try:
-                each._core.agree(self._call, fields)
-            except _core.BadValueError as error:
-                if len(self._axes) == 1:
-                    raise CheckpointError(str(error)) from None
-                problem = str(error)
-            if len(self._axes) > 1 and (problem := next(filter(None, self.gather(problem)), None)):
-                raise CheckpointError(problem)
+        try:
+            if self._comm:
+                self._comm._core.agree(self._call, fields)
+        except _core.BadValueError as error:
+            raise CheckpointError(str(error)) from None
 
     @contextlib.contextmanager
     def together(self, undo: Callable[[], object] = lambda: None) -> Iterator[None]:

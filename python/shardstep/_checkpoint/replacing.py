@@ -46,7 +46,7 @@ def check_saver(folder: Folder, new: Manifest, comm_given: bool) -> list[str]:
     told = (
         f"the checkpoint in {quoted(folder.path)} was saved by other ranks of a job of this size, "
         f"led by rank {old.saved_by[0]}, such as another pipeline stage. A save covers the "
-        "optimizer's comm, or else its mesh: give each part of the job a directory of its own"
+        "optimizer's comm, or else its mesh: give it a comm over all stages, or each a directory"
     )
     # Replicas of one model, each with its own communicator, may take turns.
     if comm_given and _names(old) == _names(new):

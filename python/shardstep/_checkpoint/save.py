@@ -2,11 +2,8 @@
 
 import contextlib
 import dataclasses
-import hashlib
 import json
-import math
 import uuid
-import zlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -14,17 +11,17 @@ import numpy as np
 
 from .. import _core, _warnings
 from .._rules import STEP
-from . import dtypes, nonfinite, replacing, writer
-from .blocks import IoPool, Run, Stretch, block_size, runs_of
+from . import dtypes, listing, nonfinite, replacing, spread, writer
+from .blocks import IoPool, Stretch, block_size
 from .errors import quoted
 from .folder import Folder
 from .manifest import MOST_BYTES, File, Manifest, OpenWindow, Record
-from .rank_group import RankGroup
-from .target import CheckpointTarget, Member, device_of, outline_fields
+from .target import CheckpointTarget, Member, device_of
 from .values import Encoder
 
-# For each record: each array's elements, and the first of the record's that they begin with.
-Sources = list[dict[str, tuple[_core.Tensor, int]]]
+Arrays = dict[str, _core.Tensor]
+# By a record's position: each array's elements, and the first of the record's that they begin with.
+Sources = dict[int, dict[str, tuple[_core.Tensor, int]]]
 
 
 class _Source(NamedTuple):
@@ -45,43 +42,60 @@ def save(target: CheckpointTarget, path: object, extra: object) -> None:
         encoded = encoder.encode(extra if ranks.rank == 0 else None, "extra")
         _check_length([groups, encoded])
         tensors = [_tensor(target, *each) for each in encoder.tensors]
-        fields = outline_fields(target) + _option_fields(groups)
-    ranks.agree(fields)
+    target.refresh_together([])
 
     with ranks.together():
-        target.refresh([])
         target.core.check_options()
         members = target.members()
         skips, window, own_pending, _ = target.core.progress()
+        guard = _guard_of(target)
+    fields = [(key, str(value)) for key, value in {"good_steps": None, **guard}.items()]
+    ranks.agree([*fields, ("the count of skips", str(skips)), ("the window", str(window))])
     pending = set().union(*ranks.gather(own_pending))
 
     with ranks.together():
         pool = IoPool(device_of(members))
-        parameters, sources = _parameters(target, members, pending, pool)
-        sources += [{"tensor": (elements, 0)} for elements, _ in tensors]
+        arrays, parameters = _parameters(target, members, pending, pool)
+        sums = spread.checksums([(each, None) for each, _ in tensors[:in_options]], pool)
+        described = [(each.shape, each.dtype, home) for each, home in tensors]
+        in_groups = [(*each, checksum) for each, checksum in zip(described, sums, strict=False)]
+    listings, regions = (
+        ranks.gather([groups, in_groups, parameters]),
+        spread.gather_regions(members, ranks),
+    )
+    save_id, first_tensors = ranks.gather([uuid.uuid4().hex, described if ranks.rank == 0 else []])[
+        0
+    ]
+
+    with ranks.together():
+        merged = listing.merge(listings, len(first_tensors))
+        shares = spread.shares_of(merged, regions, ranks.rank)
+        replicated = _replicated(shares, members, arrays, pool)
+        values = [
+            (0, at, Record(str(at), tuple(shape), {"tensor": dtype}, home=home))
+            for at, (shape, dtype, home) in enumerate(first_tensors)
+        ] + merged.tensors
         manifest = Manifest(
-            id="",
+            id=save_id,
             world_size=ranks.size,
-            block_bytes=block_size(sum(each.size * each.bytes_per_element for each in parameters)),
-            guard=_guard_of(target),
+            block_bytes=block_size(sum(r.size * r.bytes_per_element for r in merged.parameters)),
+            guard=guard,
             skips=skips,
             window=window and OpenWindow(window[0] if window[0] >= 0 else None, window[1]),
-            groups=groups,
+            groups=merged.groups,
             extra=encoded,
-            parameters=parameters,
-            tensors=[
-                Record(str(position), elements.shape, {"tensor": elements.dtype}, home=home)
-                for position, (elements, home) in enumerate(tensors)
-            ],
+            parameters=merged.parameters,
+            tensors=[record for _, _, record in values],
             saved_by=target.place_in_job(),
         )
-        if ranks.size > 1:
-            shared = [elements for elements, _ in tensors[:in_options]]
-            fields = _run_fields(manifest, members, set(own_pending))
-            fields += _content_fields(members, sources, shared, pool)
-    ranks.agree(fields)
-    manifest.id = ranks.gather(uuid.uuid4().hex)[0]
-    warnings = _write(folder, manifest, _pieces(manifest, members, ranks), sources, target, pool)
+        pieces = spread.pieces_of(shares, members, merged.parameters, ranks.rank)
+        sources = {each.position: _origins(each, members, arrays) for each in shares}
+        for position, (rank, at, record) in enumerate(values, len(merged.parameters)):
+            if rank == ranks.rank:
+                pieces.append((position, 0, record.size))
+                sources[position] = {"tensor": (tensors[at][0], 0)}
+    spread.compare_replicas(replicated, ranks)
+    warnings = _write(folder, manifest, pieces, sources, target, pool)
     for warning in ranks.gather(warnings)[0]:
         _warnings.warn(f"save: {warning}")
 
@@ -127,19 +141,6 @@ def _write(
     return warnings
 
 
-def _pieces(manifest: Manifest, members: Sequence[Member], ranks: RankGroup) -> list[writer.Piece]:
-    """Return what this rank writes. Ranks that hold the same elements share the work."""
-    records = manifest.records
-    whole = [(at, 0, records[at].size) for at, each in enumerate(members) if not each.interval]
-    cut = [(at, *each.interval) for at, each in enumerate(members) if each.interval]
-    values = [(at, 0, records[at].size) for at in range(len(members), len(records))]
-    return [
-        *writer.portion(whole, records, ranks.rank, ranks.size),
-        *writer.portion(cut, records, ranks.rank // ranks.shards, ranks.size // ranks.shards),
-        *(values if ranks.rank == 0 else []),
-    ]
-
-
 def _check_length(encoded: Any) -> None:
     if len(json.dumps(encoded, separators=(",", ":"))) > MOST_BYTES // 2:
         raise _core.BadValueError(
@@ -170,90 +171,67 @@ def _guard_of(target: CheckpointTarget) -> dict[str, Any]:
 
 def _parameters(
     target: CheckpointTarget, members: Sequence[Member], pending: set[str], pool: IoPool
-) -> tuple[list[Record], Sources]:
-    records, sources, steps = [], [], []
+) -> tuple[list[Arrays], list[Any]]:
+    """Return each member's arrays, and its entry in this rank's listing."""
+    held, counters = [], {}
     for member in members:
-        state = dict(member.state)
-        if member.group is not None and member.core_name in pending:
-            state["pending"] = target.core.pending(member.core_name)
-        record = Record(member.name, member.shape, {}, member.group)
-        if STEP in state:
-            steps.append((record, target.elements(member.name, state.pop(STEP))))
-        arrays = {"weight": (member.weight, member.shard[0] if member.shard else 0)}
-        for key, tensor in state.items():
-            origin = member.interval[0] if member.interval else 0
-            arrays[key] = target.elements(member.name, tensor), origin
-        record.arrays = {key: elements.dtype for key, (elements, _) in arrays.items()}
         if not dtypes.width(member.weight.dtype):
             raise _core.BadTypeError(
                 f"save: weight {quoted(member.name)} has dtype {member.weight.dtype}, "
                 "expected elements of 1, 2, 4, 8 or 16 bytes"
             )
-        records.append(record)
-        sources.append(arrays)
+        state = dict(member.state)
+        if member.group is not None and member.core_name in pending:
+            state["pending"] = target.core.pending(member.core_name)
+        arrays = {key: target.elements(member.name, tensor) for key, tensor in state.items()}
+        if STEP in arrays:
+            counters[member.name] = arrays.pop(STEP)
+        held.append({"weight": member.weight, **arrays})
 
-    tray, view = pool.tray(8 * len(steps))
-    tray.fetch([(elements, 0, 8, 8 * i) for i, (_, elements) in enumerate(steps)])
-    for (record, _), count in zip(steps, np.frombuffer(view, np.int64).tolist(), strict=True):
-        record.step = count
-    return records, sources
-
-
-def _option_fields(groups: Sequence[tuple[str, Any]]) -> list[tuple[str, str]]:
-    return sorted(
-        (f"group {index}'s option {json.dumps(key)}", json.dumps(value))
-        for index, (_, options) in enumerate(groups)
-        for key, value in options["dict"]
-    )
-
-
-def _run_fields(
-    manifest: Manifest, members: Sequence[Member], own_pending: set[str]
-) -> list[tuple[str, str]]:
-    guard = {"good_steps": None, **manifest.guard}
-    fields = [(key, str(value)) for key, value in guard.items()]
-    fields += [("the count of skips", str(manifest.skips)), ("the window", str(manifest.window))]
-    for member, record in zip(members, manifest.parameters, strict=True):
-        # Unlike a shard's, the pending sums of a whole weight are the same on every rank.
-        absent = member.interval is None and member.core_name not in own_pending
-        keys = [key for key in record.arrays if not (absent and key == "pending")]
-        placement = "sharded" if member.interval else "whole"
-        name = quoted(record.name)
-        fields.append((f"weight {name}", f"{placement} {member.weight.dtype} {record.shape}"))
-        fields.append((f"the state of {name}", f"{', '.join(keys)} at step {record.step}"))
-    return fields
-
-
-def _content_fields(
-    members: Sequence[Member], sources: Sources, options: Sequence[_core.Tensor], pool: IoPool
-) -> list[tuple[str, str]]:
-    """Return checksums of what should be the same on every rank."""
-    labelled = [
-        (f"the checksum of the whole weight {quoted(each.name)}", each.weight)
-        for each in members
-        if each.shard is None
+    tray, view = pool.tray(8 * len(counters))
+    tray.fetch([(elements, 0, 8, 8 * i) for i, elements in enumerate(counters.values())])
+    steps = dict(zip(counters, np.frombuffer(view, np.int64).tolist(), strict=True))
+    return held, [
+        (
+            m.name,
+            m.shape,
+            {key: each.dtype for key, each in arrays.items()},
+            m.group,
+            steps.get(m.name),
+        )
+        for m, arrays in zip(members, held, strict=True)
     ]
-    labelled += [
-        (f"the checksum of the pending sums of {quoted(each.name)}", arrays["pending"][0])
-        for each, arrays in zip(members, sources, strict=False)
-        if each.interval is None and "pending" in arrays
-    ]
-    labelled += [("the checksum of a tensor among the options", each) for each in options]
-    stretches: list[Stretch[int]] = []
-    end = 0
-    for index, (_, elements) in enumerate(labelled):
-        size = math.prod(elements.shape) * dtypes.width(elements.dtype)
-        stretches.append((index, 0, size, end))
-        end += size + -size % dtypes.WIDEST
-    found: list[dict[int, int]] = [{} for _ in labelled]
 
-    def measure(_: None, run: Run[int], tray: _core.Tray, view: memoryview) -> None:
-        tray.fetch([(labelled[i][1], first, size, at) for i, first, size, at in run.stretches])
-        for index, first, size, at in run.stretches:
-            found[index][first] = zlib.crc32(view[at : at + size])
 
-    pool.work([(None, run) for run in runs_of(stretches, dtypes.WIDEST, end)], measure)
+def _origins(
+    share: spread.Share, members: Sequence[Member], arrays: Sequence[Arrays]
+) -> dict[str, tuple[_core.Tensor, int]]:
+    member = members[share.member]
+    # Under ZeRO the weight begins before its state.
+    ahead = member.state_region.interval[0] - member.weight_region.interval[0]
+    return {
+        key: (elements, share.start - ahead * (key == "weight"))
+        for key, elements in arrays[share.member].items()
+    }
+
+
+def _replicated(
+    shares: Sequence[spread.Share],
+    members: Sequence[Member],
+    arrays: Sequence[Arrays],
+    pool: IoPool,
+) -> list[tuple[str, int, str]]:
+    """Return checksums of the weights and pending sums that other ranks hold too."""
+    labels, tensors = [], []
+    for share in shares:
+        member, own = members[share.member], arrays[share.member]
+        name, kind = quoted(member.name), "shard of" if member.shard else "whole weight"
+        if len(share.replicas) > 1:
+            labels.append((f"the {kind} {name}", share.replicas[0]))
+            tensors.append((member.weight, member.weight_region.size))
+        if len(share.writers) > 1 and "pending" in own:
+            labels.append((f"the pending sums of {name}", share.writers[0]))
+            tensors.append((own["pending"], member.state_region.size))
     return [
-        (label, hashlib.sha256(str(sorted(sums.items())).encode()).hexdigest()[:16])
-        for (label, _), sums in zip(labelled, found, strict=True)
+        (*label, each) for label, each in zip(labels, spread.checksums(tensors, pool), strict=True)
     ]

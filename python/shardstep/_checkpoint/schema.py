@@ -1,15 +1,18 @@
 """Reads a manifest's text, and trusts nothing in it. Problems are ValueErrors."""
 
+import functools
 import json
 import math
 import re
 import reprlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from itertools import pairwise
 from typing import Any, TypeVar
 
+from .. import _core
 from .._guarded import fits_dynamic_scale
 from .._rules import RULES, STEP, slots_of
+from .._shard import box_region
 from . import dtypes, values
 from .errors import quoted
 from .manifest import (
@@ -18,6 +21,7 @@ from .manifest import (
     MOST_FILES,
     MOST_RECORDS,
     VERSION,
+    Boxes,
     File,
     Manifest,
     OpenWindow,
@@ -135,6 +139,8 @@ def _manifest(top: _Object) -> Manifest:
     parameters = top.each(
         "parameters", MOST_RECORDS, lambda item, _: _parameter(item, groups, len(files), window)
     )
+    if (version := top.count("version")) >= 2:
+        _add_boxes(top, parameters)
     _check_distinct("file", [each.name for each in files])
     _check_distinct("parameter", [each.name for each in parameters])
     values.decode(top.raw("extra"), range(len(tensors)).__getitem__)
@@ -151,7 +157,37 @@ def _manifest(top: _Object) -> Manifest:
         tensors,
         files,
         _saved_by(top),
+        version,
     )
+
+
+def _add_boxes(top: _Object, parameters: list[Record]) -> None:
+    tilings = top.get("tilings", list)
+
+    @functools.cache
+    def checked(position: int, shape: tuple[int, ...]) -> Boxes:
+        try:
+            boxes = tuple((tuple(offset), tuple(size)) for offset, size in tilings[position])
+            regions = [box_region(shape, box) for box in boxes]
+            fault = _core.tiling_fault(shape, regions)
+        except (TypeError, ValueError):
+            fault = "they are not all boxes within it"
+        if fault:
+            raise ValueError(f"the boxes of tilings[{position}] do not tile {shape}: {fault}")
+        return boxes
+
+    def add(item: _Object, index: int) -> None:
+        record = parameters[index]
+        _refuse_newer(f"parameter {quoted(record.name)}", item.get("tensors", dict))
+        if (position := item.maybe_count("tiling", len(tilings))) is not None:
+            record.boxes = checked(position, record.shape)
+
+    top.each("parameters", MOST_RECORDS, add)
+
+
+def _refuse_newer(title: str, unknown: Iterable[str]) -> None:
+    for key in unknown:
+        raise ValueError(f"{title} has {quoted(key)}, which is newer than this; upgrade shardstep")
 
 
 def _saved_by(top: _Object) -> tuple[int, int] | None:
@@ -185,6 +221,7 @@ def _guard(item: _Object) -> dict[str, Any]:
     if "good_steps" in item.members:
         guard["good_steps"] = item.count("good_steps")
         item.need(fits_dynamic_scale(scale, guard["good_steps"]), "good_steps", "a dynamic scale's")
+    _refuse_newer(item.title, sorted(item.members.keys() - guard.keys()))
     return guard
 
 

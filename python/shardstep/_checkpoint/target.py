@@ -8,8 +8,10 @@ from typing import Any, TypeAlias
 
 from .. import _core
 from .._communicator import Communicator
+from .._core import Region
 from .._guarded import Guarded
-from .._rules import MASTER_DTYPES, STATE_OPTIONS, slots_of
+from .._rules import MASTER_DTYPES, slots_of
+from .._shard import flat_region
 from .._types import StreamLike, TensorLike
 from .errors import quoted
 from .manifest import Record
@@ -26,11 +28,19 @@ class Member:
     name: str
     weight: _core.Tensor
     shape: tuple[int, ...]
-    shard: Interval | None  # What `weight` begins with, unless it is whole.
+    shard: Region | None  # What `weight` begins with, unless it was given whole.
     group: int | None = None  # Among the groups that have a rule. None if it is frozen.
     core_name: str = ""
-    interval: Interval | None = None  # What the state covers, unless that is all.
+    interval: Interval | None = None  # What ZeRO's state covers.
     state: dict[str, TensorLike] = field(default_factory=dict)
+
+    @property
+    def weight_region(self) -> Region:
+        return self.shard or flat_region(self.shape)
+
+    @property
+    def state_region(self) -> Region:
+        return self.shard or flat_region(self.shape, self.interval)
 
     def read_record(self, core: _core.Optimizer, core_name: str, group: int | None) -> None:
         """Take the state that the core has for it, which a frozen one may have kept too."""
@@ -42,19 +52,27 @@ class Member:
                 self.state[key] = tensor
             elif key not in MASTER_DTYPES:
                 self.state[key] = tensor.to(dtype=dtypes[key])
-        has_interval = self.state or group is not None
-        self.interval = (has_interval and core.state_interval(core_name)) or self.shard
+        if self.shard is None and (self.state or group is not None):
+            self.interval = core.state_interval(core_name)
 
 
 class CheckpointTarget(ABC):
     comm_given = True  # Whether the user chose the ranks, and not a mesh.
 
     def __init__(
-        self, call: str, owner: Guarded, axes: Sequence[Communicator | None], stream: StreamLike
+        self, call: str, owner: Guarded, comm: Communicator | None, stream: StreamLike
     ) -> None:
-        self.ranks, self.core = RankGroup(call, axes), owner._handle()
+        self.ranks, self.core = RankGroup(call, comm), owner._handle()
         self.call, self.owner, self.stream = call, owner, stream
         self._rewritten: dict[int, TensorLike] = {}
+
+    def refresh_together(self, saved: Sequence[Record]) -> None:
+        """Bring the core up to date, before it is saved or takes these. Collective."""
+        with self.ranks.together():
+            changed = self.has_changed()
+        changed = any(self.ranks.gather(changed))
+        with self.ranks.together(self.undo_refresh):
+            self.refresh(saved, changed and self.ranks.size > 1)
 
     def elements(self, name: str, tensor: TensorLike) -> _core.Tensor:
         return _core.settled(
@@ -66,12 +84,12 @@ class CheckpointTarget(ABC):
         """Return those that have a rule."""
 
     @abstractmethod
-    def outline(self) -> dict[str, str]:
-        """Describe each parameter, by name, as far as that decides whether `refresh` has work."""
+    def has_changed(self) -> bool:
+        """Whether `refresh` has work on this rank that the others must take part in."""
 
     @abstractmethod
-    def refresh(self, saved: Sequence[Record]) -> None:
-        """Bring the core up to date, before it is saved or takes these. Collective."""
+    def refresh(self, saved: Sequence[Record], expected: bool) -> None:
+        """With `expected`, some rank has such work."""
 
     @abstractmethod
     def members(self) -> list[Member]:
@@ -113,14 +131,6 @@ class CheckpointTarget(ABC):
     def make_room(self, member: Member, record: Record) -> None:
         """Give a frozen member new state for the record's, if this optimizer can keep any."""
         member.state = {}
-
-
-def outline_fields(target: CheckpointTarget) -> list[tuple[str, str]]:
-    fields = [(f"weight {quoted(name)}", text) for name, text in target.outline().items()]
-    for index, (algorithm, options) in enumerate(target.groups()):
-        extras = "".join(f" with {key}" for key in STATE_OPTIONS if options.get(key))
-        fields.append((f"group {index}'s rule", algorithm + extras))
-    return fields
 
 
 def device_of(members: Sequence[Member]) -> str:

@@ -72,6 +72,16 @@ class Encoder:
         ]
 
 
+def with_tensors(encoded: Any, replace: Callable[[int], Any]) -> Any:
+    """Return an encoded value with `replace(position)` for each tensor's position."""
+    if isinstance(encoded, list):
+        return [with_tensors(item, replace) for item in encoded]
+    if not isinstance(encoded, dict):
+        return encoded
+    ((tag, content),) = encoded.items()
+    return {tag: replace(content) if tag == "tensor" else with_tensors(content, replace)}
+
+
 def plain(value: float | str | None) -> Any:
     if isinstance(value, float):
         return {"float": repr(value)}

@@ -3,7 +3,7 @@
 import contextlib
 import weakref
 from collections.abc import Iterable, Iterator
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
 import torch.distributed as dist
@@ -11,15 +11,18 @@ from torch.utils.dlpack import from_dlpack
 
 from .. import _core
 from .._communicator import Communicator, NcclCommunicator, refusing
-from ._compat import local, timeout_of
-from ._dtensor import is_dtensor
+from ._compat import group_among, local, spec_of, timeout_of
 from ._names import names_of
 
-Comm: TypeAlias = "Communicator | dist.ProcessGroup | None"
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+
+Comm: TypeAlias = "Communicator | dist.ProcessGroup | DeviceMesh | None"
 
 _CPU = torch.device("cpu")
 _native = weakref.WeakKeyDictionary[Any, dict[torch.device, Communicator]]()
 _groups = weakref.WeakKeyDictionary[Communicator, weakref.ref[Any]]()
+_made = weakref.WeakKeyDictionary[Any, dict[tuple[int, ...], Any]]()  # By the whole job's group.
 
 
 class _Callbacks:
@@ -91,16 +94,38 @@ def is_distributed() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
+def is_mesh(given: object) -> bool:
+    return is_distributed() and isinstance(given, dist.device_mesh.DeviceMesh)
+
+
+def ranks_of(mesh: Any) -> tuple[int, ...]:
+    return tuple(sorted(mesh.mesh.flatten().tolist()))
+
+
+def _group_over(mesh: Any) -> Any:
+    for axis in range(mesh.ndim):
+        if mesh.size(axis) == mesh.size():
+            return mesh.get_group(axis)
+    if mesh.size() == dist.get_world_size():
+        return dist.group.WORLD
+    made, ranks = _made.setdefault(dist.group.WORLD, {}), ranks_of(mesh)
+    if ranks not in made:
+        made[ranks] = group_among(list(ranks), mesh.get_group(0))
+    return made[ranks]
+
+
 def _group_of(given: object) -> "dist.ProcessGroup":
     if not is_distributed():
         raise _core.BadValueError(
             "communicator: there is no process group; call torch.distributed.init_process_group"
         )
-    group = dist.group.WORLD if given is None else given
+    group: object = dist.group.WORLD if given is None else given
+    if is_mesh(group):
+        group = _group_over(group)
     if not isinstance(group, dist.ProcessGroup):
         raise _core.BadTypeError(
             f"communicator: got {given!r}, "
-            "expected a Communicator or a process group with this rank in it"
+            "expected a Communicator, or a process group or mesh with this rank in it"
         )
     return group
 
@@ -155,6 +180,16 @@ def group_under(comm: Communicator) -> "dist.ProcessGroup | None":
     return _groups[comm]() if comm in _groups else None
 
 
+def gpu_of(comm: Communicator, wanted: torch.device | None) -> torch.device | None:
+    """Return the GPU to send from or receive on, if the communicator has NCCL and one is wanted."""
+    if comm.device != "cpu":
+        return torch.device(comm.device)
+    group = group_under(comm)
+    if group is None or "cuda:nccl" not in dist.get_backend_config(group):
+        return None
+    return _gpu_for(group, wanted or _CPU) if wanted is None or wanted.type == "cuda" else None
+
+
 def device_of(params: Iterable[torch.Tensor]) -> torch.device:
     """Return where the trained ones are, since frozen ones may be kept on the host."""
     first = min(params, key=lambda param: not param.requires_grad, default=None)
@@ -189,8 +224,7 @@ def broadcast_module(
     owned = {
         name: tensor
         for name, tensor in zip(names, listed.values(), strict=True)
-        if not is_dtensor(tensor)
-        or all(placement.is_replicate() for placement in tensor.placements)
+        if (spec := spec_of(tensor)) is None or all(each.is_replicate() for each in spec.placements)
     }
     ranks = resolve(comm, next((each.device for each in owned.values() if each.is_cuda), _CPU))
     with refusing(ranks):

@@ -1,5 +1,6 @@
 """Every name of torch's that is not public, and so may change with its version."""
 
+import datetime
 import gc
 import sys
 from collections.abc import Collection, Iterator
@@ -21,6 +22,47 @@ _PROXY = torch._C._TorchDispatchModeKey.PROXY
 def local(tensor: torch.Tensor) -> torch.Tensor:
     """Return a DTensor's own part, with no record in autograd, or any other tensor itself."""
     return getattr(tensor, "_local_tensor", tensor)
+
+
+def waited(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a functional collective's result as a plain tensor, or any other tensor itself."""
+    pending: Any = tensor
+    return pending.wait() if type(tensor).__name__ == "AsyncCollectiveTensor" else tensor
+
+
+def spec_of(tensor: torch.Tensor) -> Any:
+    """Return a DTensor's `mesh`, `placements` and `shape`, or None for a plain tensor.
+
+    DDP over one axis of a mesh replaces each DTensor by its local part, which remembers them.
+    """
+    return getattr(tensor, "_spec" if hasattr(tensor, "_local_tensor") else "_st_info", None)
+
+
+def dtensor_over(own: torch.Tensor, spec: Any) -> torch.Tensor:
+    """`DTensor.from_local` would copy a part that FSDP2 keeps on the CPU to the GPU."""
+    from torch.distributed.tensor import DTensor
+
+    meta = spec.tensor_meta._replace(dtype=own.dtype)
+    return DTensor(own, type(spec)(spec.mesh, spec.placements, meta), requires_grad=False)
+
+
+def group_among(ranks: list[int], model: Any) -> Any:
+    """Return a process group like `model`, which only its own ranks take part in making."""
+    dist = torch.distributed
+    world: Any = dist.group.WORLD
+    device = torch.device(model._device_types[0].type)
+    timeout = timeout_of(model, device)
+    # With a device, torch would split the whole job's NCCL communicator, which needs all its ranks.
+    bound, world.bound_device_id = world.bound_device_id, None
+    try:
+        return dist.new_group(
+            ranks,
+            None if timeout is None else datetime.timedelta(seconds=timeout),
+            dist.get_backend_config(model),
+            use_local_synchronization=True,
+        )
+    finally:
+        world.bound_device_id = bound
 
 
 def writes_to(tensor: torch.Tensor) -> int:

@@ -1,20 +1,19 @@
-"""DTensors, such as FSDP2's parameters, as intervals."""
+"""DTensors, such as FSDP2's and tensor parallelism's parameters, as boxes."""
 
 import json
 import math
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TypeGuard
 
 import torch
 
+from .. import _core
 from .._core import BadValueError
-from ._compat import fsdp_modules, local
+from ._compat import dtensor_over, fsdp_modules, local, spec_of
 
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
-
-Part = tuple[tuple[int, ...], int, int]
 
 
 def is_dtensor(tensor: object) -> "TypeGuard[DTensor]":
@@ -22,50 +21,63 @@ def is_dtensor(tensor: object) -> "TypeGuard[DTensor]":
     return module is not None and isinstance(tensor, module.DTensor)
 
 
-def shard_axis(name: str, tensor: "DTensor") -> int | None:
-    """Return the axis of the mesh over which its rows are cut, or None if it is replicated."""
-    cut = [axis for axis, each in enumerate(tensor.placements) if not each.is_replicate()]
-    first = [tensor.placements[axis] for axis in cut[:1]]
-    plain = all(type(each).__name__ == "Shard" and each.is_shard(0) for each in first)
-    if len(cut) > 1 or not plain or len(tensor.placements) > 2:
-        raise BadValueError(
-            f"Optimizer: weight {json.dumps(name)} has placements {tensor.placements}, expected "
-            "Shard(0) or Replicate(), with at most one more replicated mesh axis"
-        )
-    return cut[0] if cut else None
+def shape_of(tensor: torch.Tensor) -> tuple[int, ...]:
+    """Return the logical tensor's."""
+    return tuple((spec_of(tensor) or tensor).shape)
 
 
-def part_of(name: str, tensor: torch.Tensor) -> Part | None:
-    """Return the shape, start and stop of a sharded tensor."""
-    if not is_dtensor(tensor) or (axis := shard_axis(name, tensor)) is None:
+def box_at(
+    shape: Sequence[int], placements: Sequence[Any], mesh_shape: Sequence[int], place: Sequence[int]
+) -> "_core._Box | None":
+    """Return what the rank at `place` in a mesh holds, if that is one box."""
+    # For each axis of the tensor, the axes of the mesh in the order in which they cut it. That is
+    # their own order, but a strided shard comes after the later axes that its factor counts.
+    orders: list[list[int]] = [[] for _ in shape]
+    for axis, each in reversed(list(enumerate(placements))):
+        if mesh_shape[axis] == 1 or each.is_replicate():
+            continue
+        if type(each).__name__ not in ("Shard", "_StridedShard"):
+            return None
+        order = orders[each.dim]
+        factors = [math.prod(mesh_shape[a] for a in order[:n]) for n in range(len(order) + 1)]
+        if (factor := getattr(each, "split_factor", 1)) not in factors:
+            return None
+        order.insert(factors.index(factor), axis)
+    offset, size = [0] * len(shape), list(shape)
+    for dim, order in enumerate(orders):
+        for axis in order:
+            chunk = -(-size[dim] // mesh_shape[axis])
+            start, stop = (min(size[dim], (place[axis] + end) * chunk) for end in (0, 1))
+            offset[dim], size[dim] = offset[dim] + start, stop - start
+    return tuple(offset), tuple(size)
+
+
+def part_of(name: str, tensor: torch.Tensor) -> "_core._Part | None":
+    """Return what this rank has of a tensor, unless it is plain or replicated."""
+    if (spec := spec_of(tensor)) is None:
         return None
-    mesh, rows, width = tensor.device_mesh, tensor.shape[0], math.prod(tensor.shape[1:])
-    each = -(-rows // mesh.size(axis))
-    start, stop = (min(rows, (mesh.get_local_rank(axis) + end) * each) for end in (0, 1))
-    return tuple(tensor.shape), start * width, stop * width
-
-
-def local_gradient(name: str, weight: torch.Tensor) -> torch.Tensor | None:
-    gradient = weight.grad
-    if gradient is None or not is_dtensor(weight):
-        return gradient
-    if not is_dtensor(gradient) or gradient.placements != weight.placements:
-        found = gradient.placements if is_dtensor(gradient) else "none"
+    shape, own = tuple(spec.shape), local(tensor)
+    if (place := spec.mesh.get_coordinate()) is None:
+        return shape, 0, 0, None
+    if all(each.is_replicate() for each in spec.placements):
+        return None
+    box = box_at(shape, spec.placements, spec.mesh.shape, place)
+    if box is None or (box[1] != own.shape and (own.numel() or math.prod(box[1]))):
+        found = "is not one box" if box is None else f"has shape {tuple(own.shape)}, not {box[1]}"
         raise BadValueError(
-            f"step: gradient of {json.dumps(name)} has placements {found}, "
-            f"expected its weight's, {weight.placements}"
+            f"weight {json.dumps(name)} has placements {spec.placements}, and this rank's part of "
+            f"it {found}; expected a mix of Shard and Replicate, or what fully_shard makes of one"
         )
-    return local(gradient)
+    return shape, 0, own.numel(), box
 
 
-def like(param: "DTensor", flat: torch.Tensor) -> torch.Tensor:
+def region_of(name: str, tensor: torch.Tensor) -> _core.Region | None:
+    return _core.Region(part) if (part := part_of(name, tensor)) else None
+
+
+def like(param: torch.Tensor, flat: torch.Tensor) -> torch.Tensor:
     """Return state for this rank's part of `param` as a DTensor placed as it is."""
-    from torch.distributed.tensor import DTensor
-
-    own = flat.view(local(param).shape)
-    return DTensor.from_local(
-        own, param.device_mesh, param.placements, shape=param.shape, stride=param.stride()
-    )
+    return dtensor_over(flat.view(local(param).shape), spec_of(param))
 
 
 def drop_gathered_copies(params: Iterable[torch.Tensor]) -> None:

@@ -21,6 +21,10 @@ def by_position(group: int, position: int) -> str:
     return f"group{group}.param{position}"
 
 
+def is_position(name: str) -> bool:
+    return re.fullmatch(r"group\d+\.param\d+", name) is not None
+
+
 def given_names(groups: Sequence[dict[str, Any]]) -> list[list[str]]:
     """Return a name for each parameter of each group. Several may have the same."""
     return [

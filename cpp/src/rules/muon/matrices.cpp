@@ -29,11 +29,8 @@ Stack stack_of(const ErrorLabel& label, const Shape& shape, Muon::Matrices matri
                          R"(matrices="batch" (stacked experts))"));
   }
   const std::span<const std::int64_t> axes = shape;
-  const auto size = [](std::span<const std::int64_t> part) {
-    return TensorView{.shape = part}.size();
-  };
-  if (matrices == Muon::Matrices::kFlatten) return {1, shape.front(), size(axes.subspan(1))};
-  return {size(axes.first(shape.size() - 2)), shape[shape.size() - 2], shape.back()};
+  if (matrices == Muon::Matrices::kFlatten) return {1, shape.front(), size_of(axes.subspan(1))};
+  return {size_of(axes.first(shape.size() - 2)), shape[shape.size() - 2], shape.back()};
 }
 
 std::vector<std::int64_t> blocks_of(const ErrorLabel& label, std::int64_t outputs,
@@ -57,10 +54,109 @@ double lr_scale_of(const Matrix& matrix, const Muon& rule) {
   return std::sqrt(std::max(1.0, outputs / inputs));
 }
 
+// Indices that follow one another both in a box and in its tensor.
+struct Run {
+  std::int64_t in_box;
+  std::int64_t in_tensor;
+  std::int64_t count;
+};
+
+// Reads the axes [first, last) as one, and returns the box's runs along it.
+std::vector<Run> runs_along(const Box& box, const Shape& shape, std::size_t first,
+                            std::size_t last) {
+  std::vector<Run> runs{{0, 0, 1}};
+  for (std::size_t axis = first; axis < last; ++axis) {
+    const std::int64_t size = box.size[axis];
+    std::vector<Run> finer;
+    for (const Run& run : runs) {
+      const bool joined = size == shape[axis];
+      for (std::int64_t i = 0; i < (joined ? 1 : run.count); ++i) {
+        finer.push_back({(run.in_box + i) * size,
+                         (run.in_tensor + i) * shape[axis] + box.offset[axis],
+                         joined ? run.count * size : size});
+      }
+    }
+    runs = std::move(finer);
+  }
+  return runs;
+}
+
+Run clipped(const Run& run, Interval block) {
+  const Interval both = overlap({run.in_tensor, run.in_tensor + run.count}, block);
+  return {run.in_box + both.start - run.in_tensor, both.start - block.start, both.size()};
+}
+
+class PatchCutter {
+ public:
+  PatchCutter(const Shape& shape, const Muon& rule)
+      : shape_(&shape),
+        transposed_(rule.transposed),
+        row_axis_(rule.matrices == Muon::Matrices::kFlatten ? 0 : shape.size() - 2),
+        stack_(stack_of({}, shape, rule.matrices)),
+        blocks_(blocks_of({}, transposed_ ? stack_.cols : stack_.rows, rule)),
+        patches_(size_of(shape) > 0 ? stack_.count * blocks_.size() : 0) {}
+
+  void add(std::size_t index, const Region& region) {
+    const Box& box = region.box();
+    const Run rows{0, box.offset[row_axis_], box.size[row_axis_]};
+    const std::vector<Run> cols = runs_along(box, *shape_, row_axis_ + 1, shape_->size());
+    const std::int64_t pitch = size_of(std::span(box.size).subspan(row_axis_ + 1));
+    const std::int64_t layer = rows.count * pitch;
+    const Interval held = region.interval();
+    const Interval touched{held.start / layer, (held.stop + layer - 1) / layer};
+    for (const Run& run : runs_along(box, *shape_, 0, row_axis_)) {
+      const Interval own = overlap({run.in_box, run.in_box + run.count}, touched);
+      for (std::int64_t i = own.start; i < own.stop; ++i) {
+        const Layer one{index, run.in_tensor + i - run.in_box, i * layer - held.start, pitch,
+                        held.size()};
+        for (const Run& some : cols) add_rectangle(one, rows, some);
+      }
+    }
+  }
+
+  std::vector<std::vector<Patch>> patches() && { return std::move(patches_); }
+
+ private:
+  // One matrix of the stack, before `split`, as a region holds it.
+  struct Layer {
+    std::size_t region;
+    std::int64_t index;
+    std::int64_t origin;
+    std::int64_t pitch;
+    std::int64_t region_size;
+  };
+
+  void add_rectangle(const Layer& layer, const Run& all_rows, const Run& all_cols) {
+    Interval block;
+    for (std::size_t i = 0; i < blocks_.size(); ++i) {
+      block = {block.stop, block.stop + blocks_[i]};
+      const Run rows = transposed_ ? all_rows : clipped(all_rows, block);
+      const Run cols = transposed_ ? clipped(all_cols, block) : all_cols;
+      const std::int64_t origin = layer.origin + rows.in_box * layer.pitch + cols.in_box;
+      const auto before = [&](std::int64_t position) {
+        const std::int64_t count = std::max<std::int64_t>(position - origin, 0);
+        return std::min(
+            count / layer.pitch * cols.count + std::min(count % layer.pitch, cols.count),
+            rows.count * cols.count);
+      };
+      const Interval held{before(0), before(layer.region_size)};
+      if (held.size() == 0) continue;
+      patches_[layer.index * blocks_.size() + i].push_back(
+          {layer.region, rows.in_tensor, cols.in_tensor, cols.count, origin, layer.pitch, held});
+    }
+  }
+
+  const Shape* shape_;
+  bool transposed_;
+  std::size_t row_axis_;
+  Stack stack_;
+  std::vector<std::int64_t> blocks_;
+  std::vector<std::vector<Patch>> patches_;
+};
+
 }  // namespace
 
-std::vector<Matrix> matrices_of(const ErrorLabel& label, const Shape& shape, Interval interval,
-                                const Muon& rule) {
+std::vector<Matrix> matrices_of(const ErrorLabel& label, const Shape& shape, const Muon& rule) {
   const Stack stack = stack_of(label, shape, rule.matrices);
   const auto blocks = blocks_of(label, rule.transposed ? stack.cols : stack.rows, rule);
   if (stack.count * stack.rows * stack.cols == 0) return {};
@@ -71,17 +167,21 @@ std::vector<Matrix> matrices_of(const ErrorLabel& label, const Shape& shape, Int
 
   std::vector<Matrix> matrices;
   for (std::int64_t index = 0; index < stack.count; ++index) {
-    std::int64_t origin = index * stack.rows * stack.cols - interval.start;
     for (const std::int64_t block : blocks) {
-      Matrix matrix{stack.rows, stack.cols, origin, stack.cols, {}, 0, 0, origin + interval.start};
+      Matrix matrix{stack.rows, stack.cols, 0};
       (rule.transposed ? matrix.cols : matrix.rows) = block;
-      matrix.held = {matrix.elements_before(interval.start), matrix.elements_before(interval.stop)};
       matrix.lr_scale = lr_scale_of(matrix, rule);
       matrices.push_back(matrix);
-      origin += rule.transposed ? block : block * stack.cols;
     }
   }
   return matrices;
+}
+
+std::vector<std::vector<Patch>> patches_of(const Shape& shape, const Muon& rule,
+                                           std::span<const Region> regions) {
+  PatchCutter cutter(shape, rule);
+  for (std::size_t index = 0; index < regions.size(); ++index) cutter.add(index, regions[index]);
+  return std::move(cutter).patches();
 }
 
 }  // namespace shardstep

@@ -1,4 +1,4 @@
-// How Muon's options cut a tensor into matrices.
+// How Muon's options cut a tensor into matrices, and how regions cut those.
 #pragma once
 
 #include <algorithm>
@@ -6,29 +6,15 @@
 #include <vector>
 
 #include "base/checks.hpp"
-#include "base/layout.hpp"
+#include "sharding/region.hpp"
 #include "shardstep/muon.hpp"
 
 namespace shardstep {
 
-// One matrix of a tensor, and the part of it that lies in the tensor's interval.
 struct Matrix {
   std::int64_t rows;
   std::int64_t cols;
-  std::int64_t origin;  // Of its first element, counted from the interval's start.
-  std::int64_t pitch;
-  Interval held;  // In its own row-major order.
-  std::size_t tensor;
   double lr_scale;
-  std::int64_t first;    // Where its first element falls in the logical tensor.
-  std::int32_t row = 0;  // In the device's table.
-
-  // How many of its elements come before that position of the logical tensor.
-  std::int64_t elements_before(std::int64_t position) const {
-    std::int64_t count = std::max<std::int64_t>(position - first, 0);
-    if (pitch != cols) count = count / pitch * cols + std::min(count % pitch, cols);
-    return std::min(count, rows * cols);
-  }
 
   // The operations that its iteration takes.
   double work() const {
@@ -37,14 +23,22 @@ struct Matrix {
   }
 };
 
-// Matrices that go through the same iteration.
-struct MatrixSet {
-  Schedule schedule;
-  std::vector<Matrix> matrices;
+// A rectangle of a matrix that lies in one region, in rows that are `pitch` apart there.
+struct Patch {
+  std::size_t region;
+  std::int64_t row;  // Its corner in the matrix.
+  std::int64_t col;
+  std::int64_t cols;
+  std::int64_t origin;  // Where its corner falls among the region's elements.
+  std::int64_t pitch;
+  Interval held;  // In its own row-major order. A flat region may begin or end inside it.
 };
 
-// Checks that the rule can read `shape` as matrices. Their `tensor` is left for the caller.
-std::vector<Matrix> matrices_of(const ErrorLabel& label, const Shape& shape, Interval interval,
-                                const Muon& rule);
+// Checks that the rule can read `shape` as matrices.
+std::vector<Matrix> matrices_of(const ErrorLabel& label, const Shape& shape, const Muon& rule);
+
+// For each of those matrices, its patches in the order of the regions.
+std::vector<std::vector<Patch>> patches_of(const Shape& shape, const Muon& rule,
+                                           std::span<const Region> regions);
 
 }  // namespace shardstep

@@ -3,16 +3,6 @@
 #include "shardstep/error.hpp"
 
 namespace shardstep {
-namespace {
-
-MatrixSet matrix_set(const ErrorLabel& label, const Shape& shape, const Schedule& schedule) {
-  const Interval whole{0, TensorView{.shape = shape}.size()};
-  MatrixSet set{schedule, matrices_of(label, shape, whole, {.matrices = Muon::Matrices::kBatch})};
-  for (Matrix& matrix : set.matrices) matrix.lr_scale = 1;
-  return set;
-}
-
-}  // namespace
 
 Tensor orthogonalize(const TensorView& x, const Schedule& schedule, double eps, Stream stream) {
   const ErrorLabel label{"orthogonalize", "x"};
@@ -25,7 +15,12 @@ Tensor orthogonalize(const TensorView& x, const Schedule& schedule, double eps, 
 
   const Shape shape(x.shape.begin(), x.shape.end());
   Backend& backend = backend_for(x.device);
-  MuonUpdater muon({matrix_set(label, shape, schedule)}, {}, {x.device, {}, stream});
+  const Muon rule{.schedule = schedule, .matrices = Muon::Matrices::kBatch};
+  matrices_of(label, shape, rule);
+  const std::array entries{Catalog::Entry{"x", shape, rule, Tiling::of_one_rank(shape), 0}};
+  Jobs jobs(entries);
+  for (Job& job : jobs.all()) job.matrix.lr_scale = 1;
+  MuonUpdater muon(jobs.all(), {x.device, {}, stream});
   muon.prepare();
 
   const Tensor result = Tensor::zeros(shape, kFloat32, x.device, stream);

@@ -1,6 +1,7 @@
 #include "rules/muon/owners.hpp"
 
-#include <set>
+#include <limits>
+#include <map>
 
 #include "kernels/norms.hpp"
 
@@ -12,64 +13,127 @@ constexpr std::int64_t kRoundElements = std::int64_t{1} << 27;
 // A matrix is not moved for a gain below this, which sending it would eat.
 constexpr double kTolerance = 1.02;
 
+// Places in Routes::owners. The first ones there are the single ranks.
+using Choices = std::vector<std::size_t>;
+
 struct Task {
-  std::size_t matrix;
+  std::size_t job;
   double work;
-  int home;  // The rank that holds most of it.
+  std::size_t home;  // The holders of most of it.
+  const Choices* choices;
   bool cut;
+  bool stays;
+};
+
+class TaskMaker {
+ public:
+  explicit TaskMaker(std::vector<std::vector<int>>& owners) : owners_(&owners) {
+    for (std::size_t place = 0; place < owners.size(); ++place) places_[owners[place]] = place;
+  }
+
+  Task make(std::size_t index, const Job& job) {
+    // Only a region with the most holders can give each copy an owner.
+    std::pair<std::size_t, std::int64_t> most{0, 0};
+    std::size_t home = 0;
+    for (std::size_t i = 0; i < job.patches.size();) {
+      const std::size_t region = job.patches[i].region;
+      std::pair<std::size_t, std::int64_t> share{job.tiling->holders[region].size(), 0};
+      for (; i < job.patches.size() && job.patches[i].region == region; ++i)
+        share.second += job.patches[i].held.size();
+      if (share > most) std::tie(most, home) = std::pair{share, region};
+    }
+    return {index,
+            job.matrix.work(),
+            place_of(job.tiling->holders[home]),
+            &choices(*job.tiling, most.first),
+            job.cut(),
+            job.is_expert && !job.cut()};
+  }
+
+ private:
+  std::size_t place_of(const std::vector<int>& ranks) {
+    const auto [found, fresh] = places_.try_emplace(ranks, owners_->size());
+    if (fresh) owners_->push_back(ranks);
+    return found->second;
+  }
+
+  const Choices& choices(const Tiling& tiling, std::size_t copies) {
+    Choices*& known = choices_of_[{&tiling, copies}];
+    if (known != nullptr) return *known;
+    Choices found;
+    if (copies == 1) found.assign(tiling.members.begin(), tiling.members.end());
+    for (const std::vector<int>& holders : tiling.holders) {
+      if (copies > 1 && holders.size() == copies) found.push_back(place_of(holders));
+    }
+    if (distinct_.empty() || distinct_.back() != found) distinct_.push_back(std::move(found));
+    return *(known = &distinct_.back());
+  }
+
+  std::vector<std::vector<int>>* owners_;
+  std::map<std::vector<int>, std::size_t> places_;
+  std::map<std::pair<const Tiling*, std::size_t>, Choices*> choices_of_;
+  std::deque<Choices> distinct_;
 };
 
 struct Assignment {
-  std::vector<int> owners;  // For each task.
+  std::vector<std::size_t> owners;  // For each task.
   double slowest = 0;
 };
 
-// Leaves whole matrices at home while that rank's work stays within `keep`. The rest go, largest
-// first, to the least busy rank.
-Assignment assign(const std::vector<Task>& tasks, int world_size, double keep) {
-  Assignment result{std::vector<int>(tasks.size(), -1)};
-  std::vector<double> loads(world_size);
+// Leaves whole matrices at home while the work there stays within `keep`, and experts always. The
+// rest go, largest first, to the least busy owners.
+Assignment assign(const std::vector<Task>& tasks, const Routes& routes, double keep) {
+  constexpr std::size_t kNobody = ~std::size_t{0};
+  Assignment result{std::vector<std::size_t>(tasks.size(), kNobody)};
+  std::vector<double> loads(routes.loads.size());
+  const auto load_of = [&](std::size_t place) {
+    if (place < loads.size()) return loads[place];
+    double most = 0;
+    for (const int rank : routes.owners[place]) most = std::max(most, loads[rank]);
+    return most;
+  };
+  const auto give = [&](std::size_t i, std::size_t place) {
+    result.owners[i] = place;
+    for (const int rank : routes.owners[place]) loads[rank] += tasks[i].work;
+  };
   for (std::size_t i = 0; i < tasks.size(); ++i) {
-    if (tasks[i].cut || loads[tasks[i].home] + tasks[i].work > keep) continue;
-    result.owners[i] = tasks[i].home;
-    loads[tasks[i].home] += tasks[i].work;
+    if (tasks[i].stays || tasks[i].choices->size() == 1) give(i, tasks[i].home);
   }
-  std::set<std::pair<double, int>> idle;
-  for (int rank = 0; rank < world_size; ++rank) idle.emplace(loads[rank], rank);
   for (std::size_t i = 0; i < tasks.size(); ++i) {
-    if (result.owners[i] >= 0) continue;
-    const int owner =
-        loads[tasks[i].home] == idle.begin()->first ? tasks[i].home : idle.begin()->second;
-    idle.erase({loads[owner], owner});
-    idle.emplace(loads[owner] += tasks[i].work, owner);
-    result.owners[i] = owner;
+    const Task& task = tasks[i];
+    if (result.owners[i] == kNobody && !task.cut && load_of(task.home) + task.work <= keep)
+      give(i, task.home);
   }
-  result.slowest = idle.rbegin()->first;
+  for (std::size_t i = 0; i < tasks.size(); ++i) {
+    if (result.owners[i] != kNobody) continue;
+    const std::size_t idlest = std::ranges::min(*tasks[i].choices, {}, load_of);
+    give(i, load_of(tasks[i].home) == load_of(idlest) ? tasks[i].home : idlest);
+  }
+  result.slowest = std::ranges::max(loads);
   return result;
 }
 
 // The assignment that moves least among those that are about as fast as any.
-Assignment choose(const std::vector<Task>& tasks, int world_size) {
-  Assignment free = assign(tasks, world_size, 0);
+Assignment choose(const std::vector<Task>& tasks, const Routes& routes) {
+  Assignment free = assign(tasks, routes, 0);
   for (const double keep : {std::numeric_limits<double>::infinity(), free.slowest}) {
-    Assignment kept = assign(tasks, world_size, keep);
+    Assignment kept = assign(tasks, routes, keep);
     if (kept.slowest <= kTolerance * free.slowest) return kept;
   }
   return free;
 }
 
 // Fills in the loads, and returns the most that any rank sends or receives.
-std::int64_t add_loads(Routes& routes, const std::vector<Matrix>& matrices,
-                       const Partition& partition) {
+std::int64_t add_loads(Routes& routes, std::span<const Job> jobs) {
   std::int64_t most = 0;
-  for (std::size_t i = 0; i < matrices.size(); ++i) {
-    const int owner = routes.of_matrix[i].owner;
-    if (owner == Route::kEveryRank) continue;
-    routes.loads[owner].work += matrices[i].work();
-    each_holder(matrices[i], partition[matrices[i].tensor], [&](int rank, Interval held) {
-      if (rank == owner) return;
-      most = std::max({most, routes.loads[rank].sent += wire_size(held),
-                       routes.loads[owner].received += wire_size(held)});
+  for (std::size_t i = 0; i < jobs.size(); ++i) {
+    const std::vector<int>& owners = routes.owners[routes.of_job[i].owners];
+    if (jobs[i].cut()) routes.shared_norms += std::ssize(owners);
+    for (const int owner : owners) routes.loads[owner].work += jobs[i].matrix.work();
+    each_holder(jobs[i], owners.size(), [&](const Patch& patch, int holder, std::size_t copy) {
+      if (holder == owners[copy]) return;
+      most = std::max({most, routes.loads[holder].sent += wire_size(patch.held),
+                       routes.loads[owners[copy]].received += wire_size(patch.held)});
     });
   }
   return most;
@@ -79,40 +143,31 @@ std::int64_t add_loads(Routes& routes, const std::vector<Matrix>& matrices,
 
 Traffic Routes::traffic(int rank) const {
   const auto world_size = static_cast<int>(loads.size());
-  return Traffic::all_reduce(cut * std::int64_t{sizeof(Magnitude)}, world_size) +
+  return Traffic::all_reduce(shared_norms * std::int64_t{sizeof(Magnitude)}, world_size) +
          Traffic{exchanges ? 2 * rounds : 0,
                  (loads[rank].sent + loads[rank].received) * kFloat16.bytes()};
 }
 
-Routes plan_routes(const std::vector<Matrix>& matrices, const Partition& partition,
-                   int world_size) {
-  Routes routes{std::vector<Route>(matrices.size()), std::vector<Routes::Load>(world_size)};
+Routes plan_routes(std::span<const Job> jobs, int world_size) {
+  Routes routes{std::vector<Route>(jobs.size()), {}, std::vector<Routes::Load>(world_size)};
+  if (jobs.empty()) return routes;
+  for (int rank = 0; rank < world_size; ++rank) routes.owners.push_back({rank});
+  TaskMaker maker(routes.owners);
   std::vector<Task> tasks;
-  for (std::size_t i = 0; i < matrices.size() && !partition.empty(); ++i) {
-    const Bounds& bounds = partition[matrices[i].tensor];
-    if (bounds.empty()) continue;
-    std::pair<std::int64_t, int> most{0, 0};
-    each_holder(matrices[i], bounds, [&](int rank, Interval held) {
-      if (held.size() > most.first) most = {held.size(), rank};
-    });
-    tasks.push_back(
-        {i, matrices[i].work(), most.second, most.first < matrices[i].rows * matrices[i].cols});
-  }
-  if (tasks.empty()) return routes;
+  tasks.reserve(jobs.size());
+  for (const Job& job : jobs) tasks.push_back(maker.make(tasks.size(), job));
   std::ranges::stable_sort(tasks, std::greater{}, &Task::work);
-  const std::vector<int> owners = choose(tasks, world_size).owners;
-  for (std::size_t i = 0; i < tasks.size(); ++i)
-    routes.of_matrix[tasks[i].matrix] = {owners[i], 0, tasks[i].cut};
+  const std::vector<std::size_t> owners = choose(tasks, routes).owners;
+  for (std::size_t i = 0; i < tasks.size(); ++i) routes.of_job[tasks[i].job].owners = owners[i];
 
-  routes.cut = std::ranges::count(tasks, true, &Task::cut);
-  const std::int64_t traffic = add_loads(routes, matrices, partition);
+  const std::int64_t traffic = add_loads(routes, jobs);
   routes.exchanges = traffic > 0;
   routes.rounds = static_cast<int>(
       std::max<std::int64_t>(round_up(traffic, kRoundElements) / kRoundElements, 1));
-  // Each owner deals its matrices out in order of size, so that a round is about as long on all.
-  std::vector<int> dealt(world_size);
+  // Owners deal their matrices out in order of size, so that a round is about as long on all.
+  std::vector<int> dealt(routes.owners.size());
   for (std::size_t i = 0; i < tasks.size(); ++i)
-    routes.of_matrix[tasks[i].matrix].round = dealt[owners[i]]++ % routes.rounds;
+    routes.of_job[tasks[i].job].round = dealt[owners[i]]++ % routes.rounds;
   routes.rounds = std::min(routes.rounds, std::ranges::max(dealt));
   return routes;
 }

@@ -1,22 +1,20 @@
-// Which rank orthogonalises each matrix, and in which round of the exchange. Every rank computes
-// the same answer from shapes and intervals alone.
+// Which ranks orthogonalise each matrix, and in which round of the exchange. Every rank computes
+// the same answer from the catalog alone.
+//
+// Each copy of a replicated matrix has an owner of its own, so no piece leaves its copy. Those
+// owners are replicas too, and iterate on the same batch, which is why they get the same bits.
 #pragma once
 
-#include <algorithm>
 #include <vector>
 
 #include "comm/traffic.hpp"
-#include "rules/muon/matrices.hpp"
-#include "sharding/partition.hpp"
+#include "rules/muon/jobs.hpp"
 
 namespace shardstep {
 
 struct Route {
-  static constexpr int kEveryRank = -1;
-
-  int owner = kEveryRank;
+  std::size_t owners = 0;  // A place in Routes::owners.
   int round = 0;
-  bool cut = false;  // No rank holds all of it.
 };
 
 struct Routes {
@@ -27,9 +25,10 @@ struct Routes {
     std::int64_t received = 0;
   };
 
-  std::vector<Route> of_matrix;
+  std::vector<Route> of_job;
+  std::vector<std::vector<int>> owners;  // Sets of ranks, with one for each copy.
   std::vector<Load> loads;
-  std::int64_t cut = 0;  // So many matrices' norms are summed over the ranks.
+  std::int64_t shared_norms = 0;  // One for each copy of a cut matrix, summed over the ranks.
   int rounds = 1;
   bool exchanges = false;  // If so, each round has one to the owners and one back.
 
@@ -39,18 +38,15 @@ struct Routes {
 // The 16-bit elements that a piece takes in a message.
 inline std::int64_t wire_size(Interval held) { return round_up(held.size(), 4); }
 
-// Calls `body(rank, held)` for each rank that holds some of the matrix.
-template <class Body>
-void each_holder(const Matrix& matrix, const Bounds& bounds, Body body) {
-  auto rank = static_cast<int>(std::ranges::upper_bound(bounds, matrix.first) - bounds.begin()) - 1;
-  for (std::int64_t start = 0; start < matrix.rows * matrix.cols; ++rank) {
-    const std::int64_t stop = matrix.elements_before(bounds[rank + 1]);
-    if (stop > start) body(rank, Interval{start, stop});
-    start = stop;
+// Calls `body(patch, holder, copy)` for each patch of each copy of the matrix.
+void each_holder(const Job& job, std::size_t copies, const auto& body) {
+  for (const Patch& patch : job.patches) {
+    const std::vector<int>& holders = job.tiling->holders[patch.region];
+    for (std::size_t copy = 0; copy < copies; ++copy)
+      body(patch, holders[copy % holders.size()], copy);
   }
 }
 
-// `partition` may be empty, for one process.
-Routes plan_routes(const std::vector<Matrix>& matrices, const Partition& partition, int world_size);
+Routes plan_routes(std::span<const Job> jobs, int world_size);
 
 }  // namespace shardstep

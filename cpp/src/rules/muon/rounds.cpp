@@ -1,67 +1,108 @@
 #include "rules/muon/rounds.hpp"
 
+#include <map>
+
 namespace shardstep {
 namespace {
 
 class RoundPlanner {
  public:
-  RoundPlanner(const std::vector<MatrixSet>& sets, const Partition& partition, RankInfo self)
-      : sets_(&sets), partition_(&partition), self_(self) {
-    for (std::size_t set = 0; set < sets.size(); ++set) {
-      matrices_.insert(matrices_.end(), sets[set].matrices.begin(), sets[set].matrices.end());
-      set_of_.resize(matrices_.size(), set);
-    }
-    routes_ = plan_routes(matrices_, partition, self.world_size);
-    plan_.exchanges = routes_.exchanges;
-    plan_.cut = routes_.cut;
-    plan_.rows.resize(matrices_.size());
-    plan_.held.resize(matrices_.size());
-    std::int32_t next_cut = 0;
-    auto next_whole = static_cast<std::int32_t>(plan_.cut);
-    for (std::size_t i = 0; i < matrices_.size(); ++i) {
-      matrices_[i].row = routes_.of_matrix[i].cut ? next_cut++ : next_whole++;
-      plan_.held[matrices_[i].row] = matrices_[i].held;
+  RoundPlanner(std::span<const Job> jobs, const Routes& routes, int rank)
+      : jobs_(jobs), routes_(&routes), rank_(rank), own_rows_(jobs.size()) {
+    plan_.exchanges = routes.exchanges;
+    plan_.shared_norms = routes.shared_norms;
+    for (const bool cut : {true, false}) {
+      for (std::size_t job = 0; job < jobs.size(); ++job) {
+        if (jobs[job].cut() == cut) add_rows(job);
+      }
     }
   }
 
   MuonRounds plan(std::int64_t budget) && {
-    for (int index = 0; index < routes_.rounds; ++index) {
-      std::vector<std::vector<std::size_t>> by_owner(self_.world_size);
-      for (std::size_t i = 0; i < matrices_.size(); ++i) {
-        const Route& route = routes_.of_matrix[i];
-        if (route.round == index)
-          by_owner[route.owner == Route::kEveryRank ? self_.rank : route.owner].push_back(i);
-      }
+    std::vector<std::vector<std::size_t>> by_round(routes_->rounds);
+    for (std::size_t job = 0; job < jobs_.size(); ++job)
+      by_round[routes_->of_job[job].round].push_back(job);
+    for (const std::vector<std::size_t>& jobs : by_round) {
       Round& round = plan_.rounds.emplace_back();
-      add_own(round, by_owner[self_.rank], budget);
-      by_owner[self_.rank].clear();
-      add_away(round, by_owner);
+      add_own(round, jobs, budget);
+      add_away(round, jobs);
     }
     return std::move(plan_);
   }
 
  private:
+  // This rank's patches of one matrix.
+  struct OwnRows {
+    std::span<const Patch> patches;
+    std::size_t first = 0;
+    std::size_t copy = 0;
+    std::size_t holders = 1;
+  };
+
   struct Arrival {
-    Interval held;
+    const Patch* patch;
     std::int64_t offset;
   };
 
-  // Lays out the incoming message, and returns each row's pieces in it.
-  std::multimap<std::int32_t, Arrival> expect(Round& round, const std::vector<std::size_t>& own) {
-    std::vector<std::vector<std::pair<std::int32_t, Interval>>> by_sender(self_.world_size);
-    for (const std::size_t i : own) {
-      if (routes_.of_matrix[i].owner == Route::kEveryRank) continue;
-      each_holder(matrices_[i], (*partition_)[matrices_[i].tensor], [&](int rank, Interval held) {
-        if (rank != self_.rank) by_sender[rank].emplace_back(matrices_[i].row, held);
+  const std::vector<int>& owners_of(std::size_t job) const {
+    return routes_->owners[routes_->of_job[job].owners];
+  }
+
+  OwnRows find_own(const Job& job) {
+    auto found = places_.find(job.tiling);
+    if (found == places_.end())
+      found = places_.emplace(job.tiling, job.tiling->place_of(rank_)).first;
+    const auto& place = found->second;
+    if (!place) return {};
+    const auto [region, copy] = *place;
+    return {std::ranges::equal_range(job.patches, region, {}, &Patch::region), plan_.rows.size(),
+            copy, job.tiling->holders[region].size()};
+  }
+
+  void add_rows(std::size_t index) {
+    const Job& job = jobs_[index];
+    const OwnRows& own = own_rows_[index] = find_own(job);
+    if (!job.cut() && own.patches.empty()) return;
+    const auto first_norm = static_cast<std::int32_t>(plan_.norms.size() - 1);
+    const std::size_t norms = job.cut() ? owners_of(index).size() : 1;
+    for (std::size_t copy = 0; copy < norms; ++copy) {
+      for (const Patch& patch :
+           !job.cut() || copy == own.copy ? own.patches : own.patches.first(0)) {
+        plan_.rows.push_back({.cols = patch.cols,
+                              .origin = patch.origin,
+                              .pitch = patch.pitch,
+                              .tensor = static_cast<std::int32_t>(job.tensor),
+                              .lr_scale = static_cast<float>(job.matrix.lr_scale),
+                              .first_norm = first_norm,
+                              .norms = static_cast<std::int32_t>(norms)});
+        plan_.held.push_back(patch.held);
+      }
+      plan_.norms.push_back(plan_.rows.size());
+    }
+  }
+
+  void place(std::size_t row, std::int64_t origin, std::int64_t pitch) {
+    plan_.rows[row].scratch_origin = origin;
+    plan_.rows[row].scratch_pitch = pitch;
+    plan_.order.push_back(static_cast<std::int32_t>(row));
+  }
+
+  // Lays out the incoming message, and returns each job's pieces in it.
+  std::multimap<std::size_t, Arrival> expect(Round& round, const std::vector<std::size_t>& owned) {
+    std::vector<std::vector<std::pair<std::size_t, const Patch*>>> by_sender(routes_->loads.size());
+    for (const std::size_t job : owned) {
+      const std::vector<int>& owners = owners_of(job);
+      each_holder(jobs_[job], owners.size(), [&](const Patch& patch, int holder, std::size_t copy) {
+        if (owners[copy] == rank_ && holder != rank_) by_sender[holder].emplace_back(job, &patch);
       });
     }
-    std::multimap<std::int32_t, Arrival> arrivals;
+    std::multimap<std::size_t, Arrival> arrivals;
     std::int64_t offset = 0;
     for (const auto& pieces : by_sender) {
       const std::int64_t before = offset;
-      for (const auto& [row, held] : pieces) {
-        arrivals.emplace(row, Arrival{held, offset});
-        offset += wire_size(held);
+      for (const auto& [job, patch] : pieces) {
+        arrivals.emplace(job, Arrival{patch, offset});
+        offset += wire_size(patch->held);
       }
       round.received.push_back((offset - before) * kFloat16.bytes());
     }
@@ -69,61 +110,87 @@ class RoundPlanner {
     return arrivals;
   }
 
-  void add_own(Round& round, const std::vector<std::size_t>& own, std::int64_t budget) {
-    std::vector<MatrixSet> sets;
-    for (const MatrixSet& set : *sets_) sets.push_back({set.schedule, {}});
-    for (const std::size_t i : own) sets[set_of_[i]].matrices.push_back(matrices_[i]);
-    const MuonPlan local = plan_muon(sets, budget);
-    const auto arrivals = expect(round, own);
-    const std::size_t base = plan_.order.size();
-    for (const Wave& wave : local.waves) {
-      round.waves.push_back({wave.batch, base + wave.begin, base + wave.end, wave.padded});
-      for (std::size_t i = wave.begin; i < wave.end; ++i) {
-        const MuonMatrix& matrix = plan_.rows[local.rows[i]] = local.matrices[i];
-        plan_.order.push_back(local.rows[i]);
-        for (auto [it, end] = arrivals.equal_range(local.rows[i]); it != end; ++it) {
-          const auto& [held, offset] = it->second;
-          plan_.arrivals.add(
-              {0, offset - held.start, matrix.scratch_origin, matrix.cols, matrix.scratch_pitch},
-              held);
-        }
-      }
-      plan_.arrivals.end_batch();
+  void add_own(Round& round, const std::vector<std::size_t>& jobs, std::int64_t budget) {
+    std::vector<std::size_t> owned;
+    std::map<std::size_t, std::vector<std::size_t>> by_owners;
+    for (const std::size_t job : jobs) {
+      if (!std::ranges::binary_search(owners_of(job), rank_)) continue;
+      owned.push_back(job);
+      by_owners[routes_->of_job[job].owners].push_back(job);
     }
-    plan_.scratch_elements = std::max(plan_.scratch_elements, local.scratch_elements);
+    const auto arrivals = expect(round, owned);
+    for (const auto& [owners, chosen] : by_owners) {
+      const MuonPlan local = plan_muon(jobs_, chosen, budget);
+      for (const Wave& wave : local.waves) {
+        const std::size_t begin = plan_.order.size();
+        for (std::size_t i = wave.begin; i < wave.end; ++i) assemble(local.matrices[i], arrivals);
+        round.waves.push_back({wave.batch, begin, plan_.order.size(), wave.padded});
+        plan_.arrivals.end_batch();
+      }
+      plan_.scratch_elements = std::max(plan_.scratch_elements, local.scratch_elements);
+    }
   }
 
-  void add_away(Round& round, const std::vector<std::vector<std::size_t>>& by_owner) {
+  void assemble(const MuonPlan::Place& matrix,
+                const std::multimap<std::size_t, Arrival>& arrivals) {
+    const auto corner = [&](const Patch& patch) {
+      return matrix.origin + patch.row * matrix.pitch + patch.col;
+    };
+    const OwnRows& own = own_rows_[matrix.job];
+    for (std::size_t i = 0; i < own.patches.size(); ++i)
+      place(own.first + i, corner(own.patches[i]), matrix.pitch);
+    for (auto [it, end] = arrivals.equal_range(matrix.job); it != end; ++it) {
+      const auto& [patch, offset] = it->second;
+      plan_.arrivals.add({0, offset - patch->held.start, corner(*patch), patch->cols, matrix.pitch},
+                         patch->held);
+    }
+  }
+
+  void add_away(Round& round, const std::vector<std::size_t>& jobs) {
+    std::vector<std::vector<std::pair<std::size_t, bool>>> by_owner(routes_->loads.size());
+    for (const std::size_t job : jobs) {
+      const OwnRows& own = own_rows_[job];
+      const std::vector<int>& owners = owners_of(job);
+      for (std::size_t copy = own.copy; copy < owners.size(); copy += own.holders) {
+        for (std::size_t i = 0; i < own.patches.size() && owners[copy] != rank_; ++i)
+          by_owner[owners[copy]].emplace_back(own.first + i, copy != own.copy);
+      }
+    }
     round.away.start = std::ssize(plan_.order);
+    std::vector<std::pair<std::size_t, std::int64_t>> lent;
     std::int64_t offset = 0;
-    for (const std::vector<std::size_t>& owned : by_owner) {
+    for (const auto& rows : by_owner) {
       const std::int64_t before = offset;
-      for (const std::size_t i : owned) {
-        const Matrix& matrix = matrices_[i];
-        plan_.rows[matrix.row] = row_of(matrix, offset - matrix.held.start, matrix.cols);
-        plan_.order.push_back(matrix.row);
-        offset += wire_size(matrix.held);
+      for (const auto& [row, again] : rows) {
+        const std::int64_t origin = offset - plan_.held[row].start;
+        again ? lent.push_back({row, origin}) : place(row, origin, plan_.rows[row].cols);
+        offset += wire_size(plan_.held[row]);
       }
       round.sent.push_back((offset - before) * kFloat16.bytes());
     }
     round.away.stop = std::ssize(plan_.order);
+    for (const auto& [row, origin] : lent) {
+      plan_.rows.push_back(plan_.rows[row]);
+      plan_.held.push_back(plan_.held[row]);
+      place(plan_.rows.size() - 1, origin, plan_.rows[row].cols);
+    }
+    round.lent_stop = std::ssize(plan_.order);
     plan_.outbox_elements = std::max(plan_.outbox_elements, offset);
   }
 
-  const std::vector<MatrixSet>* sets_;
-  const Partition* partition_;
-  RankInfo self_;
-  std::vector<Matrix> matrices_;
-  std::vector<std::size_t> set_of_;
-  Routes routes_;
+  std::span<const Job> jobs_;
+  const Routes* routes_;
+  int rank_;
+  std::vector<OwnRows> own_rows_;  // For each job.
+  std::map<const Tiling*, std::optional<std::pair<std::size_t, std::size_t>>> places_;
   MuonRounds plan_;
 };
 
 }  // namespace
 
-MuonRounds plan_rounds(const std::vector<MatrixSet>& sets, const Partition& partition,
-                       RankInfo self, std::int64_t budget) {
-  return RoundPlanner(sets, partition, self).plan(budget);
+MuonRounds plan_rounds(std::span<const Job> jobs, const Routes& routes, int rank,
+                       std::int64_t budget) {
+  return RoundPlanner(jobs, routes, rank).plan(budget);
 }
 
 }  // namespace shardstep

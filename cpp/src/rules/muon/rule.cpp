@@ -3,25 +3,6 @@
 #include "rules/muon/updater.hpp"
 
 namespace shardstep {
-namespace {
-
-std::vector<MatrixSet> matrix_sets(const Workload& workload) {
-  std::vector<MatrixSet> sets;
-  for (std::size_t row = 0; row < workload.items.size(); ++row) {
-    const Workload::Item& item = workload.items[row];
-    const auto* muon = std::get_if<Muon>(item.rule);
-    if (muon == nullptr) continue;
-    if (sets.empty() || sets.back().schedule != muon->schedule)
-      sets.push_back({muon->schedule, {}});
-    for (Matrix& matrix : matrices_of({}, item.shape, item.interval, *muon)) {
-      matrix.tensor = row;
-      sets.back().matrices.push_back(matrix);
-    }
-  }
-  return sets;
-}
-
-}  // namespace
 
 RuleRow RuleTraits<Muon>::row(const Scope& scope, const Muon& rule, double lr_gain) {
   check_fraction(scope, "momentum", rule.momentum);
@@ -39,7 +20,7 @@ void RuleTraits<Muon>::check_structure(const Scope& scope, const Muon& rule) {
 
 Footprint RuleTraits<Muon>::footprint(const ErrorLabel& label, const Shape& shape,
                                       const Muon& rule) {
-  const std::vector<Matrix> matrices = matrices_of(label, shape, {}, rule);
+  const std::vector<Matrix> matrices = matrices_of(label, shape, rule);
   const std::int64_t blocks = std::max<std::int64_t>(std::ssize(rule.split), 1);
   Footprint footprint{.units = std::max<std::int64_t>(std::ssize(matrices) / blocks, 1)};
   for (const Matrix& matrix : matrices) {
@@ -51,17 +32,17 @@ Footprint RuleTraits<Muon>::footprint(const ErrorLabel& label, const Shape& shap
 
 std::unique_ptr<Updater> RuleTraits<Muon>::updater(std::size_t /*index*/, const Workload& workload,
                                                    const Where& where) {
-  return std::make_unique<MuonUpdater>(matrix_sets(workload), workload.partition, where);
+  return std::make_unique<MuonUpdater>(Jobs(workload.entries).all(), where);
 }
 
 void RuleTraits<Muon>::estimate(const Workload& workload, detail::CostEstimate& cost) {
-  std::vector<Matrix> matrices;
-  for (const MatrixSet& set : matrix_sets(workload))
-    matrices.insert(matrices.end(), set.matrices.begin(), set.matrices.end());
-  for (const Matrix& matrix : matrices)
-    cost.largest_work = std::max(cost.largest_work, matrix.work());
+  const Jobs jobs(workload.entries);
+  for (const Job& job : jobs.all())
+    cost.largest_work = std::max(cost.largest_work, job.matrix.work());
   const auto world_size = static_cast<int>(cost.work.size());
-  const Routes routes = plan_routes(matrices, workload.partition, world_size);
+  const Routes routes = plan_routes(jobs.all(), world_size);
+  // The rest of a rank's planning, so that timing this times all of it.
+  plan_rounds(jobs.all(), routes, 0, std::int64_t{1} << 30);
   cost.calls += routes.traffic(0).calls;
   for (int rank = 0; rank < world_size; ++rank) {
     cost.work[rank] += routes.loads[rank].work;

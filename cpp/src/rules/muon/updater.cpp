@@ -15,16 +15,15 @@ std::vector<Interval> in_order(const MuonRounds& plan) {
 
 }  // namespace
 
-MuonUpdater::MuonUpdater(const std::vector<MatrixSet>& sets, const Partition& partition,
-                         const Where& where)
+MuonUpdater::MuonUpdater(std::span<const Job> jobs, const Where& where)
     : device_(where.device),
       backend_(&backend_for(device_)),
       comm_(where.comm),
       plan_(plan_rounds(
-          sets, partition, comm_ ? RankInfo{comm_->rank(), comm_->world_size()} : RankInfo{},
+          jobs, plan_routes(jobs, comm_ ? comm_->world_size() : 1), comm_ ? comm_->rank() : 0,
           backend_->traits().scratch_budget / backend_->traits().scratch_dtype.bytes())),
-      matrices_(*backend_, plan_.rows, where.stream),
-      norms_(*backend_, plan_.held, where.stream),
+      patches_(*backend_, plan_.rows, where.stream),
+      norms_(*backend_, plan_.held, plan_.norms, where.stream),
       ordered_(*backend_, in_order(plan_), where.stream, plan_.order),
       arrivals_(*backend_, plan_.arrivals, where.stream),
       outbox_(*backend_, plan_.outbox_elements),
@@ -56,26 +55,27 @@ void MuonUpdater::run(const Tables& tables, Stream stream) {
     const DType dtype = backend_->traits().scratch_dtype;
     backend_->clear(scratch_.get(), plan_.scratch_elements * dtype.bytes(), stream);
   }
-  MuonArgs args{norms_.chunks().all(), tables, matrices_.data(), norms_.partials(),
+  MuonArgs args{norms_.chunks().all(), tables, patches_.data(), norms_.partials(),
                 norms_.totals().data()};
   backend_->muon_momentum(args, stream);
   norms_.fold(stream);
-  if (comm_ && plan_.cut > 0) {
+  if (comm_ && plan_.shared_norms > 0) {
     // Only the squares are read afterwards, so what lies between them may be summed as doubles too.
     static_assert(sizeof(Magnitude) == 2 * sizeof(double));
-    comm_->all_reduce({norms_.totals().data(), 2 * plan_.cut, kFloat64, device_}, Reduction::kSum,
-                      stream);
+    comm_->all_reduce({norms_.totals().data(), 2 * plan_.shared_norms, kFloat64, device_},
+                      Reduction::kSum, stream);
   }
 
   std::size_t index = 0;
   for (const Round& round : plan_.rounds) {
     MuonArgs away = args;
-    away.chunks = ordered_.of_items(round.away.start, round.away.stop);
+    away.chunks = ordered_.of_items(round.away.start, round.lent_stop);
     away.scratch = {.data = outbox_.data(), .scalar = Scalar::kFloat16};
     backend_->muon_pack(away, stream);
     exchange(round, true, stream);
     for (const Wave& wave : round.waves) run_wave(wave, index++, args, stream);
     exchange(round, false, stream);
+    away.chunks = ordered_.of_items(round.away.start, round.away.stop);
     backend_->muon_apply(away, stream);
   }
 }

@@ -12,7 +12,7 @@ namespace shardstep {
 
 class MuonUpdater final : public Updater {
  public:
-  MuonUpdater(const std::vector<MatrixSet>& sets, const Partition& partition, const Where& where);
+  MuonUpdater(std::span<const Job> jobs, const Where& where);
 
   // Opens the BLAS, takes the scratch and plans the products, once.
   void prepare() override;
@@ -26,7 +26,7 @@ class MuonUpdater final : public Updater {
   Backend* backend_;
   std::optional<Communicator> comm_;
   MuonRounds plan_;
-  DeviceArray<MuonMatrix> matrices_;
+  DeviceArray<MuonPatch> patches_;
   Norms norms_;
   ChunkList ordered_;
   Moves arrivals_;

@@ -24,36 +24,32 @@ std::int64_t scratch_of(const Matrix& matrix, bool gram) {
 struct Family {
   const Schedule* schedule = nullptr;
   bool gram = false;
-  std::vector<const Matrix*> members;
+  std::vector<std::pair<std::size_t, Matrix>> members;  // With their jobs' places.
 };
 
-std::vector<Family> families_of(const std::vector<MatrixSet>& sets) {
-  std::map<std::tuple<std::ptrdiff_t, std::int64_t, bool>, std::size_t> index;
+std::vector<Family> families_of(std::span<const Job> jobs, std::span<const std::size_t> chosen) {
+  std::map<std::tuple<const Schedule*, std::int64_t, bool>, std::size_t> index;
   std::vector<Family> families;
-  for (const MatrixSet& set : sets) {
-    const auto schedule =
-        std::ranges::find(sets, set.schedule, &MatrixSet::schedule) - sets.begin();
-    for (const Matrix& matrix : set.matrices) {
-      const bool gram = gram_form_pays(matrix.rows, matrix.cols);
-      const auto [found, fresh] =
-          index.try_emplace({schedule, padded(matrix).side(), gram}, families.size());
-      if (fresh) families.push_back({&set.schedule, gram, {}});
-      families[found->second].members.push_back(&matrix);
-    }
+  for (const std::size_t place : chosen) {
+    const Job& job = jobs[place];
+    const bool gram = gram_form_pays(job.matrix.rows, job.matrix.cols);
+    const auto [found, fresh] =
+        index.try_emplace({job.schedule, padded(job.matrix).side(), gram}, families.size());
+    if (fresh) families.push_back({job.schedule, gram, {}});
+    families[found->second].members.emplace_back(place, job.matrix);
   }
   for (Family& family : families) {
-    std::ranges::stable_sort(family.members, {}, [](const Matrix* matrix) {
-      return std::pair{padded(*matrix).rows, padded(*matrix).cols};
+    std::ranges::stable_sort(family.members, {}, [](const auto& member) {
+      return std::pair{padded(member.second).rows, padded(member.second).cols};
     });
   }
   return families;
 }
 
-void add_matrix(MuonPlan& plan, const Matrix& matrix) {
+void add_matrix(MuonPlan& plan, std::size_t job, const Matrix& matrix) {
   Wave& wave = plan.waves.back();
   const Batch::Stack shape = padded(matrix);
-  plan.matrices.push_back(row_of(matrix, wave.batch.elements(), shape.cols));
-  plan.rows.push_back(matrix.row);
+  plan.matrices.push_back({job, wave.batch.elements(), shape.cols});
 
   auto& stacks = wave.batch.stacks;
   if (!stacks.empty() && stacks.back().rows == shape.rows && stacks.back().cols == shape.cols) {
@@ -69,38 +65,29 @@ void add_matrix(MuonPlan& plan, const Matrix& matrix) {
 void add_family(MuonPlan& plan, const Family& family, std::int64_t budget) {
   // Waves of even size, since a small last one would leave most of a GPU idle.
   std::int64_t total = 0;
-  for (const Matrix* matrix : family.members) total += scratch_of(*matrix, family.gram);
+  for (const auto& [job, matrix] : family.members) total += scratch_of(matrix, family.gram);
   const std::int64_t share = total / (round_up(total, budget) / budget);
 
   std::int64_t used = budget;
-  for (const Matrix* matrix : family.members) {
-    const std::int64_t needed = scratch_of(*matrix, family.gram);
+  for (const auto& [job, matrix] : family.members) {
+    const std::int64_t needed = scratch_of(matrix, family.gram);
     const std::size_t next = plan.matrices.size();
     if (used >= share || used + needed > budget ||
         next - plan.waves.back().begin == kMostMatrices) {
       plan.waves.push_back({{*family.schedule, family.gram, {}}, next, next, false});
       used = 0;
     }
-    add_matrix(plan, *matrix);
+    add_matrix(plan, job, matrix);
     used += needed;
   }
 }
 
 }  // namespace
 
-MuonMatrix row_of(const Matrix& matrix, std::int64_t scratch_origin, std::int64_t scratch_pitch) {
-  return {matrix.cols,
-          matrix.origin,
-          matrix.pitch,
-          scratch_origin,
-          scratch_pitch,
-          static_cast<std::int32_t>(matrix.tensor),
-          static_cast<float>(matrix.lr_scale)};
-}
-
-MuonPlan plan_muon(const std::vector<MatrixSet>& sets, std::int64_t budget) {
+MuonPlan plan_muon(std::span<const Job> jobs, std::span<const std::size_t> chosen,
+                   std::int64_t budget) {
   MuonPlan plan;
-  for (const Family& family : families_of(sets)) add_family(plan, family, budget);
+  for (const Family& family : families_of(jobs, chosen)) add_family(plan, family, budget);
   return plan;
 }
 

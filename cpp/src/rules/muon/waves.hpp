@@ -5,8 +5,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "kernels/muon.hpp"
-#include "rules/muon/matrices.hpp"
+#include "rules/muon/jobs.hpp"
 #include "rules/muon/newton_schulz.hpp"
 
 namespace shardstep {
@@ -19,15 +18,21 @@ struct Wave {
 };
 
 struct MuonPlan {
-  std::vector<MuonMatrix> matrices;
-  std::vector<std::int32_t> rows;  // Each one's Matrix::row.
+  // Where a matrix lies in its wave's scratch.
+  struct Place {
+    std::size_t job;
+    std::int64_t origin;
+    std::int64_t pitch;
+  };
+
+  std::vector<Place> matrices;
   std::vector<Wave> waves;
   std::int64_t scratch_elements = 0;
 };
 
-MuonMatrix row_of(const Matrix& matrix, std::int64_t scratch_origin, std::int64_t scratch_pitch);
-
-// Scratch stays within `budget` elements, unless one matrix alone needs more.
-MuonPlan plan_muon(const std::vector<MatrixSet>& sets, std::int64_t budget);
+// Plans the jobs at the `chosen` places. Scratch stays within `budget` elements, unless one matrix
+// alone needs more.
+MuonPlan plan_muon(std::span<const Job> jobs, std::span<const std::size_t> chosen,
+                   std::int64_t budget);
 
 }  // namespace shardstep

@@ -15,8 +15,9 @@ from ..._shard import FlatLayout
 from ..._types import StreamLike
 from .._communicator import device_of, is_distributed, resolve
 from .._compat import local
-from .._dtensor import drop_gathered_copies, part_of
+from .._dtensor import drop_gathered_copies, region_of, shape_of
 from .._names import listed_once
+from .core_sync import CoreSync
 from .groups import GroupedOptimizer
 from .members import is_trained
 
@@ -24,12 +25,14 @@ _NOT_OPTIONS = ("params", "param_names", "algorithm")
 
 
 class TorchTarget(CheckpointTarget):
-    def __init__(self, call: str, optimizer: GroupedOptimizer, stream: StreamLike) -> None:
-        comm, replicas = optimizer._sync.ranks.comm, optimizer._sync.ranks.replicas
+    def __init__(
+        self, call: str, optimizer: GroupedOptimizer, sync: CoreSync, stream: StreamLike
+    ) -> None:
+        comm = sync.ranks.comm
         if comm is None and is_distributed():
-            comm = resolve(None, device_of(optimizer._sync.names), native=False)
-        super().__init__(call, optimizer, [comm, replicas], stream)
-        self._optimizer, self._sync = optimizer, optimizer._sync
+            comm = resolve(None, device_of(sync.names), native=False)
+        super().__init__(call, optimizer, comm, stream)
+        self._optimizer, self._sync = optimizer, sync
         self._sync.name_keeper.realign(optimizer.param_groups)
         self._listed = listed_once(optimizer.param_groups)
         self._enlisted: list[torch.Tensor] = []
@@ -41,14 +44,11 @@ class TorchTarget(CheckpointTarget):
             for algorithm, group in self._optimizer._rules()
         ]
 
-    def outline(self) -> dict[str, str]:
-        state, ranks = self._optimizer.state, self._sync.ranks
-        return {
-            name: f"{'trained' if is_trained(param, state, ranks) else 'frozen'} {param.dtype}"
-            for name, (param, _) in self._listed.items()
-        }
+    def has_changed(self) -> bool:
+        rules, state = self._optimizer._rules(), self._optimizer.state
+        return self._sync.ranks.comm is not None and self._sync.has_changed(rules, state)
 
-    def refresh(self, saved: Sequence[Record]) -> None:
+    def refresh(self, saved: Sequence[Record], expected: bool) -> None:
         state, ranks = self._optimizer.state, self._sync.ranks
         for record in saved:
             # A plain tensor counts as trained from its first gradient on, or once it has state.
@@ -58,6 +58,8 @@ class TorchTarget(CheckpointTarget):
                 if plain and not is_trained(param, state, ranks):
                     state[param][STEP] = torch.tensor(0)
                     self._enlisted.append(param)
+        if expected:
+            self._sync.rebuild(self._optimizer._rules(), state, expected)
         self._sync.refresh(self._optimizer._call(self.call, self.stream))
 
     def place_in_job(self) -> tuple[int, int] | None:
@@ -77,9 +79,8 @@ class TorchTarget(CheckpointTarget):
                     f"{self.call}: weight {quoted(name)} is lazy and has no shape yet, "
                     "expected a forward pass first"
                 )
-            part = part_of(name, param)
-            shard = part and part[1:]
-            member = Member(name, self.elements(name, local(param)), tuple(param.shape), shard)
+            shard = region_of(name, param)
+            member = Member(name, self.elements(name, local(param)), shape_of(param), shard)
             own = self._sync.names[param]
             member.read_record(self.core, own, group if own in self._sync.members.trained else None)
             members.append(member)
@@ -103,10 +104,10 @@ class TorchTarget(CheckpointTarget):
 
     def make_room(self, member: Member, record: Record) -> None:
         ranks, device = self._sync.ranks, member.weight.device
-        member.interval = member.shard
+        member.interval = None
         if ranks.zero and ranks.comm:  # The core moves it to its place when the weight thaws.
             member.interval = FlatLayout(member.shape, ranks.comm.world_size).range(ranks.comm.rank)
-        shape = (member.interval[1] - member.interval[0],) if member.interval else member.shape
+        shape = (member.state_region.size,) if member.interval or member.shard else member.shape
         member.state = {
             key: self.empty(shape, dtype, device)
             for key, dtype in record.arrays.items()

@@ -3,8 +3,9 @@
 torch lets users change both at any time, so every step first asks whether they have.
 """
 
+import contextlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar
 
@@ -15,18 +16,18 @@ from ..._communicator import refusing
 from ..._core import BadValueError
 from ..._rules import STATE_KEYS, STATE_OPTIONS
 from ..._types import StreamLike, TensorLike
-from .._communicator import is_distributed
-from .._compat import local
-from .._dtensor import is_dtensor, local_gradient
-from .._names import NameKeeper
+from .._communicator import device_of, is_distributed
+from .._compat import local, spec_of
+from .._dtensor import is_dtensor
+from .._names import NameKeeper, listed_once
 from .following import Followers
-from .fsdp import refuse_fsdp1, warn_of_fsdp1
+from .fsdp import refuse_fsdp1
+from .gradients import Gradients, MeshGradients
 from .live import live_view
 from .members import Interval, Members, Rules, State, is_trained, members_of, specs_of, tensors_of
 from .ranks import Ranks
 
 T = TypeVar("T")
-Gradients = list[torch.Tensor | None]
 
 _KEYS = frozenset(STATE_KEYS)
 _grad = attrgetter("grad")
@@ -49,27 +50,35 @@ class Call(NamedTuple):
 class CoreSync:
     """The core, and which of its records stands for which parameter."""
 
-    def __init__(self, rules: Rules, state: State, guard: dict[str, Any], ranks: Ranks) -> None:
-        self.ranks = ranks
-        self._warned_frozen = self._used = False
+    def __init__(
+        self,
+        rules: Rules,
+        state: State,
+        guard: dict[str, Any],
+        ranks: Ranks,
+        keepers: tuple[NameKeeper, Followers],
+    ) -> None:
+        self.ranks, (self.name_keeper, self.followers) = ranks, keepers
+        self.stepped = self._warned_frozen = self._used = False
         self._moves: list[str] = []
         self._awaits_ranks = ranks.early
-        self.name_keeper, self.followers = NameKeeper(), Followers()
+        self._on_meshes: MeshGradients | None = None
         self.name_keeper.realign([group for _, group in rules])
         with refusing(ranks.comm):
             members = members_of(rules, state, ranks, Members(), False)
-            _check_limit(members, guard)
+            check_limit(members, guard)
             specs = specs_of(members, rules, state, ranks.zero, {})
-        comm, replicas = (each._core if each else None for each in (ranks.comm, ranks.replicas))
+        comm = ranks.comm._core if ranks.comm else None
+        # A stage that trains nothing still takes part in the guard, on the others' kind of device.
+        device = device_of(members.names()) if comm else torch.device("cpu")
+        idle = str(device) if device.type == "cuda" else "cpu"
         if comm:
             torch.cuda.empty_cache()
         self.core = self._with_memory(
-            lambda: _core.Optimizer(specs, guard, (comm, ranks.zero, replicas), False, None)
+            lambda: _core.Optimizer(specs, guard, (comm, ranks.zero, idle), False, None)
         )
         self._take(members, rules, state)
         _warnings.warn_at_end(self, self.core, ranks)
-        if members.fsdp1_shard:
-            warn_of_fsdp1(members.fsdp1_shard)
         if ranks.comm and ranks.zero:
             shaped = {
                 name: param
@@ -79,8 +88,11 @@ class CoreSync:
             ranks.comm.broadcast(shaped)
             torch.autograd.graph.increment_version([*self.weights, *shaped.values()])
 
-    def rebuild(self, rules: Rules, state: State) -> None:
-        """Take up `rules` and `state`, or raise and stay as before."""
+    def rebuild(self, rules: Rules, state: State, expected: bool = False) -> None:
+        """Take up `rules` and `state`, or raise and stay as before.
+
+        With `expected`, all ranks make the call, even those that have no change.
+        """
         # The core would refuse too, but only after reading options in a way that ends the capture.
         if any(map(_is_capturing, self.weights[:1])):
             raise BadValueError(
@@ -88,18 +100,27 @@ class CoreSync:
                 "expected a step outside the CUDA graph before its capture"
             )
         # With another number of groups, the other ranks are sure to be listening.
-        with refusing(self.ranks.comm if len(rules) != len(self._structure) else None):
+        with refusing(self.ranks.comm if expected or len(rules) != len(self._structure) else None):
             self.name_keeper.realign([group for _, group in rules])
             members = members_of(rules, state, self.ranks, self.members, self._used)
             specs = specs_of(members, rules, state, self.ranks.zero, self.intervals())
-        self._with_memory(lambda: self.core.regroup(specs, None))
+        self._with_memory(lambda: self.core.regroup(specs, expected, None))
         for weight in set(self.weights).difference(members.names()):
             state.pop(weight, None)
         self._take(members, rules, state)
 
+    def take_groups(self, rules: Rules, state: State) -> None:
+        self.rebuild(rules, state)
+
+    def has_changed(self, rules: Rules, state: State) -> bool:
+        """Whether the trained parameters or their rules have, which other ranks must hear of."""
+        return self._outline != self._outline_of(rules, state) or not self.core.fits(
+            "Optimizer", rules
+        )
+
     def catch_up(self, rules: Rules, state: State) -> None:
         """Rebuild if anything but the weights' memory has changed."""
-        if self._structure == _structure_of(rules) and self._fresh(rules, state):
+        if self._structure == structure_of(rules) and self._fresh(rules, state):
             return
         self.rebuild(rules, state)
         for name, param in self.members.frozen.items():
@@ -111,11 +132,11 @@ class CoreSync:
                 )
 
     def step(self, call: Call, skip: bool) -> None:
-        _check_limit(self.members, call.guard)
+        check_limit(self.members, call.guard)
         self.followers.warn_of_writes()
         if self._awaits_ranks and is_distributed():
             self._warn_of_late_ranks()
-        alone = self.ranks.comm is None and self._structure == _structure_of(call.rules)
+        alone = self.ranks.comm is None and self._structure == structure_of(call.rules)
         gradients = list(map(_grad, self.weights)) if alone else []
         if not alone or not self.core.step_early(
             call.for_core(None),
@@ -124,15 +145,23 @@ class CoreSync:
             self.weights,
             lambda: self._fresh(call.rules, call.state),
         ):
-            self._run(call, lambda shown: self.core.step(shown, self._read(gradients), skip))
-        self._used = True
+            self._run(
+                call,
+                lambda shown: self.core.step(
+                    shown, self._read(gradients, not self.core.window_open()), skip
+                ),
+            )
+        self.stepped = self._used = True
         torch.autograd.graph.increment_version(self.weights)
         self._protect(gradients, call.stream)
         _warnings.deliver_warnings(self.core)
 
     def accumulate(self, call: Call, count: int | TensorLike) -> None:
         gradients: Gradients = []
-        self._run(call, lambda shown: self.core.accumulate(shown, self._read(gradients), count))
+        self._run(
+            call, lambda shown: self.core.accumulate(shown, self._read(gradients, True), count)
+        )
+        self.stepped = True
         self._protect([*gradients, count], call.stream)
         for weight in self.weights:
             weight.grad = None
@@ -142,9 +171,9 @@ class CoreSync:
         self._run(call, self.core.refresh)
 
     def intervals(self) -> dict[torch.Tensor, Interval]:
-        """Return the elements that each parameter's state covers, where that is flat."""
+        """Return the elements that each parameter's state covers, where ZeRO has cut it."""
         found = {param: self.core.state_interval(name) for param, name in self.names.items()}
-        return {param: interval for param, interval in found.items() if interval}
+        return {param: each for param, each in found.items() if each and spec_of(param) is None}
 
     def keep(self, param: torch.Tensor, state: State, interval: Interval | None) -> None:
         """Hand the core the state that was loaded for a parameter which it does not train."""
@@ -165,17 +194,27 @@ class CoreSync:
                 else:
                     entry.pop(key, None)
         self._moves.clear()
-        self._fingerprint = _fingerprint_of(rules, state)
+        self._fingerprint = fingerprint_of(rules, state)
         # These keep the fingerprint's addresses from going to other objects.
         self._held = [list(entry.values()) for entry in state.values() if isinstance(entry, dict)]
-        self._structure = _structure_of(rules)
+        self._structure = structure_of(rules)
 
     def _take(self, members: Members, rules: Rules, state: State) -> None:
         self.members, self.names = members, members.names()
         self.weights = list(members.trained.values())
         self._followed = [weight for weight in self.weights if weight.requires_grad]
-        self._wrapped = any(map(is_dtensor, self.weights))
+        wrapped = any(map(is_dtensor, self.weights))
+        self._on_meshes = MeshGradients(members.trained, self._on_meshes) if wrapped else None
+        self._outline = self._outline_of(rules, state)
         self._publish(rules, state)
+
+    def _outline_of(self, rules: Rules, state: State) -> list[object]:
+        listed = listed_once([group for _, group in rules]) if self.ranks.comm else {}
+        return [
+            (name, group, id(param), param.dtype, param.shape, param.device.type)
+            for name, (param, group) in listed.items()
+            if is_trained(param, state, self.ranks)
+        ]
 
     def _warn_of_late_ranks(self) -> None:
         self._awaits_ranks = False
@@ -200,7 +239,7 @@ class CoreSync:
 
         def attempt() -> bool:
             return method(
-                call.for_core([*map(local, self.weights)] if self._wrapped else self.weights)
+                call.for_core([*map(local, self.weights)] if self._on_meshes else self.weights)
             )
 
         self.catch_up(call.rules, call.state)
@@ -209,15 +248,15 @@ class CoreSync:
             if not self._with_memory(attempt):
                 raise BadValueError(f"{call.name}: a weight changed its shape, dtype or device")
 
-    def _read(self, gradients: Gradients) -> Gradients:
-        checked = map(local_gradient, self.members.trained, self.weights)
-        gradients[:] = checked if self._wrapped else map(_grad, self.weights)
+    def _read(self, gradients: Gradients, reduce: bool) -> Gradients:
+        meshes = self._on_meshes
+        gradients[:] = meshes.read(self.core, reduce) if meshes else map(_grad, self.weights)
         return gradients
 
     def _fresh(self, rules: Rules, state: State) -> bool:
         """Whether the lists of parameters, the state's entries and what is frozen are as built."""
         return (
-            _fingerprint_of(rules, state) == self._fingerprint
+            fingerprint_of(rules, state) == self._fingerprint
             and not self._moves
             and all(map(_requires_grad, self._followed))
             and not any(
@@ -235,10 +274,9 @@ class CoreSync:
         if stream is not None:
             _keepalive.keep(in_use, read)
             return
-        current = torch.cuda.current_stream(self.weights[0].device)
         for tensor in read:
             if isinstance(tensor, torch.Tensor) and tensor.is_cuda:
-                tensor.record_stream(current)
+                tensor.record_stream(torch.cuda.current_stream(tensor.device))
 
 
 def _is_capturing(weight: torch.Tensor) -> bool:
@@ -248,15 +286,27 @@ def _is_capturing(weight: torch.Tensor) -> bool:
         return torch.cuda.is_current_stream_capturing()
 
 
-def _check_limit(members: Members, guard: dict[str, Any]) -> None:
+@contextlib.contextmanager
+def outside_capture(device: torch.device) -> Iterator[None]:
+    """Lets set-up run on another stream while a CUDA graph captures the current one."""
+    with contextlib.ExitStack() as stack:
+        if device.type == "cuda":
+            with torch.cuda.device(device):
+                capturing = torch.cuda.is_current_stream_capturing()
+            if capturing:
+                stack.enter_context(torch.cuda.stream(torch.cuda.Stream(device)))  # type: ignore[no-untyped-call]
+        yield
+
+
+def check_limit(members: Members, guard: dict[str, Any]) -> None:
     if members.fsdp1_shard and guard["max_grad_norm"] is not None:
         refuse_fsdp1(members.fsdp1_shard, "max_grad_norm")
 
 
-def _structure_of(rules: Rules) -> list[tuple[object, ...]]:
+def structure_of(rules: Rules) -> list[tuple[object, ...]]:
     """The options that decide which entries the state has."""
     return [(name, *map(bool, map(group.get, STATE_OPTIONS))) for name, group in rules]
 
 
-def _fingerprint_of(rules: Rules, state: State) -> bytes:
+def fingerprint_of(rules: Rules, state: State) -> bytes:
     return _core.fingerprint([group["params"] for _, group in rules], state, _KEYS)

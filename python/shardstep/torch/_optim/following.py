@@ -2,12 +2,14 @@
 
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from ... import _warnings
 from .._compat import AS_PLAIN_TENSORS, is_faking, is_operator, writes_to
+
+T = TypeVar("T")
 
 
 class Following(torch.Tensor):
@@ -26,7 +28,7 @@ class Following(torch.Tensor):
         given = [*args, *kwargs.values()]
         with AS_PLAIN_TENSORS():
             reads = name != "__get__" or getattr(func.__self__, "__name__", "") == "data"
-            for each in _among(given) if reads and not is_faking() else ():
+            for each in among(given, Following) if reads and not is_faking() else ():
                 if writes_to(each) == each.writes and (values := each.renewed()) is not None:
                     each.data = values
             if is_operator(func):  # A compiled graph calls these, and refuses subclasses.
@@ -113,12 +115,12 @@ def follow_beside(step: Following, moment: torch.Tensor) -> None:
     step.partner = weakref.ref(moment, settle)
 
 
-def _among(values: Iterable[object]) -> Iterator[Following]:
+def among(values: Iterable[object], kind: type[T]) -> Iterator[T]:
     for value in values:
-        if isinstance(value, Following):
+        if isinstance(value, kind):
             yield value
         elif isinstance(value, list | tuple):
-            yield from _among(value)
+            yield from among(value, kind)
 
 
 def _plain(value: object) -> object:

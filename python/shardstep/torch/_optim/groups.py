@@ -13,7 +13,8 @@ from ..._rules import RULES, options_of
 from ..._types import StreamLike
 from .._names import by_position
 from .core_sync import Call, CoreSync
-from .members import Rules
+from .members import Rules, State
+from .unbound import Unbound
 
 
 class GroupedOptimizer(Guarded, torch.optim.Optimizer):
@@ -21,7 +22,26 @@ class GroupedOptimizer(Guarded, torch.optim.Optimizer):
     _algorithms: ClassVar[tuple[str, ...]]
     _by_id: dict[int, object] | None = None  # The parameters, while the constructor adds groups.
     _scale_seen = False
-    _sync: CoreSync
+    _sync: CoreSync | Unbound
+    _packing = False
+
+    @property  # type: ignore[override]
+    def state(self) -> State:
+        """Each parameter's state. Before the first step, this is what allocates it."""
+        if isinstance(sync := getattr(self, "_sync", None), Unbound):
+            with self._lock:
+                if not self._packing:
+                    sync.fill(self._rules(), self._state)
+        return self._state
+
+    @state.setter
+    def state(self, state: State) -> None:
+        vars(self)["state"] = state
+
+    @property
+    def _state(self) -> State:
+        state: State = vars(self)["state"]
+        return state
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a group, as torch does. A parameter that is already listed stays where it is."""
@@ -34,7 +54,7 @@ class GroupedOptimizer(Guarded, torch.optim.Optimizer):
                     self._add(param_group)
                     rules = self._rules() if built else []
                 if built:
-                    self._sync.rebuild(rules, self.state)
+                    self._sync.rebuild(rules, self._state)
             except BaseException:
                 del self.param_groups[count:]
                 raise
@@ -100,7 +120,7 @@ class GroupedOptimizer(Guarded, torch.optim.Optimizer):
         return rules
 
     def _call(self, name: str, stream: StreamLike = None) -> Call:
-        return Call(name, self._rules(), self.state, self._guard(), stream)
+        return Call(name, self._rules(), self._state, self._guard(), stream)
 
     def _handle(self) -> _core.Optimizer:
         return self._sync.core

@@ -9,10 +9,10 @@ import torch
 from ... import _core
 from ..._rules import MASTER_DTYPES, STATE_KEYS, STEP
 from .._compat import local
-from .._dtensor import part_of
-from .._names import listed_once
+from .._dtensor import part_of, shape_of
+from .._names import is_position, listed_once
 from .fsdp import fsdp1_shard, refuse_fsdp1, refuse_gathered
-from .ranks import Ranks, mesh_of
+from .ranks import Ranks, meshes_of
 
 State: TypeAlias = dict[torch.Tensor, Any]
 Rules: TypeAlias = Sequence[tuple[str, dict[str, Any]]]
@@ -55,7 +55,7 @@ def members_of(rules: Rules, state: State, ranks: Ranks, before: Members, used: 
         judged = ranks.comm is None or STEP in entry or not used
         if entry and not (name in before.trained and judged and is_blank(entry)):
             members.removed[distinct(name)] = param
-    mesh_of(members.trained, ranks.zero)
+    meshes_of(members.trained, ranks.zero)
     refuse_gathered(members.trained)
     members.fsdp1_shard = fsdp1_shard(members.trained)
     if ranks.zero:
@@ -72,20 +72,28 @@ def specs_of(
     zero: bool,
     intervals: Mapping[torch.Tensor, Interval],
 ) -> list["_core._Group"]:
-    """The core is not shown a weight that it does not train, which may be any kind of tensor."""
+    """The core is not shown a weight that it does not train, which may be any kind of tensor.
+
+    Nor is it shown one on the meta device, which is good for a rehearsal only.
+    """
     specs: list[list[_core._Parameter]] = [[] for _ in rules]
     groups = dict(listed_once([group for _, group in rules]).values())
     for param, name in members.names().items():
         entry, weight, part = state.get(param, {}), None, None
         given = tensors_of(entry)
-        if name in members.trained:
+        if name in members.trained and param.is_meta:
+            part_of(name, param)
+            given = {}
+        elif name in members.trained:
             weight, part = local(param), part_of(name, param)
             arrays = given.keys() - {STEP}
             if part or zero:
                 given.update({key: given[key].flatten() for key in arrays})
-            elif any(getattr(given[key], "shape", None) != param.shape for key in arrays):
+            elif any(getattr(given[key], "shape", None) != shape_of(param) for key in arrays):
                 given = {} if is_blank(entry) else given
-        specs[groups.get(param, 0)].append((name, weight, given, part, intervals.get(param)))
+        specs[groups.get(param, 0)].append(
+            (name, weight, given, part, intervals.get(param), is_position(name))
+        )
     return list(zip(rules, specs, strict=True))
 
 
@@ -103,7 +111,8 @@ def is_trained(param: torch.Tensor, state: State, ranks: Ranks) -> bool:
 def is_blank(entry: dict[str, Any]) -> bool:
     """Whether torch would have made no state yet, and would let the parameter be replaced."""
     kept = entry.keys() & STATE_KEYS - MASTER_DTYPES.keys()
-    return not any(torch.as_tensor(entry[key]).any() for key in kept)
+    tensors = (local(torch.as_tensor(entry[key])) for key in kept)
+    return not any(not each.is_meta and each.any() for each in tensors)
 
 
 def tensors_of(entry: dict[str, Any]) -> dict[str, torch.Tensor]:

@@ -17,22 +17,27 @@ from ..._core import BadTypeError, BadValueError, Report
 from ..._guarded import is_dynamic
 from ..._types import LossScale, NonFinite, StreamLike
 from ..._window import count_of
-from .._communicator import Comm
-from .._names import listed_once
+from .._communicator import Comm, device_of
+from .._names import NameKeeper, listed_once
 from . import state_dict as _state_dict
 from . import zero_layout
 from .checkpoint_target import TorchTarget
-from .core_sync import CoreSync
+from .core_sync import Call, CoreSync, outside_capture
 from .counters import Counters, add_counters
+from .following import Followers
 from .groups import GroupedOptimizer
+from .members import Rules
 from .portable import portable
-from .ranks import Ranks, choose_ranks, failing_together
+from .ranks import choose_ranks, failing_together, warn_of_frameworks
+from .unbound import Unbound
 
 Loss = TypeVar("Loss")
 
 
 class GuardedOptimizer(Checkpointed, GroupedOptimizer):
     """The attributes `max_grad_norm`, `nonfinite` and `loss_scale` may change between steps."""
+
+    _unbound: Unbound | None  # Until the first step.
 
     @staticmethod
     def profile_hook_step(func: Any) -> Any:
@@ -52,12 +57,18 @@ class GuardedOptimizer(Checkpointed, GroupedOptimizer):
         with failing_together(self._by_id.values(), zero, comm):
             super().__init__(params, defaults)
         del self._by_id
+        if not zero:
+            with failing_together((p for g in self.param_groups for p in g["params"]), zero, comm):
+                rules = self._rules()
+            self._start(rules, comm)
+            return
         with refusing(comm):
             listed = listed_once(self.param_groups)
             ranks = choose_ranks({name: p for name, (p, _) in listed.items()}, zero, comm)
         with refusing(ranks.comm):
             rules = self._rules()
-        self._sync = CoreSync(rules, self.state, self._guard(), ranks)
+        self._unbound = None
+        self._sync = CoreSync(rules, self._state, self._guard(), ranks, (NameKeeper(), Followers()))
 
     @property
     def report(self) -> Report | None:
@@ -102,7 +113,9 @@ class GuardedOptimizer(Checkpointed, GroupedOptimizer):
                 loss = closure()
         self._warn_if_unscaled()
         with self._lock, _core.HeldInterrupt():
-            self._sync.step(self._call("step", stream), bool(skip))
+            call = self._call("step", stream)
+            self._bound(call).step(call, bool(skip))
+            self._unbound = None
         return loss
 
     def accumulate(self, count: int | torch.Tensor = 1, *, stream: StreamLike = None) -> None:
@@ -112,7 +125,9 @@ class GuardedOptimizer(Checkpointed, GroupedOptimizer):
         """
         self._warn_if_unscaled()
         with self._lock, _core.HeldInterrupt():
-            self._sync.accumulate(self._call("accumulate", stream), count_of(count))
+            call = self._call("accumulate", stream)
+            self._bound(call).accumulate(call, count_of(count))
+            self._unbound = None
 
     def state_dict(self) -> dict[str, Any]:
         """Return the state under torch's keys. As in torch, it may share the live memory."""
@@ -132,24 +147,27 @@ class GuardedOptimizer(Checkpointed, GroupedOptimizer):
             self._load_state_dict(state_dict)
 
     def _load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        state = self.state
+        state, sync = self._state, self._current()
         saved: _state_dict.Saved
 
         # torch's loader would cast the state to each weight's dtype, so it gets only the groups.
         def withhold(_: object, packed: dict[str, Any]) -> dict[str, Any]:
             nonlocal saved
             saved = self._read(packed)
-            self._sync.rebuild(self._rules(saved.groups), state)
+            sync.take_groups(self._rules(saved.groups), state)
             groups = [{**group, "params": range(len(group["params"]))} for group in saved.groups]
             groups = copy.deepcopy(groups)  # torch's own copy must not be the first to fail.
-            self._sync.core.set_defined(False)
+            if isinstance(sync, Unbound):
+                sync.prepare_to_load(self._rules(saved.groups), state, saved.entries)
+            sync.core.set_defined(False)
             return {"state": {}, "param_groups": groups}
 
         def install(_: object) -> None:
             self.state = state
-            _state_dict.write(saved.entries, state, self._sync.weights, self._sync.intervals())
-            for param in self._sync.names.keys() - set(self._sync.weights):
-                self._sync.keep(param, state, state.get(param, {}).pop("interval", None))
+            _state_dict.write(saved.entries, state, sync.weights, sync.intervals())
+            if isinstance(sync, CoreSync):
+                for param in sync.names.keys() - set(sync.weights):
+                    sync.keep(param, state, state.get(param, {}).pop("interval", None))
             self._sync.loaded(self._rules(), state)
             self._sync.core.set_skip_counts(*saved.counters.skips)
             was_dynamic = is_dynamic(self._loss_scale)
@@ -192,18 +210,48 @@ class GuardedOptimizer(Checkpointed, GroupedOptimizer):
         super().__setstate__({k: v for k, v in state.items() if k not in ("skip_counts", "scaler")})
         if "skip_counts" in state:
             self._lock = threading.RLock()
-            self._sync = CoreSync(self._rules(), self.state, self._guard(), Ranks())
+            self._start(self._rules(), None)
             self._sync.core.set_skip_counts(*state["skip_counts"])
         if "scaler" in state:
             self._take_scaler(*state["scaler"])
 
     def _target(self, call: str, stream: StreamLike) -> TorchTarget:
-        return TorchTarget(call, self, stream)
+        return TorchTarget(call, self, self._bound(self._call(call, stream)), stream)
+
+    def _start(self, rules: Rules, comm: Comm) -> None:
+        self._unbound = Unbound(self._guard(), comm)
+        self._unbound.start(rules, self._state)
+        self._unbound.remember(rules)
+        self._sync = self._unbound
+
+    def _current(self) -> CoreSync | Unbound:
+        """Let go of a core that has not stepped yet, if its parameters have been replaced."""
+        unbound, sync = self._unbound, self._sync
+        if (
+            unbound
+            and isinstance(sync, CoreSync)
+            and not sync.core.window_open()
+            and unbound.has_replacements(self._rules(), self._state)
+        ):
+            unbound.unbind(sync)
+            self._sync = unbound
+        return self._sync
+
+    def _bound(self, call: Call) -> CoreSync:
+        """Collective the first time."""
+        if isinstance(sync := self._current(), Unbound):
+            with outside_capture(device_of(p for _, group in call.rules for p in group["params"])):
+                self._sync = sync = sync.bind(call)
+        elif sync.ranks.zero and not sync.stepped:
+            warn_of_frameworks(sync.ranks)
+        return sync
 
     def _read(self, packed: dict[str, Any]) -> _state_dict.Saved:
         sync, groups, algorithm = self._sync, self.param_groups, self._algorithms[0]
+        if isinstance(sync, Unbound):
+            return _state_dict.read(packed, groups, algorithm, {})
         before = sync.weights
-        sync.catch_up(self._rules(), self.state)
+        sync.catch_up(self._rules(), self._state)
         if zero_layout.is_misplaced(
             packed, groups, sync, not zero_layout.same(before, sync.weights)
         ):
@@ -216,19 +264,22 @@ class GuardedOptimizer(Checkpointed, GroupedOptimizer):
         return _state_dict.read(packed, groups, algorithm, wanted)
 
     def _packed(self) -> dict[str, Any]:
-        self._sync.name_keeper.realign(self.param_groups)
-        if self._sync.ranks.comm is None:  # With other ranks, catching up is collective.
-            self._sync.refresh(self._call("state_dict"))
-        counts = _warnings.skip_counts(self._sync.core, to_save=True)
-        live, intervals = self.state, self._sync.intervals()
-        listed = [p for group in self.param_groups for p in group["params"] if live.get(p)]
-        entries = {p: portable(live[p], p, intervals.get(p), self._sync.followers) for p in listed}
-        self.state = defaultdict(dict, entries)
+        sync = self._current()
+        sync.name_keeper.realign(self.param_groups)
+        if isinstance(sync, CoreSync) and sync.ranks.comm is None:  # Else it would be collective.
+            sync.refresh(self._call("state_dict"))
+        counts = _warnings.skip_counts(sync.core, to_save=True)
+        live, intervals = self._state, sync.intervals()
+        shown = sync.entries(self._rules(), live) if isinstance(sync, Unbound) else live
+        listed = [p for group in self.param_groups for p in group["params"] if shown.get(p)]
+        entries = {p: portable(shown[p], p, intervals.get(p), sync.followers) for p in listed}
+        self.state, self._packing = defaultdict(dict, entries), True
         try:
-            zero_layout.mark_strays(self.state, self._sync)
+            if isinstance(sync, CoreSync):
+                zero_layout.mark_strays(self._state, sync)
             packed = super().state_dict()
         finally:
-            self.state = live
+            self.state, self._packing = live, False
         for group in packed["param_groups"]:
             if "param_names" in group:  # The dict's order stays as it is now.
                 group["param_names"] = copy.copy(group["param_names"])
@@ -238,6 +289,8 @@ class GuardedOptimizer(Checkpointed, GroupedOptimizer):
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _dynamic_scale(self) -> torch.Tensor:
         with self._lock:
+            if isinstance(self._sync, Unbound) and self._sync.is_alone(self._rules()):
+                self._bound(self._call("scale"))
             return torch.utils.dlpack.from_dlpack(self._sync.core.dynamic_scale_view())
 
     def _warn_if_unscaled(self) -> None:

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 
 from ..._rules import STATE_KEYS, STEP
-from .._compat import local
-from .._dtensor import is_dtensor, like
+from .._compat import local, spec_of
+from .._dtensor import like
+from .blank import Blank
 from .following import Followers, follow_beside
 from .members import Interval
 from .zero_part import zero_part
@@ -20,11 +21,13 @@ def portable(
     result = dict(entry)
     for key in filter(result.__contains__, STATE_KEYS):
         value = result[key]
+        if isinstance(value, Blank):
+            continue
         if key != STEP and value.numel() == 0:
             value = value.clone()  # torch.save refuses its address, which is the next tensor's.
         if key == STEP:
             result[key] = followers.add(value, _count_tensor)
-        elif is_dtensor(param):
+        elif spec_of(param):
             result[key] = like(param, local(value).detach())
         elif interval is not None:
             result[key] = zero_part(value.detach(), param.shape, interval)
@@ -34,7 +37,7 @@ def portable(
             result[key] = value.detach()
     if STEP in entry and (moments := [key for key in STATE_KEYS if key != STEP and key in entry]):
         follow_beside(result[STEP], result[moments[0]])
-    if interval is not None and not is_dtensor(param):
+    if interval is not None:
         result["interval"] = interval
     return result
 

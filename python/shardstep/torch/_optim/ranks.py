@@ -2,67 +2,89 @@
 
 import contextlib
 import json
+import traceback
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from ... import _warnings
 from ..._communicator import Communicator, refusing
 from ..._core import BadValueError, Error
-from .._communicator import Comm, device_of, is_distributed, resolve
-from .._dtensor import is_dtensor, shard_axis
+from .._communicator import Comm, device_of, group_under, is_distributed, ranks_of, resolve
+from .._compat import spec_of
+
+_FRAMEWORKS = {"accelerate", "lightning", "pytorch_lightning", "transformers"}
 
 
 @dataclass(frozen=True)
 class Ranks:
     comm: Communicator | None = None
     zero: bool = False
-    replicas: Communicator | None = None
     from_mesh: bool = False  # Whether the parameters' mesh chose `comm`, and not the user.
     early: bool = False  # Whether ZeRO was asked for when there was no process group.
 
 
-def mesh_of(params: Mapping[str, torch.Tensor], zero: bool) -> tuple[Any, int] | None:
-    """Return the one mesh of the DTensors among `params`, and its axis that cuts them."""
-    found = {name: param for name, param in params.items() if is_dtensor(param)}
-    if not found:
-        return None
-    first, mesh = next((name, param.device_mesh) for name, param in found.items())
-    if zero:
+def meshes_of(params: Mapping[str, torch.Tensor], zero: bool) -> dict[Any, str]:
+    """Return the meshes of the DTensors among `params`, each with the quoted name of one."""
+    meshes: dict[Any, str] = {}
+    for name, param in params.items():
+        if (spec := spec_of(param)) is not None and spec.mesh not in meshes:
+            meshes[spec.mesh] = json.dumps(name)
+    if zero and meshes:
         raise BadValueError(
-            f"Optimizer: weight {json.dumps(first)} is a DTensor, which zero=True does not take"
+            f"Optimizer: weight {next(iter(meshes.values()))} is a DTensor, which zero=True does "
+            "not take; its state is sharded as it is, so leave zero out"
         )
-    axes = set()
-    for name, param in found.items():
-        axes.add(shard_axis(name, param))
-        if not _same_ranks(param.device_mesh, mesh) or len(axes - {None}) > 1:
-            raise BadValueError(
-                f"Optimizer: weights {json.dumps(first)} and {json.dumps(name)} are on different "
-                "meshes or mesh axes, expected one; give each its own optimizer"
-            )
-    return mesh, next((axis for axis in axes if axis is not None), mesh.ndim - 1)
-
-
-def _same_ranks(a: Any, b: Any) -> bool:
-    """An embedding makes a mesh of its own, whose axis has no name."""
-    return bool(a == b or a.mesh.tolist() == b.mesh.tolist())
+    return meshes
 
 
 def choose_ranks(params: Mapping[str, torch.Tensor], zero: bool, comm: Comm) -> Ranks:
-    device = device_of(params.values())
-    if found := mesh_of(params, zero):
-        # Two NCCL communicators on one device deadlock unless every rank orders them alike, and
-        # FSDP2 overlaps collectives of its own. So these go through torch.
-        mesh, axis = found
-        shards = resolve(mesh.get_group(axis) if comm is None else comm, device, native=False)
-        replicas = (
-            resolve(mesh.get_group(1 - axis), device, native=False) if mesh.ndim > 1 else None
+    """Without ZeRO, a process group is reached through torch: see `with_own_nccl`."""
+    device, meshes = device_of(params.values()), meshes_of(params, zero)
+    covers = {ranks_of(mesh): (mesh, name) for mesh, name in meshes.items()}
+    if comm is None and len(covers) > 1:
+        (_, first), (_, other), *_ = covers.values()
+        raise BadValueError(
+            f"Optimizer: weights {first} and {other} are on meshes of different ranks; "
+            "pass comm, such as torch.distributed.group.WORLD"
         )
-        return Ranks(shards, False, replicas, comm is None)
-    if comm is None and not (zero and is_distributed()):
-        return Ranks(early=bool(zero))
-    return Ranks(resolve(comm, device), bool(zero))
+    given = None if comm is None else resolve(comm, device, native=zero)
+    for mesh, _ in covers.values():
+        # A comm over one axis of the only mesh stands for all of it.
+        on_an_axis = given and given.world_size in mesh.shape and given.world_size < mesh.size()
+        if len(covers) == 1 and (given is None or on_an_axis):
+            return Ranks(resolve(mesh, device, native=False), from_mesh=given is None)
+    if given is None and zero and is_distributed():
+        given = resolve(None, device)
+    return Ranks(given, zero) if given else Ranks(early=zero)
+
+
+def with_own_nccl(ranks: Ranks, params: Mapping[str, torch.Tensor]) -> Ranks:
+    """Collective. Change to our own NCCL, with its watchdog, unless some rank has a DTensor.
+
+    Two NCCL communicators on one device deadlock unless every rank orders them alike, and FSDP2
+    overlaps collectives of its own.
+    """
+    device = device_of(params.values())
+    if ranks.comm is None or (group := group_under(ranks.comm)) is None:
+        return ranks
+    free = device.type == "cuda" and not meshes_of(params, False)
+    if all(ranks.comm._core.share("Optimizer", "free" * free)):
+        return Ranks(resolve(group, device))
+    return ranks
+
+
+def warn_of_frameworks(ranks: Ranks) -> None:
+    """They save rank 0's state dict alone, which would only show when the run is resumed."""
+    callers = {frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None)}
+    found = sorted(_FRAMEWORKS.intersection(name.partition(".")[0] for name in callers))
+    if found and ranks.comm and ranks.comm.world_size > 1:
+        _warnings.warn(
+            f"{found[-1]} cannot resume this run: it saves rank 0's state alone, which under "
+            "zero=True is one part. Use its FSDP2 mode instead of zero=True"
+        )
 
 
 @contextlib.contextmanager

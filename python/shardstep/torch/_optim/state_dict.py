@@ -9,10 +9,13 @@ from typing import Any
 import torch
 
 from ... import _warnings
+from ..._core import Region
 from ..._rules import MASTER_DTYPES, STATE_KEYS, STEP, slots_of
+from ..._shard import flat_region
 from .._compat import local
-from .._dtensor import is_dtensor, part_of
+from .._dtensor import is_dtensor, region_of, shape_of
 from .._names import names_of
+from .blank import Blank
 from .counters import Counters, refusal, take_counters
 from .matching import displaced, matched
 from .members import Interval, State
@@ -57,7 +60,7 @@ def read(
             raise refusal(f"group {index} was saved by {theirs!r}, expected {own!r}")
         required = list(slots_of(own, "float32", {}))
         for key, param, name in zip(keys, group["params"], names, strict=True):
-            if entry := packed["state"].get(key):
+            if (entry := packed["state"].get(key)) and not _is_untouched(entry, required):
                 result.entries[param] = _checked(
                     json.dumps(name), entry, param, required, intervals
                 )
@@ -68,6 +71,13 @@ def read(
             f"position, and {json.dumps(moved)} gets another's state; rename them in param_names"
         )
     return result
+
+
+def _is_untouched(entry: Mapping[str, Any], required: Sequence[str]) -> bool:
+    """Whether it comes from an optimizer that had allocated nothing, so is as good as no entry."""
+    arrays = [entry[key] for key in entry if key != STEP]
+    blank = all(isinstance(each, Blank) for each in arrays) and entry.keys() >= set(required)
+    return blank and float(entry.get(STEP, 0)) == 0
 
 
 def _checked(
@@ -84,15 +94,16 @@ def _checked(
     if isinstance(moment := entry[required[-1]], ZeroPart):
         # torch.distributed.checkpoint fills each rank's own part, but keeps one rank's key.
         saved = moment.interval
-    elif getattr(moment, "shape", None) == param.shape and not _is_all_of(param, saved):
+    elif getattr(moment, "shape", None) == shape_of(param) and not _is_all_of(param, saved):
         saved = None  # It leaves the key beside a whole tensor too.
-    shape = tuple(param.shape) if saved is None else (saved[1] - saved[0],)
+    shape = shape_of(param) if saved is None else (saved[1] - saved[0],)
     wanted = (intervals or {}).get(param)
-    if wanted is None and (part := part_of(name, param)):
-        wanted = result["interval"] = part[1:]
-    elif saved is not None and wanted is None and (intervals is None or not param.requires_grad):
+    shard, keeps = region_of(name, param), intervals is None or not param.requires_grad
+    if saved is not None and wanted is None and shard is None and keeps:
         # A frozen parameter keeps the part that it has, for when it thaws.
         wanted = result["interval"] = saved[0], saved[1]
+    held = _flat(name, param, saved)
+    region = shard or _flat(name, param, wanted)
     for key in filter(entry.__contains__, STATE_KEYS):
         value = entry[key]
         if key == STEP:
@@ -106,7 +117,7 @@ def _checked(
         elif key not in MASTER_DTYPES and not value.is_floating_point():
             raise refusal(f"{key} of {name} has dtype {value.dtype}, expected a floating type")
         else:
-            result[key] = _cut(name, value, param, saved, wanted)
+            result[key] = cut(name, value, param, held, region)
     return result
 
 
@@ -115,25 +126,49 @@ def _is_all_of(param: torch.Tensor, interval: Sequence[int] | None) -> bool:
     return interval is not None and tuple(interval) == (0, *param.shape)
 
 
-def _cut(
-    name: str,
-    value: torch.Tensor,
-    param: torch.Tensor,
-    saved: Interval | None,
-    wanted: Interval | None,
+def _flat(name: str, param: torch.Tensor, interval: Sequence[int] | None) -> Region | None:
+    if interval is None:
+        return None
+    return Region(
+        (shape_of(param), interval[0], interval[1], None), "load_state_dict", f"the state of {name}"
+    )
+
+
+def cut(
+    name: str, value: torch.Tensor, param: torch.Tensor, saved: Region | None, wanted: Region | None
 ) -> torch.Tensor:
     """Return the elements `wanted` of a value that holds those `saved`. None means all."""
     if is_dtensor(value):
-        saved = part[1:] if (part := part_of(name, value)) else None
-    (start, stop), (first, last) = (each or (0, param.numel()) for each in (saved, wanted))
-    if first < last and not start <= first < last <= stop:
+        saved = region_of(name, value)
+    held, needed = (each or flat_region(shape_of(param)) for each in (saved, wanted))
+    values, (start, stop) = local(value), held.hull(needed)
+    if held.part(start, stop - start) == needed:
+        values = values.flatten()[start:stop]
+    elif (within := _slices_within(held, needed)) is not None:
+        values = values.reshape(held.boxes()[0][1])[within].flatten()
+    else:
         raise refusal(
-            f"the state of {name} has elements {start} to {stop}, expected this rank's, "
-            f"{first} to {last}: it is another rank's part, or other parameters were trained"
+            f"the state of {name} has {_text_of(held)}, expected this rank's, {_text_of(needed)}: "
+            "it is another rank's part, or other parameters were trained"
         )
-    if wanted is None:
-        return local(value).reshape(param.shape)
-    return local(value).flatten()[max(first - start, 0) :][: last - first]
+    return values.reshape(shape_of(param)) if wanted is None else values
+
+
+def _slices_within(outer: Region, inner: Region) -> tuple[slice, ...] | None:
+    if len(outer.boxes()) != 1 or len(inner.boxes()) != 1:
+        return None
+    (origin, room), (offset, size) = outer.boxes()[0], inner.boxes()[0]
+    slices = tuple(slice(a - b, a - b + n) for a, b, n in zip(offset, origin, size, strict=True))
+    return (
+        slices
+        if all(s.start >= 0 and s.stop <= n for s, n in zip(slices, room, strict=True))
+        else None
+    )
+
+
+def _text_of(region: Region) -> str:
+    _, start, stop, box = region.spec
+    return f"the box of shape {box[1]} at {box[0]}" if box else f"elements {start} to {stop}"
 
 
 def _step_count(name: str, value: Any) -> int:
@@ -170,7 +205,10 @@ def write(
             if key in entries.get(param, {}):
                 tensor.copy_(entries[param][key])
             elif MASTER_DTYPES.get(key) == "float32":
-                tensor.copy_(_cut("", param, param, None, intervals.get(param)))
+                region = region_of("", param)
+                tensor.copy_(
+                    cut("", param, param, region, region or _flat("", param, intervals.get(param)))
+                )
             else:
                 tensor.zero_()
         state.setdefault(param, {}).update(entry)

@@ -4,11 +4,11 @@ It takes any plain tensor to be the same on every rank, and would save one rank'
 """
 
 import math
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 
+from ..._shard import flat_region
 from .._compat import PLAIN_RESULTS
 
 Box = tuple[tuple[int, ...], tuple[int, ...]]  # Offsets and sizes.
@@ -90,27 +90,10 @@ class ZeroPart(torch.Tensor):
     def _boxes(self) -> list[Box]:
         if self.whole.numel() == 0:  # It must still be listed.
             return [((0,) * len(self.whole), tuple(self.whole))]
-        return list(_boxes(tuple(self.whole), *self.interval))
+        return flat_region(tuple(self.whole), self.interval).boxes()
 
 
 def zero_part(flat: torch.Tensor, whole: torch.Size, interval: tuple[int, int]) -> ZeroPart:
     part = flat.as_subclass(ZeroPart)
     part.whole, part.interval = whole, interval
     return part
-
-
-def _boxes(shape: tuple[int, ...], start: int, stop: int) -> Iterator[Box]:
-    """Yield, in order, the boxes that make up the row-major elements [start, stop)."""
-    if not shape and start < stop:
-        yield (), ()
-    row = math.prod(shape[1:])
-    while shape and start < stop:
-        index, within = divmod(start, row)
-        if within == 0 and (rows := (stop - start) // row):
-            yield (index, *(0 for _ in shape[1:])), (rows, *shape[1:])
-            start += rows * row
-            continue
-        end = min(stop - index * row, row)
-        for offsets, sizes in _boxes(shape[1:], within, end):
-            yield (index, *offsets), (1, *sizes)
-        start = index * row + end

@@ -15,7 +15,7 @@ from ..._core import BadTypeError, BadValueError
 from ..._vocab import padding_of
 from .._communicator import Comm
 from .._compat import is_tracing, local, metadata_of
-from .._dtensor import is_dtensor
+from .._dtensor import is_dtensor, part_of
 from .autograd import CrossEntropy, Lookup, SumGradient
 from .ranks import VocabRanks
 
@@ -125,9 +125,13 @@ class VocabParallelEmbedding(nn.Module):
     @torch.no_grad()
     def reset_parameters(self) -> None:
         """Draw the table from N(0, 1), with one number from torch's generator as the seed."""
-        rows, start, stop = local(self.weight), self.vocab_start, self.vocab_end
+        rows = local(self.weight)
         if rows.is_meta:
             return
+        # FSDP2 may have cut this rank's rows again.
+        part = part_of("weight", self.weight)
+        start, column = part[3][0] if part and part[3] else (0, 0)
+        stop, columns = start + len(rows), slice(column, column + rows.shape[1])
         seed, generator = int(torch.randint(2**62, (), device="cpu")), torch.Generator(rows.device)
         # A block of rows has its own seed, so that a rank need draw only those it has a part of.
         height = min(max(_DRAWN_AT_ONCE // max(self.embedding_dim, 1), 1), self.num_embeddings)
@@ -135,7 +139,7 @@ class VocabParallelEmbedding(nn.Module):
         for first in range(start - start % height, stop, height):
             block.normal_(generator=generator.manual_seed(seed + first))
             low, high = max(first, start), min(first + height, stop)
-            rows[low - start : high - start] = block[low - first : high - first]
+            rows[low - start : high - start] = block[low - first : high - first, columns]
         if self.padding_idx is not None and start <= self.padding_idx < stop:
             rows[self.padding_idx - start] = 0
 
@@ -162,6 +166,7 @@ class VocabParallelEmbedding(nn.Module):
         if self._ranks.several:
             hidden = SumGradient.apply(hidden, self._ranks.comm)  # type: ignore[no-untyped-call]
         rows = self._tracked_rows()
+        self._ranks.check_rows(rows)
         # FSDP2's mixed precision narrows the hidden states, but not a table that it ignores.
         return F.linear(
             hidden, rows if torch.is_autocast_enabled(rows.device.type) else rows.to(hidden.dtype)
@@ -193,10 +198,15 @@ class VocabParallelEmbedding(nn.Module):
             _REDUCTIONS.index(reduction),
             float(label_smoothing),
         )
+        rows, device = local(self.weight), _tensor("cross_entropy: logits", logits).device
+        if is_dtensor(self.weight) and self.weight.device_mesh.ndim > 1:
+            # FSDP2 has cut the rows again, and only their number counts here.
+            count = self.vocab_end - self.vocab_start
+            rows = rows.new_empty((), device=device).expand(count, self.embedding_dim)
         loss: Tensor = CrossEntropy.apply(  # type: ignore[no-untyped-call]
-            _tensor("cross_entropy: logits", logits),
+            logits,
             _tensor("cross_entropy: target", target),
-            self._ranks.handle(local(self.weight), self.padding_idx),
+            self._ranks.handle(rows, self.padding_idx),
             options,
         )
         return loss

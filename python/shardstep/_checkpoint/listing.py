@@ -1,0 +1,97 @@
+"""Merges what the ranks of a save hold into one list of groups, parameters and tensors."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from .errors import CheckpointError, quoted
+from .manifest import Record
+from .values import with_tensors
+
+
+@dataclass
+class Listing:
+    """What a rank has, without its regions. Most ranks of a job have the same."""
+
+    groups: list[tuple[str, Any]]  # Encoded, with positions among `tensors`.
+    tensors: list[tuple[Any, str, str, str]]  # The options': a shape, dtype, home and checksum.
+    parameters: list[tuple[str, Any, dict[str, str], int | None, int | None]]  # As Record begins.
+    ranks: list[int] = field(default_factory=list)
+
+    def facts(self, position: int) -> dict[str, str]:
+        """Describe a parameter, for comparison with another rank's."""
+        name, shape, arrays, group, step = self.parameters[position]
+        role, state = (
+            "frozen" if group is None else "trained",
+            ", ".join(sorted(arrays.keys() - {"weight"})),
+        )
+        return {
+            f"weight {quoted(name)}": f"{role} {arrays['weight']} {tuple(shape)}",
+            f"the state of {quoted(name)}": f"{state} at step {step}",
+        }
+
+    def options(self, group: int) -> dict[str, str]:
+        algorithm, encoded = self.groups[group]
+        pairs = with_tensors(encoded, lambda at: self.tensors[at][3])["dict"]
+        return {"rule": algorithm} | {f"option {json.dumps(k)}": json.dumps(v) for k, v in pairs}
+
+
+@dataclass
+class Merged:
+    groups: list[tuple[str, Any]] = field(default_factory=list)
+    parameters: list[Record] = field(default_factory=list)
+    # For each parameter: the listings that have it, and its position in each.
+    mentions: list[list[tuple[Listing, int]]] = field(default_factory=list)
+    # The options' tensors of later listings: the rank that writes each, and its position there.
+    tensors: list[tuple[int, int, Record]] = field(default_factory=list)
+
+
+def merge(gathered: Sequence[Any], first_tensors: int) -> Merged:
+    """Rank 0's groups and its `first_tensors` tensors stay in place. Others add what is new."""
+    listings: dict[int, Listing] = {}
+    for rank, each in enumerate(gathered):
+        listings.setdefault(id(each), Listing(*each)).ranks.append(rank)
+    merged, positions = Merged(), dict[str, int]()
+    for listing in listings.values():
+        first = listing.ranks[0] == 0
+        places = {at: at for at in range(len(listing.groups))} if first else {}
+        compared = set[tuple[int, int, int]]()
+        for position, (name, shape, arrays, group, step) in enumerate(listing.parameters):
+            if name in positions:
+                _compare(merged.mentions[positions[name]][0], (listing, position), compared)
+                merged.mentions[positions[name]].append((listing, position))
+                continue
+            if group is not None:
+                group = places.setdefault(group, len(merged.groups) + len(places))
+            positions[name] = len(merged.parameters)
+            merged.parameters.append(Record(name, tuple(shape), arrays, group, step))
+            merged.mentions.append([(listing, position)])
+        base = 0 if first else first_tensors + len(merged.tensors)
+        for algorithm, encoded in (listing.groups[at] for at in places):
+            merged.groups.append((algorithm, with_tensors(encoded, base.__add__)))
+        for at, (shape, dtype, home, _) in enumerate(
+            listing.tensors if places and not first else ()
+        ):
+            record = Record(str(base + at), tuple(shape), {"tensor": dtype}, home=home)
+            merged.tensors.append((listing.ranks[0], at, record))
+    return merged
+
+
+def _compare(
+    first: tuple[Listing, int], other: tuple[Listing, int], compared: set[tuple[int, int, int]]
+) -> None:
+    def check(prefix: str, expected: dict[str, str], found: dict[str, str]) -> None:
+        for label in expected | found:
+            if expected.get(label) != found.get(label):
+                raise CheckpointError(
+                    f"{prefix}{label} is {found.get(label, 'missing')} on rank {other[0].ranks[0]} "
+                    f"but {expected.get(label, 'missing')} on rank {first[0].ranks[0]}, "
+                    "expected the same"
+                )
+
+    check("", first[0].facts(first[1]), other[0].facts(other[1]))
+    own, theirs = (listing.parameters[position][3] for listing, position in (first, other))
+    if own is not None and theirs is not None and (id(first[0]), own, theirs) not in compared:
+        compared.add((id(first[0]), own, theirs))
+        check(f"group {theirs}'s ", first[0].options(own), other[0].options(theirs))

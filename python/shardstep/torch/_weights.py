@@ -1,0 +1,242 @@
+"""Sends a sharded model's weights to ranks that want them whole, through bounded broadcasts."""
+
+import functools
+import itertools
+import json
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from .. import _core
+from .._arguments import integer
+from .._communicator import Communicator, refusing
+from .._core import BadTypeError, BadValueError, Region
+from .._shard import flat_region
+from ._communicator import Comm, device_of, gpu_of, resolve
+from ._compat import local
+from ._dtensor import region_of, shape_of
+from ._names import names_of
+from ._optim.fsdp import fsdp1_shard, refuse_fsdp1
+
+_CALL = "send_weights"  # Both sides are in the same call, as far as the ranks compare that.
+_CPU = torch.device("cpu")
+
+
+class _Weight(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    senders: dict[Region, int]  # One rank for each distinct region.
+
+
+class _Piece(NamedTuple):
+    weight: _Weight
+    region: Region  # All that its sender has.
+    part: Region
+    at: int  # In its message, in bytes.
+
+
+class _Transfer:
+    """The messages, which every rank works out alike. Each is broadcast by the rank that has it."""
+
+    def __init__(self, comm: Communicator, own: dict[str, Any], gpu: torch.device | None) -> None:
+        texts = comm._core.share(_CALL, json.dumps({**own, "gpu": gpu is not None}))
+        told = list(map(functools.cache(json.loads), texts))
+        budgets = {each["budget"] for each in told if "budget" in each}
+        if len(budgets) != 1:
+            found = f"max_chunk_bytes is {sorted(budgets)}" if budgets else "no rank sends"
+            raise BadValueError(f"{_CALL}: {found}, expected senders with one max_chunk_bytes")
+        (self._budget,) = budgets
+        self.weights = _merged(told, self._budget)
+        self._comm = comm.bounded(self._budget)
+        on_gpus = gpu is not None and all(each["gpu"] for each in told)
+        self.device = gpu if gpu is not None and on_gpus else torch.device(comm.device)
+        total = sum(_bytes_of(each) + each.dtype.itemsize for each in self.weights)
+        with refusing(comm):
+            self._staging = torch.empty(
+                min(self._budget, total), dtype=torch.uint8, device=self.device
+            )
+        comm._core.agree(_CALL, [])
+
+    def batches(self) -> Iterator[list[_Weight]]:
+        """Small weights go together, so that they can share messages."""
+        batch, size = list[_Weight](), 0
+        for weight in self.weights:
+            if batch and size + _bytes_of(weight) > self._budget:
+                yield batch
+                batch, size = [], 0
+            batch.append(weight)
+            size += _bytes_of(weight)
+        yield batch
+
+    def messages(self, batch: Sequence[_Weight]) -> Iterator[tuple[int, list[_Piece]]]:
+        held = [(rank, each, region) for each in batch for region, rank in each.senders.items()]
+        held.sort(key=lambda item: item[0])
+        for root, items in itertools.groupby(held, key=lambda item: item[0]):
+            pieces, end = list[_Piece](), 0
+            for _, weight, region in items:
+                width, first = weight.dtype.itemsize, 0
+                while first < region.size:
+                    end += -end % width
+                    if (count := min((self._budget - end) // width, region.size - first)) <= 0:
+                        yield root, pieces
+                        pieces, end = [], 0
+                        continue
+                    pieces.append(_Piece(weight, region, region.part(first, count), end))
+                    first, end = first + count, end + count * width
+            yield root, pieces
+
+    def broadcast(self, root: int, pieces: Sequence[_Piece]) -> None:
+        last = pieces[-1]
+        size = last.at + last.part.size * last.weight.dtype.itemsize
+        self._comm.broadcast(self._staging[:size], root)
+
+    def boxes(self, piece: _Piece) -> Iterator[tuple[Any, Any, torch.Tensor]]:
+        """Yield each box's offset and size, and its elements in the message."""
+        at, dtype = piece.at, piece.weight.dtype
+        for offset, size in piece.part.boxes():
+            end = at + math.prod(size) * dtype.itemsize
+            yield offset, size, self._staging[at:end].view(dtype).view(size)
+            at = end
+
+
+@torch.no_grad()
+def send_weights(
+    model: torch.nn.Module,
+    *,
+    dtype: torch.dtype | None = None,
+    max_chunk_bytes: int = 64 << 20,
+    comm: Comm = None,
+) -> None:
+    """Send every parameter and persistent buffer to the ranks that call `receive_weights`.
+
+    All ranks of `comm`, by default the whole job, call one of the two. The model may be spread over
+    the senders in any layout. Floating-point tensors are cast to `dtype`, if it is given.
+    """
+    params = model.parameters() if isinstance(model, torch.nn.Module) else ()
+    device = device_of(params)
+    ranks = resolve(comm, device, native=False)
+    with refusing(ranks):
+        if not isinstance(model, torch.nn.Module):
+            raise BadTypeError(f"{_CALL}: model is a {type(model).__name__}, expected a Module")
+        if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+            raise BadTypeError(
+                f"{_CALL}: dtype is {dtype!r}, expected a floating-point torch.dtype"
+            )
+        budget, tensors = (
+            integer(f"{_CALL}: max_chunk_bytes", max_chunk_bytes, 63),
+            _tensors_of(model),
+        )
+        listed = []
+        for name, tensor in tensors.items():
+            region = region_of(name, tensor) or flat_region(shape_of(tensor))
+            sent = dtype if dtype is not None and tensor.is_floating_point() else tensor.dtype
+            listed.append((name, str(sent).removeprefix("torch."), region.spec))
+    transfer = _Transfer(ranks, {"budget": budget, "weights": listed}, gpu_of(ranks, device))
+    for batch in transfer.batches():
+        for root, pieces in transfer.messages(batch):
+            for piece in pieces if root == ranks.rank else ():
+                ((origin, _),) = piece.region.boxes()
+                for offset, size, staged in transfer.boxes(piece):
+                    within = [a - b for a, b in zip(offset, origin, strict=True)]
+                    staged.copy_(local(tensors[piece.weight.name])[_slices(within, size)])
+            transfer.broadcast(root, pieces)
+
+
+def receive_weights(
+    *, device: torch.device | str | int | None = None, comm: Comm = None
+) -> Iterator[tuple[str, torch.Tensor]]:
+    """Yield the name and the whole tensor of all that the other ranks give to `send_weights`.
+
+    The tensors are new, and on `device`, by default where the messages arrive. If the loop is left
+    early, or the iterator is closed or dropped, the rest is received and thrown away.
+    """
+    try:
+        wanted = None if device is None else torch.empty(0, device=device).device
+    except Exception:
+        with refusing(resolve(comm, _CPU, native=False)):
+            raise
+    ranks = resolve(comm, wanted or _CPU, native=False)
+    gpu = gpu_of(ranks, wanted)
+    received = _receive(_Transfer(ranks, {}, gpu), wanted)
+    next(received)  # From here on, closing it receives the rest.
+    return received
+
+
+def _receive(
+    transfer: _Transfer, device: torch.device | None
+) -> Iterator[tuple[str, torch.Tensor]]:
+    batches, messages = transfer.batches(), iter(list[tuple[int, list[_Piece]]]())
+    try:
+        yield "", torch.empty(0)
+        for batch in batches:
+            messages = transfer.messages(batch)
+            whole = {
+                each.name: torch.empty(
+                    each.shape, dtype=each.dtype, device=device or transfer.device
+                )
+                for each in batch
+            }
+            for root, pieces in messages:
+                transfer.broadcast(root, pieces)
+                for piece in pieces:
+                    for offset, size, staged in transfer.boxes(piece):
+                        whole[piece.weight.name][_slices(offset, size)].copy_(staged)
+            for name in list(whole):
+                yield name, whole.pop(name)
+    except (_core.Error, KeyboardInterrupt):
+        raise
+    except BaseException:  # Closing raises GeneratorExit.
+        for message in itertools.chain(messages, *map(transfer.messages, batches)):
+            transfer.broadcast(*message)
+        raise
+
+
+def _tensors_of(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+    # This also makes FSDP2 show its shards again, if it has gathered them.
+    persistent = set(map(id, model.state_dict(keep_vars=True).values()))
+    buffers = ((name, each) for name, each in model.named_buffers() if id(each) in persistent)
+    listed = dict([*model.named_parameters(), *buffers])
+    (names,) = names_of([{"params": listed, "param_names": listed}])
+    for name, tensor in zip(names, listed.values(), strict=True):
+        if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta or tensor.layout != torch.strided:
+            raise BadValueError(
+                f"{_CALL}: {json.dumps(name)} is lazy, sparse or on the meta device"
+            )
+    refuse_fsdp1(fsdp1_shard(dict(zip(names, listed.values(), strict=True))), _CALL)
+    return dict(zip(names, listed.values(), strict=True))
+
+
+def _merged(told: Sequence[dict[str, Any]], budget: int) -> list[_Weight]:
+    weights: dict[str, _Weight] = {}
+    for rank, each in enumerate(told):
+        for name, dtype, spec in each.get("weights", ()):
+            own = _Weight(name, tuple(spec[0]), getattr(torch, dtype), {})
+            if (weight := weights.setdefault(name, own))[1:3] != own[1:3]:
+                raise BadValueError(
+                    f"{_CALL}: {json.dumps(name)} is {own.dtype} {own.shape} on rank {rank} but "
+                    f"{weight.dtype} {weight.shape} on another, expected the same"
+                )
+            if (region := Region(spec)).size:
+                weight.senders.setdefault(region, rank)
+    for name, shape, dtype, senders in weights.values():
+        if fault := _core.tiling_fault(shape, list(senders)):
+            raise BadValueError(
+                f"{_CALL}: the senders' shards of {json.dumps(name)} do not tile it: {fault}"
+            )
+        if dtype.itemsize > budget:
+            raise BadValueError(
+                f"{_CALL}: {json.dumps(name)} has elements of {dtype.itemsize} bytes, "
+                f"but max_chunk_bytes is {budget}"
+            )
+    return list(weights.values())
+
+
+def _bytes_of(weight: _Weight) -> int:
+    return math.prod(weight.shape) * weight.dtype.itemsize
+
+
+def _slices(offset: Sequence[int], size: Sequence[int]) -> tuple[slice, ...]:
+    return tuple(slice(start, start + count) for start, count in zip(offset, size, strict=True))
