@@ -182,7 +182,9 @@ GuardOptions guard_from(const char* call, const py::dict& options) {
 
 void bind_rules(py::module_& module) {
   py::dict rules;
+  py::set rates;
   each_rule([&](auto traits, std::size_t) {
+    each_option(traits.kRates, [&](const auto& option) { rates.add(option.key); });
     py::list slots;
     for (const StateSlot& slot : traits.kSlots) slots.append(slot_spec(slot));
     rules[traits.kName] = slots;
@@ -192,6 +194,7 @@ void bind_rules(py::module_& module) {
     masters[py::str(to_string(dtype))] = slot_spec(slot);
   module.def("orthogonalize", iterate);
   module.attr("RULE_SLOTS") = rules;
+  module.attr("RATE_KEYS") = rates;
   module.attr("MASTER_SLOTS") = masters;
 }
 

@@ -24,6 +24,7 @@ _InUse: TypeAlias = tuple[Callable[[], None], list[object]] | None
 _Slot: TypeAlias = tuple[str, str, str | None]  # A key, its dtype, and the option that it needs.
 
 RULE_SLOTS: dict[str, list[_Slot]]  # By algorithm.
+RATE_KEYS: set[str]  # The options that may change from step to step.
 MASTER_SLOTS: dict[str, _Slot]  # By the weight's dtype.
 
 class Error(Exception): ...

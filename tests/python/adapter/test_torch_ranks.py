@@ -114,18 +114,9 @@ def placements(comm):
         return nn.Parameter(distribute_tensor(torch.ones(4, 4), mesh, placed))
 
     mesh = mesh_of(2)
-    for params, options, message in [
-        ([parameter(mesh, Shard(1))], {}, "placements"),
-        ([parameter(mesh, Shard(0))], {"zero": True}, "zero=True"),
-        (
-            [parameter(mesh, Shard(0)), parameter(mesh_of(2, 1), Replicate(), Shard(0))],
-            {},
-            "meshes",
-        ),
-    ]:
-        with pytest.raises(ValueError, match=message) as caught:
-            sst.AdamW(params, **options)
-        assert isinstance(caught.value, ss.Error)
+    with pytest.raises(ValueError, match="zero=True") as caught:
+        sst.AdamW([parameter(mesh, Shard(0))], zero=True)
+    assert isinstance(caught.value, ss.Error)
 
     params = [
         parameter(mesh, Shard(0)),

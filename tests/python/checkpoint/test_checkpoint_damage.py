@@ -74,7 +74,7 @@ def test_a_damaged_file(device, saved, damage, cause):
         (lambda path: os.truncate(path, 1 << 40), "larger than the limit of 64 MiB"),
         (lambda path: path.write_text(path.read_text().replace('"0.1"', '"0.5"')), "checksum"),
         (lambda p: p.write_text(p.read_text().replace('"id"', '"id": 1, "id"')), "key twice"),
-        (lambda p: p.write_text(p.read_text().replace('"version": 1', '"version": 2')), "newer"),
+        (lambda p: p.write_text(p.read_text().replace('"version": 2', '"version": 3')), "newer"),
         (lambda path: path.write_text("[" * 10**6), "not valid JSON"),
         (lambda path: path.write_text("{}"), "not a shardstep manifest"),
         (replace_by_pipe, "not a regular file"),
@@ -127,8 +127,8 @@ def test_a_tensor_larger_than_its_file_takes_no_memory(saved):
         ([("uno", (1,), torch.float32, "adamw")], 'no parameter named "uno"'),
         ([("one", (1, 1), torch.float32, "adamw")], r"shape \(1,\) there, but of shape \(1, 1\)"),
         ([("one", (1,), torch.float16, "adamw")], "float32 there, but of dtype float16"),
-        ([("one", (1,), torch.float32, None)], "trained in group 0 there, but frozen"),
-        ([("one", (1,), torch.float32, "amsgrad")], "group 0 there, but trained in group 1"),
+        ([("one", (1,), torch.float32, None)], "trained there, but frozen"),
+        ([("one", (1,), torch.float32, "amsgrad")], '"one" and "thirteen" are in one group.*"lr"'),
     ],
 )
 def test_another_optimizers_checkpoint(device, saved, instead, cause):
@@ -138,7 +138,7 @@ def test_another_optimizers_checkpoint(device, saved, instead, cause):
 def test_a_checkpoint_of_another_rule(device, tmp_path):
     weights = [torch.zeros(2, 2), torch.ones(2, 2)]
     ss.Optimizer([ss.Group({"w": weights[0]}, ss.Muon())]).save(tmp_path)
-    with pytest.raises(ss.CheckpointError, match=r"rules \['muon'\], expected \['adamw'\]"):
+    with pytest.raises(ss.CheckpointError, match='"w" has the rule muon there, but adamw here'):
         ss.Optimizer([ss.Group({"w": weights[1]}, ss.AdamW())]).load(tmp_path)
     assert weights[1].eq(1).all()
 

@@ -27,7 +27,7 @@ def run(tmp_path, monkeypatch):
 def test_inspect_shows_what_is_there(shardstep, run, tmp_path):
     text = " ".join(shardstep("inspect", tmp_path / "saved").split())
     for part in [
-        "format version 1, world size 1",
+        "format version 2, world size 1",
         "skipped_steps=1",
         "window: count=4, micro_batches=1",
         "group 2: muon(lr=0.3,",

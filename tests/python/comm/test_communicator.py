@@ -131,10 +131,10 @@ DISAGREEMENTS = {
     "float64": lambda c, odd: adamw_of(c, [3], torch.float64 if odd else torch.float32),
     "lr is 'x'": lambda c, odd: adamw_of(c, [3], lr="x" if odd else 0.1),
     "one or more Group": lambda c, odd: ss.Optimizer([], comm=c) if odd else adamw_of(c, [3]),
-    "on rank 1 starts at 3, expected 2": lambda c, odd: plain_adamw(
+    "no rank has its elements 2 to 3": lambda c, odd: plain_adamw(
         {"w": ss.Shard(torch.ones(2), (9,), 2 * c.rank + odd, 2 * c.rank + 2)}, comm=c
     ),
-    "end at 6": lambda c, odd: plain_adamw(
+    "no rank has its elements 6 to 9": lambda c, odd: plain_adamw(
         {"w": ss.Shard(torch.ones(2), (9,), 2 * c.rank, 2 * c.rank + 2)}, comm=c
     ),
     "max_chunk_bytes is 128 on rank 1 but 64": lambda c, odd: c.bounded(

@@ -214,3 +214,13 @@ def with_communicator(comm):
 
 def test_a_communicator_is_refused():
     run_on_ranks("cuda", 2, with_communicator)
+
+
+def test_the_first_step_can_be_captured():
+    sst.AdamW([warm := nn.Parameter(torch.ones(1))]).step()
+    weight = nn.Parameter(warm.detach().repeat(5))
+    opt, weight.grad = sst.AdamW([weight], lr=0.1, weight_decay=0), torch.ones(5)
+    graph, _ = captured(opt.step)
+    graph.replay()
+    graph.replay()
+    assert_close(weight, 0.8, atol=1e-6)

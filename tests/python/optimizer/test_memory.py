@@ -110,7 +110,7 @@ def test_a_call_that_runs_out_leaves_the_optimizer_usable(tmp_path, call):
 def test_a_checkpoint_takes_no_device_memory_to_speak_of(tmp_path):
     weight = torch.randn(1 << 12, 1 << 13).T
     opt = plain_adamw({"w": weight})
-    before, readings, deliver = used_outside_torch(), [], load._deliver
+    before, readings, deliver = used_outside_torch(), [], load.carry
 
     def watching(*arguments):
         deliver(*arguments)
@@ -118,8 +118,21 @@ def test_a_checkpoint_takes_no_device_memory_to_speak_of(tmp_path):
         readings.append(total - free - torch.cuda.memory_reserved())
 
     opt.save(tmp_path)
-    with mock.patch.object(load, "_deliver", watching):
+    with mock.patch.object(load, "carry", watching):
         opt.load(tmp_path)
     # Each thread's buffer for the transposed weight, against 384 MiB of weight and state.
     assert max(readings) - before <= 66 << 20
     assert used_outside_torch() - before <= 2 << 20
+
+
+def test_a_new_optimizer_and_a_copy_of_its_state_dict_take_no_memory():
+    from accelerate.optimizer import move_to_device
+
+    weight = torch.nn.Parameter(torch.ones(1 << 26, device="cpu"))
+    before = used_outside_torch(), torch.cuda.memory_allocated()
+    opt = sst.AdamW([weight])
+    packed = move_to_device(opt.state_dict(), torch.device("cuda"))
+    opt.load_state_dict(packed)
+    assert packed["state"][0]["exp_avg"].is_cuda
+    assert used_outside_torch() - before[0] <= 2 << 20
+    assert torch.cuda.memory_allocated() - before[1] <= 4096

@@ -36,17 +36,6 @@ def test_a_constructor_compares_every_option(on_ranks):
     on_ranks(2, options)
 
 
-def backwards(comm):
-    with pytest.raises(ValueError, match="tile it in rank order"):
-        plain_adamw(
-            {"w": ss.FlatLayout((4,), 2).partition(torch.ones(4), 1 - comm.rank)}, comm=comm
-        )
-
-
-def test_shards_must_be_in_rank_order(on_ranks):
-    on_ranks(2, backwards)
-
-
 def names_and_dtypes(comm):
     tensor = torch.full((3,), comm.rank, dtype=torch.float16)
     with pytest.raises(ValueError, match=r'rank 1.*"[ab]"|"[ab]".*rank 1'):

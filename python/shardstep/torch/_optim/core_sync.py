@@ -47,6 +47,18 @@ class Call(NamedTuple):
         return self.name, self.rules, self.guard, weights, self.stream
 
 
+class Keepers(NamedTuple):
+    """What outlasts a core."""
+
+    names: NameKeeper
+    followers: Followers
+    moves: list[str]  # See LiveTensor.
+
+    @classmethod
+    def new(cls) -> "Keepers":
+        return cls(NameKeeper(), Followers(), [])
+
+
 class CoreSync:
     """The core, and which of its records stands for which parameter."""
 
@@ -56,11 +68,10 @@ class CoreSync:
         state: State,
         guard: dict[str, Any],
         ranks: Ranks,
-        keepers: tuple[NameKeeper, Followers],
+        keepers: Keepers,
     ) -> None:
-        self.ranks, (self.name_keeper, self.followers) = ranks, keepers
+        self.ranks, (self.name_keeper, self.followers, self._moves) = ranks, keepers
         self.stepped = self._warned_frozen = self._used = False
-        self._moves: list[str] = []
         self._awaits_ranks = ranks.early
         self._on_meshes: MeshGradients | None = None
         self.name_keeper.realign([group for _, group in rules])
@@ -68,6 +79,10 @@ class CoreSync:
             members = members_of(rules, state, ranks, Members(), False)
             check_limit(members, guard)
             specs = specs_of(members, rules, state, ranks.zero, {})
+        if ranks.comm and not ranks.zero:
+            # The constructor has compared these. From then on the guard does, and only warns.
+            specs = [((name, _without_rates(group)), params) for (name, group), params in specs]
+            guard = {}
         comm = ranks.comm._core if ranks.comm else None
         # A stage that trains nothing still takes part in the guard, on the others' kind of device.
         device = device_of(members.names()) if comm else torch.device("cpu")
@@ -296,6 +311,10 @@ def outside_capture(device: torch.device) -> Iterator[None]:
             if capturing:
                 stack.enter_context(torch.cuda.stream(torch.cuda.Stream(device)))  # type: ignore[no-untyped-call]
         yield
+
+
+def _without_rates(group: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in group.items() if key not in _core.RATE_KEYS}
 
 
 def check_limit(members: Members, guard: dict[str, Any]) -> None:

@@ -40,11 +40,16 @@ class LiveTensor(torch.Tensor):
         return self.clone().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
 
 
+def live(tensor: torch.Tensor, moves: list[str]) -> LiveTensor:
+    view = tensor.as_subclass(LiveTensor)
+    view.moves = moves
+    return view
+
+
 def live_view(own: _core.Tensor, held: object, moves: list[str]) -> LiveTensor:
     """Return a view of `own`: the one that the user may hold, if it still is one."""
     with torch.inference_mode(False):
-        view = torch.utils.dlpack.from_dlpack(own).as_subclass(LiveTensor)
-    view.moves = moves
+        view = live(torch.utils.dlpack.from_dlpack(own), moves)
     ours = isinstance(held, LiveTensor) and held.moves is moves
     return held if ours and _place(held) == _place(view) else view  # type: ignore[return-value]
 

@@ -118,6 +118,8 @@ def is_blank(entry: dict[str, Any]) -> bool:
 def tensors_of(entry: dict[str, Any]) -> dict[str, torch.Tensor]:
     """Return our own part of a parameter's entry in `state`."""
     given = {key: local(entry[key]) for key in STATE_KEYS if key in entry}
+    # The core's own reference to the memory, which `tensor.data = ...` cannot take away.
+    given |= {key: each.detach() for key, each in given.items() if isinstance(each, torch.Tensor)}
     if STEP in given:
         given[STEP] = torch.as_tensor(given[STEP]).reshape(()).to(torch.int64)
     return given

@@ -18,13 +18,12 @@ from ..._guarded import is_dynamic
 from ..._types import LossScale, NonFinite, StreamLike
 from ..._window import count_of
 from .._communicator import Comm, device_of
-from .._names import NameKeeper, listed_once
+from .._names import listed_once
 from . import state_dict as _state_dict
 from . import zero_layout
 from .checkpoint_target import TorchTarget
-from .core_sync import Call, CoreSync, outside_capture
+from .core_sync import Call, CoreSync, Keepers, outside_capture
 from .counters import Counters, add_counters
-from .following import Followers
 from .groups import GroupedOptimizer
 from .members import Rules
 from .portable import portable
@@ -68,7 +67,7 @@ class GuardedOptimizer(Checkpointed, GroupedOptimizer):
         with refusing(ranks.comm):
             rules = self._rules()
         self._unbound = None
-        self._sync = CoreSync(rules, self._state, self._guard(), ranks, (NameKeeper(), Followers()))
+        self._sync = CoreSync(rules, self._state, self._guard(), ranks, Keepers.new())
 
     @property
     def report(self) -> Report | None:

@@ -155,11 +155,12 @@ def _heads(modules: Mapping[str, nn.Module]) -> set[nn.Module]:
     if declared := {getter() for getter in getters if callable(getter)} - {None}:
         return declared
 
-    def in_block(path: str) -> bool:
+    def in_block(path: str, keyed_too: bool = False) -> bool:
+        stacks = _CONTAINERS if keyed_too else (nn.ModuleList, nn.Sequential)
         parts = path.split(".")
         chain = [modules[".".join(parts[:end])] for end in range(len(parts))]
         return any(
-            _is_a(outer, nn.ModuleList, nn.Sequential) and not _is_a(inner, *_CONTAINERS)
+            _is_a(outer, *stacks) and not _is_a(inner, *_CONTAINERS)
             for outer, inner in pairwise(chain)
         )
 
@@ -177,4 +178,7 @@ def _heads(modules: Mapping[str, nn.Module]) -> set[nn.Module]:
     for path, module in modules.items():
         if path.rpartition(".")[2] in _HEAD_NAMES and not in_block(path):
             evident.update(last_linear(module))
-    return evident or {linears[path] for path in list(linears)[-1:] if not in_block(path)}
+    # A pipeline's stage keeps its blocks in a ModuleDict, and None for a head that it does not have.
+    headless = any(getattr(modules[""], name, True) is None for name in _HEAD_NAMES)
+    last = [path for path in list(linears)[-1:] if not in_block(path, headless)]
+    return evident or {linears[path] for path in last}

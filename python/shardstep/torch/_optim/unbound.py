@@ -19,11 +19,11 @@ from ..._rules import MASTER_DTYPES, STATE_KEYS, STEP, slots_of
 from .._communicator import Comm
 from .._compat import local, spec_of
 from .._dtensor import part_of, region_of, shape_of
-from .._names import NameKeeper, listed_once
+from .._names import listed_once
 from .blank import Blank, blank
-from .core_sync import Call, CoreSync, check_limit, fingerprint_of, structure_of
-from .following import Followers
+from .core_sync import Call, CoreSync, Keepers, check_limit, fingerprint_of, structure_of
 from .fsdp import warn_of_fsdp1
+from .live import live
 from .members import Interval, Members, Rules, State, is_blank, is_trained, members_of, specs_of
 from .ranks import Ranks, choose_ranks, with_own_nccl
 from .state_dict import cut
@@ -39,7 +39,8 @@ class _Promise:
 
 class Unbound:
     def __init__(self, guard: dict[str, Any], comm: Comm) -> None:
-        self.ranks, self.name_keeper, self.followers = Ranks(), NameKeeper(), Followers()
+        self.ranks, self._keepers = Ranks(), Keepers.new()
+        self.name_keeper, self.followers = self._keepers.names, self._keepers.followers
         self.weights: list[torch.Tensor] = []  # Those that have state to load into.
         self._guard, self._comm = guard, comm
         self._may_change_comm = not isinstance(comm, Communicator)
@@ -81,9 +82,7 @@ class Unbound:
             self.remember(call.rules)
         if self._may_change_comm and not ranks.from_mesh:
             ranks = with_own_nccl(ranks, params)
-        sync = CoreSync(
-            call.rules, call.state, call.guard, ranks, (self.name_keeper, self.followers)
-        )
+        sync = CoreSync(call.rules, call.state, call.guard, ranks, self._keepers)
         sync.core.set_skip_counts(*self.core.skip_counts())
         sync.core.set_dynamic_scale(self.core.dynamic_scale())
         if sync.members.fsdp1_shard and not self._warned_of_fsdp1:
@@ -218,12 +217,15 @@ class Unbound:
         for key in set(STATE_KEYS).difference(slots):
             entry.pop(key, None)
         for key, dtype in slots.items():
+            if key in entry:
+                continue
             if key == STEP:
-                entry.setdefault(key, promise.step if promise else _counter(own))
-            elif key not in entry:
-                entry[key] = torch.zeros(shape, dtype=getattr(torch, dtype), device=own.device)
-                if MASTER_DTYPES.get(key) == "float32":
-                    entry[key].view(own.shape).copy_(own)
+                made = promise.step if promise else _counter(own)
+            else:
+                made = torch.zeros(shape, dtype=getattr(torch, dtype), device=own.device)
+            if MASTER_DTYPES.get(key) == "float32":
+                made.view(own.shape).copy_(own)
+            entry[key] = live(made, self._keepers.moves)
         for key, held in promise.blanks if promise else ():
             if isinstance(waiting := held(), Blank) and key in entry:
                 waiting.become(entry[key].detach())
