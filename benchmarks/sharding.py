@@ -1,5 +1,6 @@
 """What a sharded step holds and sends, from its plans, checked by a run on two ranks."""
 
+import itertools
 import os
 import statistics
 import tempfile
@@ -8,15 +9,19 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed.tensor import Replicate, Shard
+from torch.distributed.tensor.placement_types import _StridedShard
 from torch.multiprocessing.spawn import start_processes
 
 import shardstep as ss
 import shardstep.torch as sst
 from shardstep._core import forecast
+from shardstep.torch._dtensor import box_at
 from timing import Call, header, once, row
 from workloads import WORKLOADS
 
 Tensors = list[tuple[tuple[int, ...], str, str]]
+Placed = tuple[tuple[int, ...], str, tuple[int, ...], list[Any]]  # With a mesh and placements.
 
 # The projection's assumptions: one H200's measured rates, and a link of 400 Gbit/s for each GPU,
 # which takes as long to receive as to send, one after the other.
@@ -31,6 +36,10 @@ def tensors_of(name: str, algorithm: str, others: bool = True) -> Tensors:
 
 def over_mean(values: list[float]) -> str:
     return f"{max(values) / statistics.mean(values):.3f}"
+
+
+def over_best(plan: dict[str, Any]) -> str:
+    return f"{max(plan['work']) / max(statistics.mean(plan['work']), plan['largest_work']):.3f}"
 
 
 def zero_table() -> None:
@@ -72,19 +81,75 @@ def flat_table() -> None:
         for ranks in 2, 4, 8, 64, 1024:
             plan = forecast(tensors_of(name, "muon", others=False), ranks, False)
             sent = max(b / n for b, n in zip(plan["bytes_sent"], plan["elements"], strict=True))
-            best = max(statistics.mean(plan["work"]), plan["largest_work"])
             projected = (
                 32 * max(plan["elements"]) / BYTES_PER_MS
                 + max(plan["work"]) / OPERATIONS_PER_MS
                 + 2 * max(plan["bytes_sent"]) / LINK_BYTES_PER_MS
                 + plan["calls"] * MS_PER_CALL
             )
-            row(name, ranks, sent, plan["calls"], f"{max(plan['work']) / best:.3f}", projected)
+            row(name, ranks, sent, plan["calls"], over_best(plan), projected)
+
+
+def mesh_plan(tensors: list[Placed]) -> tuple[dict[str, Any], float]:
+    """Return the plan, and the seconds that it took. Tensors of one shape are placed alike."""
+    boxes = []
+    for shape, (sizes, placements) in {shape: rest for shape, _, *rest in tensors}.items():
+        places = itertools.product(*map(range, sizes))
+        boxes.append(
+            (shape, [box for at in places if (box := box_at(shape, placements, sizes, at))])
+        )
+    listed = [(shape, "bfloat16", algorithm) for shape, algorithm, *_ in tensors]
+    start = time.perf_counter()
+    plan = forecast(listed, len(boxes[0][1]), False, boxes)
+    return plan, time.perf_counter() - start
+
+
+def llama_70b(layers: int) -> list[Placed]:
+    """FSDP 64 x TP 8. The attention's output is cut like its queries, since it has their shape."""
+    columns = (64, 8), [_StridedShard(0, split_factor=8), Shard(0)]
+    rows, norm = ((64, 8), [Shard(0), Shard(1)]), ((64, 8), [Shard(0), Replicate()])
+    block: list[Placed] = [
+        ((n, 8192), "muon", *columns) for n in (8192, 1024, 1024, 8192, 28672, 28672)
+    ]
+    block += [((8192, 28672), "muon", *rows), *[((8192,), "adamw", *norm)] * 2]
+    return block * layers + [((128256, 8192), "adamw", *columns)] * 2 + [((8192,), "adamw", *norm)]
+
+
+def experts_256(layers: int) -> list[Placed]:
+    """FSDP 8 x EP 32 for experts of 2048 by 7168, and FSDP 256 for the rest."""
+    experts, dense = ((8, 32), [_StridedShard(0, split_factor=32), Shard(0)]), ((256,), [Shard(0)])
+    block: list[Placed] = [
+        ((256, *sides), "muon", *experts) for sides in [(2048, 7168)] * 2 + [(7168, 2048)]
+    ]
+    block += [((7168, 7168), "muon", *dense)] * 4 + [((256, 7168), "muon", *dense)]
+    return block * layers + [((7168,), "adamw", *dense)] * 2 * layers
+
+
+def mesh_table() -> None:
+    header(
+        "on a mesh",
+        "tensors",
+        "calls",
+        "most bytes sent an element held",
+        "most state over 1/N",
+        "slowest over best",
+        "planning, s",
+    )
+    for title, model, depths in (
+        ("70 B Llama", llama_70b, (20, 80)),
+        ("256 experts", experts_256, (15, 58)),
+    ):
+        for layers in depths:
+            plan, seconds = mesh_plan(tensors := model(layers))
+            sent = max(b / n for b, n in zip(plan["bytes_sent"], plan["elements"], strict=True))
+            shares = over_mean(plan["state_bytes"]), over_best(plan)
+            row(f"{title}, {layers} layers", len(tensors), plan["calls"], sent, *shares, seconds)
 
 
 def plan_table() -> None:
     zero_table()
     flat_table()
+    mesh_table()
     many = (tensors_of("llama1b", "muon", others=False) * 90)[:10_000]
     header("planning 10,000 matrices, ms", "flat", "ZeRO")
     for ranks in 8, 64, 1024:

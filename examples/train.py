@@ -6,10 +6,8 @@ Under `torchrun` the ranks share each batch, and shard the optimizer with ZeRO o
 
 import argparse
 import copy
-import io
 import os
 import statistics
-import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -25,9 +23,9 @@ import shardstep as ss
 import shardstep.torch as sst
 from corpus import encode, read_text
 from gpt import CONTEXT, GPT
+from launch import RANK, RANKS, start, stop
 
 BATCH = 32
-RANK, RANKS = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 
 
 def make_optimizer(model: GPT, zero: bool = False) -> sst.Muon:
@@ -130,27 +128,11 @@ def milliseconds(
     while len(times) < 15 and sum(times[1:]) < 0.5:
         backward(model, data)
         wait()
-        start = time.perf_counter()
+        began = time.perf_counter()
         opt.step()
         wait()
-        times.append(time.perf_counter() - start)
+        times.append(time.perf_counter() - began)
     return 1e3 * statistics.median(times[1:])
-
-
-def start() -> str:
-    """Return this rank's device, after joining the other ranks if there are any."""
-    gpus = torch.cuda.device_count() if ss.build_info()["devices"] else 0
-    # NCCL lets ranks share a card only if each has a host id of its own.
-    gpu = gpus >= (1 if "NCCL_HOSTID" in os.environ else int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
-    if gpu:
-        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % gpus)
-    if "RANK" in os.environ:
-        dist.init_process_group("nccl" if gpu else "gloo")
-    if RANK > 0:
-        sys.stdout = io.StringIO()
-    else:
-        sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
-    return "cuda" if gpu else "cpu"
 
 
 def arguments() -> argparse.Namespace:
@@ -206,9 +188,7 @@ def main() -> None:
     except ss.CheckpointError as error:
         raise SystemExit(str(error)) from None
     weights = get_model_state_dict(trained, options=StateDictOptions(full_state_dict=True))
-    if dist.is_initialized():
-        dist.barrier()  # Or gloo's thread may still be freeing tensors as Python exits, and abort.
-        dist.destroy_process_group()
+    stop()
     if RANK > 0:
         return
 

@@ -66,6 +66,41 @@ TEST_P(RanksTest, MuonOnShardsThatCutRowsGivesTheOneRankResult) {
   }
 }
 
+TEST_P(RanksTest, BoxesWithUnevenReplicasGiveTheOneRankResult) {
+  const std::vector<float> values{1, -2, 3, 5, 4, 0.5, -1, 2, -3, 1, 1, 7};
+  const std::vector<float> expected = read(orthogonalize(make(values, {3, 4}).view()));
+  on_ranks(3, GetParam(), [&](const Communicator& comm) {
+    // Rank 1 has the first column, and both the others have the rest.
+    const std::int64_t first = comm.rank() == 1 ? 0 : 1;
+    const std::int64_t cols = comm.rank() == 1 ? 1 : 3;
+    const auto own = [&](const std::vector<float>& whole) {
+      std::vector<float> part(3 * cols);
+      for (std::int64_t i = 0; i < 3 * cols; ++i) part[i] = whole[i / cols * 4 + first + i % cols];
+      return part;
+    };
+    const auto [local, part] =
+        Shard::box(Tensor::zeros({3, cols}, kFloat32, GetParam()), {3, 4}, {0, first});
+    Optimizer optimizer({{{{"w", local, {}, part}}, Muon{.lr = 1}}}, {}, {}, {comm});
+    const Tensor gradient = make(own(values), {3, cols});
+    EXPECT_NEAR(optimizer.step({{"w", gradient.view()}}).grad_norm().value_or(0), std::sqrt(120.25),
+                1e-5);
+    const std::vector<float> result = read(local);
+    for (std::size_t i = 0; i < result.size(); ++i) EXPECT_NEAR(-result[i], own(expected)[i], 0.01);
+  });
+  EXPECT_THROW(Shard::box(make({1}, {1}), {3}, {3}), ValueError);
+}
+
+TEST_P(RanksTest, ReplicasOutsideTheCommunicatorSkipTogether) {
+  on_ranks(2, GetParam(), [](const Communicator& replicas) {
+    on_ranks(1, GetParam(), [&](const Communicator& comm) {
+      Optimizer optimizer({{{{"w", make({1}, {1})}}, kPlain}}, {}, {}, {comm, false, replicas});
+      optimizer.on_warning([](const std::string& /*message*/) {});
+      const Tensor gradient = make({replicas.rank() == 0 ? 1.0F : NAN}, {1});
+      EXPECT_EQ(optimizer.step({{"w", gradient.view()}}).reason(), Reason::kNonFinite);
+    });
+  });
+}
+
 TEST_P(RanksTest, ZeroTakesTheMeanOverRanksOrOverAWindowsTokens) {
   on_ranks(2, GetParam(), [](const Communicator& comm) {
     const bool first = comm.rank() == 0;

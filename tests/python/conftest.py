@@ -21,16 +21,18 @@ settings.register_profile(
 settings.load_profile("quick")
 
 RANK_POOLS = {"adapter": "adapter", "manual": "adapter", "checkpoint": "saved", "vocab": "saved"}
+RANK_POOLS |= dict.fromkeys(["test_torch_meshes", "test_torch_weights"], "meshes")
+RANK_POOLS |= dict.fromkeys(["test_frameworks_fsdp", "test_torch_late"], "late")
 HAS_GPU = torch.cuda.is_available() and bool(ss.build_info()["devices"])
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """In a parallel run, keeps the tests that reuse ranks on three workers, which start them."""
+    """In a parallel run, keeps the tests that reuse ranks on a few workers, which start them."""
     for item in items:
         if "on_ranks" in item.fixturenames and item.path.name != "test_lost_ranks.py":
-            folder = item.path.parent.name
-            item.add_marker(pytest.mark.xdist_group(RANK_POOLS.get(folder, "core")))
+            pool = RANK_POOLS.get(item.path.stem) or RANK_POOLS.get(item.path.parent.name, "core")
+            item.add_marker(pytest.mark.xdist_group(pool))
 
 
 def pytest_runtest_teardown():

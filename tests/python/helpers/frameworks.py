@@ -6,6 +6,7 @@ from unittest import mock
 
 import torch
 import transformers
+from accelerate import DistributedType, PartialState
 from accelerate.state import AcceleratorState, GradientState
 
 import shardstep.torch as sst
@@ -29,6 +30,30 @@ def tiny_gpt2(dtype=torch.float32, seed=0, vocabulary=50):
     )
     config = transformers.GPT2Config(**sizes, **rest, attn_implementation="eager")
     return transformers.GPT2LMHeadModel(config).to(dtype)
+
+
+def tiny_llama(dtype=torch.float32, seed=0):
+    torch.manual_seed(seed)
+    sizes = {"hidden_size": 32, "intermediate_size": 47, "vocab_size": 50, "num_hidden_layers": 2}
+    config = transformers.LlamaConfig(
+        **sizes, num_attention_heads=2, tie_word_embeddings=True, attn_implementation="eager"
+    )
+    return transformers.LlamaForCausalLM(config).to(dtype)
+
+
+@contextlib.contextmanager
+def fsdp_anywhere(device):
+    """Accelerate chooses FSDP only on a GPU, though all else that it does works on the CPU too."""
+    start = AcceleratorState.__init__
+
+    def with_fsdp(self, *arguments, fsdp_plugin=None, **options):
+        start(self, *arguments, fsdp_plugin=fsdp_plugin, **options)
+        if fsdp_plugin is not None:
+            self.distributed_type, self.fsdp_plugin = DistributedType.FSDP, fsdp_plugin
+            PartialState().distributed_type = DistributedType.FSDP
+
+    with mock.patch.object(AcceleratorState, "__init__", with_fsdp if device == "cpu" else start):
+        yield
 
 
 def optimizer_for(model, kind):

@@ -64,7 +64,7 @@ def stage_of(model, index):
 
 
 def tensor_parallel(model, mesh):
-    """Activations are cut along the sequence between the layers, so norms have Partial gradients."""
+    """Between layers, activations are cut along the sequence, so norms have Partial gradients."""
     plan = {"tokens": RowwiseParallel(input_layouts=Replicate(), output_layouts=Shard(1))}
     plan |= {"head": ColwiseParallel(input_layouts=Shard(1), output_layouts=Replicate())}
     plan = {name: style for name, style in plan.items() if getattr(model, name)}
@@ -132,7 +132,7 @@ def everything(model, opt):
     params = [param for group in opt.param_groups for param in group["params"]]
     for index, entry in opt.state_dict()["state"].items():
         for key, value in {**entry, "weight": params[index]}.items():
-            # Not every backend gathers int16.
-            value = value.to(torch.int32) if value.dtype == torch.int16 else value
-            found[names[params[index]], key] = whole(value).tolist()
+            found[names[params[index]], key] = whole(
+                value.int() if value.dtype == torch.int16 else value
+            ).tolist()
     return found

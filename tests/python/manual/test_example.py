@@ -72,7 +72,7 @@ def test_doubtful_encodings(read_text, tmp_path, content, given, meant):
     assert read_text(tmp_path / "text", given) == content.decode(meant, "replace")
 
 
-def launched(device, ranks, *flags):
+def under_torchrun(script, device, ranks, *flags):
     # Each rank gets a host id of its own, so that NCCL lets them share a card.
     rank = [
         "--no-python",
@@ -81,7 +81,7 @@ def launched(device, ranks, *flags):
         'NCCL_HOSTID=rank$RANK exec "$@"',
         "sh",
         sys.executable,
-        EXAMPLE,
+        script,
     ]
     launch = [
         "-m",
@@ -93,7 +93,11 @@ def launched(device, ranks, *flags):
         *rank,
     ]
     env = {**os.environ, **LOOPBACK, **({"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {})}
-    printed = run_example(*launch, "--steps", "12", "--inject-nan", "9", *flags, env=env)
+    return run_example(*launch, *flags, env=env)
+
+
+def launched(device, ranks, *flags):
+    printed = under_torchrun(EXAMPLE, device, ranks, "--steps", "12", "--inject-nan", "9", *flags)
     assert f"on {device}" in printed
     return printed
 
@@ -128,3 +132,18 @@ def test_a_sharded_vocabulary_resumes_on_other_ranks(device, tmp_path):
     assert stopped[:2] == pytest.approx(alone[:2], abs=0.005)
     printed = launched(device, 2, *flags)
     assert float(re.search(r"loss (\S+)", printed)[1]) == pytest.approx(alone[-1], abs=0.005)
+
+
+@pytest.mark.slow
+def test_the_mixture_of_experts_resumes_in_another_layout(device, tmp_path):
+    def curve(ranks, *flags):
+        script = EXAMPLE.replace("train.py", "moe.py")
+        printed = under_torchrun(script, device, ranks, "--steps=20", "--log-every=5", *flags)
+        return [float(each) for each in re.findall(r"(?:loss|norm) (\S+)", printed)]
+
+    runs = [(1,), (4, "--tp=2", "--ep=2", "--checkpoint", tmp_path, "--stop-after=10")]
+    with ThreadPoolExecutor(len(runs) if os.cpu_count() > 8 else 1) as pool:
+        alone, stopped = pool.map(lambda run: curve(*run), runs)
+    resumed = curve(2, "--ep=2", "--checkpoint", tmp_path)
+    assert alone[-2] < 0.8 * alone[0]
+    assert stopped + resumed == pytest.approx(alone, abs=0.005)

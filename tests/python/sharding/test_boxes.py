@@ -125,7 +125,7 @@ def stages_with_options(comm, path):
 
 def test_each_stage_gets_its_own_options_back(on_ranks, tmp_path):
     on_ranks(2, stages_with_options, tmp_path)
-    with pytest.raises(ss.CheckpointError, match='"a" and "b" are in one group here.*"lr"'):
+    with pytest.raises(ss.CheckpointError, match=r'"a" and "b" are in one group here.*"lr"'):
         plain_adamw({"a": torch.ones(1), "b": torch.ones(1)}).load(tmp_path)
 
 
@@ -165,7 +165,7 @@ def unlike_replicas(comm, path):
     gradient = torch.full((2, 1), 1e6 if comm.rank >= 2 else 1.0)
     report = warns_on_schedule(opt, {"w": gradient}, 'gradient of "w" differs.*All-reduce it')
     assert (report.grad_norm, bool(own.isfinite().all())) == (2e6, True)
-    with pytest.raises(ss.CheckpointError, match='checksum of the shard of "w" is .* on rank 2'):
+    with pytest.raises(ss.CheckpointError, match=r'checksum of the shard of "w" is .* on rank 2'):
         opt.save(path)
 
 

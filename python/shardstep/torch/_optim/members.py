@@ -111,8 +111,8 @@ def is_trained(param: torch.Tensor, state: State, ranks: Ranks) -> bool:
 def is_blank(entry: dict[str, Any]) -> bool:
     """Whether torch would have made no state yet, and would let the parameter be replaced."""
     kept = entry.keys() & STATE_KEYS - MASTER_DTYPES.keys()
-    tensors = (local(torch.as_tensor(entry[key])) for key in kept)
-    return not any(not each.is_meta and each.any() for each in tensors)
+    values = (local(entry[key]) for key in kept if not getattr(entry[key], "is_meta", False))
+    return not any(torch.as_tensor(each).any() for each in values)
 
 
 def tensors_of(entry: dict[str, Any]) -> dict[str, torch.Tensor]:

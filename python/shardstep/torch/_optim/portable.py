@@ -11,6 +11,7 @@ from .._dtensor import like
 from .blank import Blank
 from .following import Followers, follow_beside
 from .members import Interval
+from .remainder import gatherable
 from .zero_part import zero_part
 
 
@@ -28,7 +29,7 @@ def portable(
         if key == STEP:
             result[key] = followers.add(value, _count_tensor)
         elif spec_of(param):
-            result[key] = like(param, local(value).detach())
+            result[key] = gatherable(like(param, local(value).detach()))
         elif interval is not None:
             result[key] = zero_part(value.detach(), param.shape, interval)
         elif STEP in entry and value.shape == param.shape and value.stride() != param.stride():

@@ -178,7 +178,7 @@ def _heads(modules: Mapping[str, nn.Module]) -> set[nn.Module]:
     for path, module in modules.items():
         if path.rpartition(".")[2] in _HEAD_NAMES and not in_block(path):
             evident.update(last_linear(module))
-    # A pipeline's stage keeps its blocks in a ModuleDict, and None for a head that it does not have.
+    # A pipeline's stage keeps its blocks in a ModuleDict, and None for a head that it lacks.
     headless = any(getattr(modules[""], name, True) is None for name in _HEAD_NAMES)
     last = [path for path in list(linears)[-1:] if not in_block(path, headless)]
     return evident or {linears[path] for path in last}

@@ -25,6 +25,8 @@ Intervals = dict[torch.Tensor, Interval]
 
 # torch's AdamW overrules the last too.
 _NOT_TAKEN = "params", "param_names", "decoupled_weight_decay"
+# What a master may come as, with all its bits. See `gatherable`.
+_EXACT = {"float32": [torch.float32], "int16": [torch.int16, torch.int32]}
 
 
 @dataclass
@@ -112,12 +114,13 @@ def _checked(
             raise refusal(f"{key} of {name} is a {type(value).__name__}, expected a dense tensor")
         elif value.shape != shape:
             raise refusal(f"{key} of {name} has shape {tuple(value.shape)}, expected {shape}")
-        elif key in MASTER_DTYPES and value.dtype != getattr(torch, MASTER_DTYPES[key]):
+        elif key in MASTER_DTYPES and value.dtype not in _EXACT[MASTER_DTYPES[key]]:
             del result[key]  # torch's loader has cast it, and its bits are gone.
         elif key not in MASTER_DTYPES and not value.is_floating_point():
             raise refusal(f"{key} of {name} has dtype {value.dtype}, expected a floating type")
         else:
-            result[key] = cut(name, value, param, held, region)
+            own = cut(name, value, param, held, region)
+            result[key] = own.short() if own.dtype == torch.int32 else own
     return result
 
 

@@ -1,0 +1,34 @@
+"""Joins and leaves the other ranks, under `torchrun` or alone. Only rank 0 prints."""
+
+import io
+import os
+import sys
+
+import torch
+import torch.distributed as dist
+
+import shardstep as ss
+
+RANK, RANKS = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+
+
+def start() -> str:
+    """Return this rank's device, after joining the other ranks if there are any."""
+    gpus = torch.cuda.device_count() if ss.build_info()["devices"] else 0
+    # NCCL lets ranks share a card only if each has a host id of its own.
+    gpu = gpus >= (1 if "NCCL_HOSTID" in os.environ else int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+    if gpu:
+        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % gpus)
+    if "RANK" in os.environ:
+        dist.init_process_group("nccl" if gpu else "gloo")
+    if RANK > 0:
+        sys.stdout = io.StringIO()
+    else:
+        sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
+    return "cuda" if gpu else "cpu"
+
+
+def stop() -> None:
+    if dist.is_initialized():
+        dist.barrier()  # Or gloo's thread may still be freeing tensors as Python exits, and abort.
+        dist.destroy_process_group()
