@@ -258,7 +258,10 @@ class Handle {
 
   // Points the optimizer at the memory that the weights have now.
   void follow(const py::list& weights, Importer& importer) {
-    std::vector<Tensor> found(params().listings(), Tensor(TensorView{}));
+    std::vector<Tensor> found;
+    found.reserve(params().listings());
+    while (found.size() < params().listings())
+      found.push_back(params().listed(found.size()).weight);
     each_shown(params(), weights, [&](std::size_t listing, const Param& param, py::handle weight) {
       found[listing] = Tensor(importer.borrow(weight, {"weight", &param.name}, Use::kWrite));
     });

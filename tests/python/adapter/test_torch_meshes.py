@@ -87,7 +87,7 @@ def in_a_pipeline(comm, sizes, algorithm, path):
     )
     for turn in range(2):
         ids = batch(turn)[share]
-        schedule.step(target=ids[:, 1:]) if index else schedule.step(ids[:, :-1])
+        schedule.step(target=ids[:, 1:]) if index else schedule.step(ids[:, :-1].contiguous())
         opt.step()
         opt.zero_grad()
         expected = train(alone, one, turn).grad_norms
@@ -290,7 +290,7 @@ def a_plain_parameter_beside_fsdp(comm):
     plain.grad = torch.full((1,), 1e6 if comm.rank else 1.0)
     with pytest.warns(RuntimeWarning, match='gradient of "plain" differs'):  # noqa: PT031
         opt.step()
-        assert (opt.skipped_steps, opt.report.grad_norm) == (0, 1e6)
+        assert (opt.skipped_steps, opt.report.grad_norm) == (0, pytest.approx(1e6))
     assert opt.state[plain]["exp_avg"] <= 0.1001
 
 

@@ -1,9 +1,12 @@
 """Every Python block of the README and the manual. tests/install runs the shell blocks."""
 
+import contextlib
 import copy
+import os
 import re
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import accelerate
 import lightning
@@ -11,10 +14,14 @@ import pytest
 import torch
 import transformers
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import parallel
 
 import shardstep as ss
 import shardstep.torch as sst
-from frameworks import TOKENS, launched, tiny_gpt2
+from frameworks import TOKENS, fsdp_anywhere, launched, tiny_gpt2, tiny_llama
+from meshes import Block, Model, stage_of
 from ranks import run_on_ranks
 from runs import FORMAT_1, Run
 from support import assert_close
@@ -70,11 +77,12 @@ def test_the_first_examples():
     assert run("core")["report"].grad_norm == 6
 
 
-def test_the_format_pages_reader_reads_format_1():
-    saved = Run()
-    saved.opt.load(FORMAT_1)
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_format_pages_reader(version):
+    saved, path = Run(), FORMAT_1.with_name(f"checkpoint_{version}")
+    saved.opt.load(path)
     read = run("checkpoint-format")["read"]
-    assert torch.equal(read(FORMAT_1, "matrix", "weight"), saved.weights["matrix"])
+    assert torch.equal(read(path, "matrix", "weight"), saved.weights["matrix"])
 
 
 def test_checkpoints(tmp_path, monkeypatch):
@@ -141,9 +149,12 @@ def blocks_for_ranks(comm):
     opt = run("ranks", 1, full=torch.ones(4, 4), comm=comm, gradient=gradient)["opt"]
     assert_close(torch.from_dlpack(opt.state("w")["momentum_buffer"]), 0.05)
 
+    opt = run("meshes", 3, local=torch.ones(8, 3), comm=comm, gradient=torch.ones(8, 3))["opt"]
+    assert_close(torch.from_dlpack(opt.state("w")["momentum_buffer"]), 0.05)
+
     table, ids = torch.full((2, 3), float(comm.rank)), torch.tensor([0, 3])
     names = {"weight_shard": table, "vocab_size": 4, "vocab_start": 2 * comm.rank, "comm": comm}
-    out = run("vocab", 1, **names, ids=ids, grad_out=torch.ones(2, 3))["out"]
+    out = run("vocab", 2, **names, ids=ids, grad_out=torch.ones(2, 3))["out"]
     assert torch.from_dlpack(out).tolist() == [[0] * 3, [1] * 3]
 
     line = nn.parallel.DistributedDataParallel(nn.Linear(1, 1, bias=False))
@@ -157,6 +168,50 @@ def blocks_for_ranks(comm):
 def test_the_blocks_for_several_ranks(on_ranks):
     first, second = on_ranks(2, blocks_for_ranks)
     assert first == second
+
+
+def blocks_for_meshes(comm):
+    names = {"dist": torch.distributed, "device": torch.ones(1).device.type, **vars(parallel)}
+    names |= {"init_device_mesh": init_device_mesh, "fully_shard": fully_shard}
+    opt = run("meshes", model=(model := Block()), **names)["opt"]
+    model(torch.ones(2, 16)).sum().backward()
+    opt.step()
+    assert stepped(opt)
+
+    model = stage_of(Model(), comm.rank // 2)
+    opt = run("meshes", 1, stage_model=model, **names)["opt"]
+    opt.step(skip=True)
+    assert opt.report.grad_norms.keys() == dict(Model().named_parameters()).keys()
+    weights = run("meshes", 2, model=model, trains=comm.rank < 3, weights={})["weights"]
+    assert len(weights) == 15 * (comm.rank == 3)
+
+    opt = run("vocab", 1, model=(model := nn.Sequential()), **names)["opt"]
+    model(torch.arange(1000)).sum().backward()
+    opt.step()
+    assert_close(opt.report.grad_norm, 64000**0.5)
+
+
+def test_the_blocks_for_meshes(on_ranks):
+    on_ranks(4, blocks_for_meshes)
+
+
+def trainer_block_for_fsdp(comm, device, folder):
+    dataset = [{"input_ids": ids, "labels": ids} for ids in TOKENS]
+    with (
+        launched(comm),
+        fsdp_anywhere(device),
+        contextlib.chdir(folder),
+        mock.patch.dict(os.environ, ACCELERATE_USE_CPU=str(device == "cpu")),
+    ):
+        trainer = run(
+            "frameworks", 1, transformers=transformers, model=tiny_llama(), dataset=dataset
+        )["trainer"]
+        assert trainer.is_fsdp_enabled
+        assert stepped(trainer.optimizer.optimizer)
+
+
+def test_trainer_with_fsdp(on_ranks, device, tmp_path):
+    on_ranks(2, trainer_block_for_fsdp, device, tmp_path)
 
 
 def nccl_block(_):
@@ -188,8 +243,8 @@ def test_the_frameworks(tmp_path, monkeypatch, framework):
         if framework == "trainer":
             opt = run("frameworks", transformers=transformers, **names)["opt"]
         elif framework == "accelerate":
-            opt = run("frameworks", 1, accelerate=accelerate, **names)["opt"].optimizer
+            opt = run("frameworks", 2, accelerate=accelerate, **names)["opt"].optimizer
         else:
-            opt = run("frameworks", 2, lightning=lightning, **names)["trainer"].optimizers[0]
+            opt = run("frameworks", 3, lightning=lightning, **names)["trainer"].optimizers[0]
     assert stepped(opt)
     assert model.cpu()(TOKENS, labels=TOKENS).loss < before(TOKENS, labels=TOKENS).loss

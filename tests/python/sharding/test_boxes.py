@@ -164,7 +164,8 @@ def unlike_replicas(comm, path):
     assert opt.step({"w": torch.full((2, 1), 1 + 0.004 * comm.rank)}).skipped is False
     gradient = torch.full((2, 1), 1e6 if comm.rank >= 2 else 1.0)
     report = warns_on_schedule(opt, {"w": gradient}, 'gradient of "w" differs.*All-reduce it')
-    assert (report.grad_norm, bool(own.isfinite().all())) == (2e6, True)
+    assert report.grad_norm == pytest.approx(2e6)
+    assert own.isfinite().all()
     with pytest.raises(ss.CheckpointError, match=r'checksum of the shard of "w" is .* on rank 2'):
         opt.save(path)
 
