@@ -1,7 +1,6 @@
 // Values as bytes, for ranks that tell each other what they were given.
 #pragma once
 
-#include <cstring>
 #include <string>
 #include <string_view>
 #include <type_traits>
@@ -49,7 +48,7 @@ struct Unpacker {
       (*this)(value.first, value.second);
     } else if constexpr (std::is_trivially_copyable_v<T>) {
       expect(sizeof value);
-      std::memcpy(&value, bytes.data(), sizeof value);
+      bytes.copy(reinterpret_cast<char*>(&value), sizeof value);
       bytes.remove_prefix(sizeof value);
     } else {
       std::size_t count = 0;

@@ -247,6 +247,7 @@ Tensor Optimizer::pending(const std::string& name, Stream stream) {
 
 void Optimizer::resume(std::vector<Rule> rules, const GuardOptions& guard, const Progress& progress,
                        Stream stream) {
+  const bool expected = std::exchange(change_expected_, false);
   if (rules.size() != rules_.size())
     throw ValueError(cat("resume: got ", rules.size(), " rules, expected ", rules_.size()));
   if (progress.window ? progress.window->micro_batches < 1 : !progress.pending.empty())
@@ -255,7 +256,6 @@ void Optimizer::resume(std::vector<Rule> rules, const GuardOptions& guard, const
   check_scale(progress.scale);
   check_guard("resume", guard);
   std::unique_ptr<Engine> next;
-  const bool expected = std::exchange(change_expected_, false);
   if (expected || !detail::fits(*this, rules)) {
     next = Engine::make({.call = "resume",
                          .groups = with_rules(*engine_, rules),

@@ -184,7 +184,8 @@ std::optional<std::string> tiling_fault(const Shape& shape, std::span<const Regi
   std::int64_t held = 0;
   std::uint64_t sum = 0;
   for (const Region& region : regions) {
-    if ((held += region.size()) > size) return "they overlap";
+    held += region.size();
+    if (held > size) return "they overlap";
     for (const Box& box : region.boxes()) sum = (sum + fingerprint(box)) % kPrime;
   }
   if (held < size) return cat("they have only ", held, " of its ", size, " elements");

@@ -38,6 +38,12 @@ def spec_of(tensor: torch.Tensor) -> Any:
     return getattr(tensor, "_spec" if hasattr(tensor, "_local_tensor") else "_st_info", None)
 
 
+def hides_dtensors(module: torch.nn.Module) -> bool:
+    """Whether DDP has made those local parts of this module's DTensors."""
+    hooks = module._forward_pre_hooks.values()
+    return any(getattr(hook, "__name__", "") == "_reconstruct_dtensor" for hook in hooks)
+
+
 def dtensor_over(own: torch.Tensor, spec: Any) -> torch.Tensor:
     """`DTensor.from_local` would copy a part that FSDP2 keeps on the CPU to the GPU."""
     from torch.distributed.tensor import DTensor

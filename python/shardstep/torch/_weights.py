@@ -15,8 +15,8 @@ from .._communicator import Communicator, refusing
 from .._core import BadTypeError, BadValueError, Region
 from .._shard import flat_region
 from ._communicator import Comm, device_of, gpu_of, resolve
-from ._compat import local
-from ._dtensor import region_of, shape_of
+from ._compat import hides_dtensors, local
+from ._dtensor import is_dtensor, region_of, shape_of
 from ._names import names_of
 from ._optim.fsdp import fsdp1_shard, refuse_fsdp1
 
@@ -198,7 +198,7 @@ def _tensors_of(model: torch.nn.Module) -> dict[str, torch.Tensor]:
     # This also makes FSDP2 show its shards again, if it has gathered them.
     persistent = set(map(id, model.state_dict(keep_vars=True).values()))
     buffers = ((name, each) for name, each in model.named_buffers() if id(each) in persistent)
-    listed = dict([*model.named_parameters(), *buffers])
+    listed = dict([*model.named_parameters(), *_hidden_by_ddp(model), *buffers])
     (names,) = names_of([{"params": listed, "param_names": listed}])
     for name, tensor in zip(names, listed.values(), strict=True):
         if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta or tensor.layout != torch.strided:
@@ -207,6 +207,16 @@ def _tensors_of(model: torch.nn.Module) -> dict[str, torch.Tensor]:
             )
     refuse_fsdp1(fsdp1_shard(dict(zip(names, listed.values(), strict=True))), _CALL)
     return dict(zip(names, listed.values(), strict=True))
+
+
+def _hidden_by_ddp(model: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
+    """From its first forward pass on, DDP over a mesh keeps DTensors as plain attributes."""
+    for path, module in model.named_modules():
+        if hides_dtensors(module):
+            for inner, owner in module.named_modules(prefix=path):
+                for name, value in vars(owner).items():
+                    if is_dtensor(value):
+                        yield f"{inner}.{name}".removeprefix("."), value
 
 
 def _merged(told: Sequence[dict[str, Any]], budget: int) -> list[_Weight]:

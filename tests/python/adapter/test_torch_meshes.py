@@ -355,6 +355,7 @@ def a_stage_changes(comm, path):
     assert step() == ["0.first", "0.second"]  # The other stage trains nothing yet.
     first.requires_grad_()
     opt.add_param_group({"params": []})
+    opt.param_groups.pop()
     assert step() == ["0.first", "0.second", "1.first"]
     second.requires_grad_()
     opt.save(path)
@@ -364,6 +365,36 @@ def a_stage_changes(comm, path):
 
 def test_one_stage_may_thaw_what_the_others_do_not_have(on_ranks, tmp_path):
     on_ranks(2, a_stage_changes, tmp_path)
+
+
+def scales_in_the_last_stage(comm):
+    weight = nn.Parameter(torch.ones(1))
+    opt = sst.AdamW([("ab"[comm.rank], weight)], loss_scale="dynamic", comm=dist.group.WORLD)
+    for gradient in torch.inf if comm.rank == 0 else 1, 1:
+        sent = opt.scale(torch.ones(1)) if comm.rank else torch.empty(1)
+        dist.broadcast(sent, 1)
+        weight.grad = sent * gradient
+        opt.step()
+    assert (opt.skipped_steps, opt.loss_scale) == (1, 32768)
+    assert opt.report.grad_norms == {"a": 1, "b": 1}
+
+
+def test_stages_share_one_dynamic_scale(on_ranks):
+    on_ranks(2, scales_in_the_last_stage)
+
+
+def hsdp_with_the_comm_of_its_shards(comm):
+    mesh = mesh_of(replicas=2, dp=2)
+    model = fsdp(Model(), mesh)
+    opt = optimizer_for(model, "adamw", comm=mesh.get_group("dp"))
+    opt.param_groups[0]["lr"] *= 1 + (comm.rank == 3)
+    with pytest.warns(RuntimeWarning, match="lr differs between the ranks"):  # noqa: PT031
+        opt.step(skip=comm.rank == 0)
+        assert (opt.skipped_steps, opt.report.reason) == (1, "requested")
+
+
+def test_a_comm_over_one_axis_stands_for_the_whole_mesh(on_ranks):
+    on_ranks(4, hsdp_with_the_comm_of_its_shards)
 
 
 def offloads(comm, path):

@@ -7,7 +7,7 @@ from torch import nn
 from torch.distributed.tensor import Shard, distribute_tensor
 
 import shardstep.torch as sst
-from meshes import Model, mesh_of, spread, stage_of
+from meshes import Model, batch, mesh_of, spread, stage_of, tensor_parallel
 from support import bits
 
 
@@ -57,6 +57,22 @@ def sends(comm, layout, dtype, budget):
 )
 def test_each_receiver_gets_every_tensor_once(on_ranks, layout, dtype, budget):
     on_ranks(8 if layout == "both" else 4, sends, layout, dtype, budget)
+
+
+def sends_from_ddp(comm):
+    mesh = mesh_of(side=2, dp=1, tp=2)
+    if mesh.get_local_rank("side"):
+        received = {name: bits(each) for name, each in sst.receive_weights()}
+        assert received == {name: bits(each) for name, each in Model().named_parameters()}
+        return
+    model = tensor_parallel(Model(), mesh["tp"])
+    model = nn.parallel.DistributedDataParallel(model, device_mesh=mesh["dp"])
+    model(batch(0)[:, :-1]).sum().backward()
+    sst.send_weights(model)
+
+
+def test_the_dtensors_that_ddp_hides_are_sent(on_ranks):
+    on_ranks(4, sends_from_ddp)
 
 
 def stops_early(comm):

@@ -296,6 +296,8 @@ class GuardedOptimizer(Checkpointed, GroupedOptimizer):
         if self._scale_seen or not is_dynamic(self._loss_scale) or self._handle().window_open():
             return
         self._scale_seen = True
+        if (ranks := self._sync.ranks).comm and not (ranks.zero or ranks.from_mesh):
+            return  # In a pipeline only the last stage has a loss.
         _warnings.warn(
             "loss_scale is 'dynamic', so gradients are divided by it, but the loss cannot have "
             "been multiplied: use opt.scale(loss).backward()"
