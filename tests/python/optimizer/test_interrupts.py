@@ -85,7 +85,9 @@ def test_ctrl_c_leaves_the_optimizer_as_before_the_call_or_after(device, tmp_pat
     finished = Run()
     call_of(finished)()
     ends, found = [Run().seen(), finished.seen()], []
-    for moment in itertools.count(0, {"load": 23, "load_state_dict": 5}.get(kind, 1)):
+    # The moments are the same Python calls on a GPU, where each try costs far more.
+    stride = {"load": 23, "load_state_dict": 5}.get(kind, 1) * (1 if device == "cpu" else 5)
+    for moment in itertools.count(0, stride):
         run = Run()
         if not signalled(call_of(run), moment):
             break
