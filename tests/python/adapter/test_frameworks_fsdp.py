@@ -139,6 +139,7 @@ def follows_torch(comm, framework, device, folder):
     assert_close(ours, theirs, atol=1e-5)
 
 
+@pytest.mark.slow
 @FRAMEWORKS
 def test_adamw_follows_torchs(on_ranks, device, tmp_path, framework):
     on_ranks(2, follows_torch, framework, device, tmp_path)
@@ -153,7 +154,7 @@ def resumes(comm, *arguments):
     ("kind", "dtype", "full"),
     [
         ("adamw", torch.float32, False),
-        ("muon", torch.bfloat16, False),
+        pytest.param("muon", torch.bfloat16, False, marks=pytest.mark.slow),
         ("muon", torch.bfloat16, True),
     ],
     ids=["adamw", "muon", "gathered"],

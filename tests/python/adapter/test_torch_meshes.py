@@ -69,7 +69,10 @@ def follows_one_process(comm, layout):
         assert_follows(model, alone, algorithm)
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    "layout",
+    [pytest.param(each, marks=[pytest.mark.slow] * (each == "uneven")) for each in LAYOUTS],
+)
 def test_torchs_layouts_follow_one_process(on_ranks, layout):
     on_ranks(math.prod(LAYOUTS[layout][1].values()), follows_one_process, layout)
 

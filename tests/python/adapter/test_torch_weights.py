@@ -52,7 +52,7 @@ def sends(comm, layout, dtype, budget):
         ("fsdp", torch.bfloat16, 100),
         ("tp", None, 1001),
         ("stages", None, 1 << 20),
-        ("both", torch.float16, 4096),
+        pytest.param("both", torch.float16, 4096, marks=pytest.mark.slow),
     ],
 )
 def test_each_receiver_gets_every_tensor_once(on_ranks, layout, dtype, budget):

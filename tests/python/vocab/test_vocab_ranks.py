@@ -225,6 +225,7 @@ def trains(comm, path, fsdp, compiled):
     return [loss.item() for loss in losses]
 
 
+@pytest.mark.slow
 def test_training_resumes_on_other_ranks(on_ranks, tmp_path):
     expected = [on_ranks(1, trains, tmp_path / "alone", False, False)[0] for _ in range(3)]
     assert expected[2][1] < expected[0][0]
