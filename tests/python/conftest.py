@@ -7,7 +7,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import shardstep as ss
-from ranks import run_on_ranks
+from ranks import run_on_ranks, stop_ranks
 from shardstep import _cli
 
 settings.register_profile(
@@ -35,7 +35,11 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.xdist_group(pool))
 
 
-def pytest_runtest_teardown():
+def pytest_runtest_teardown(item, nextitem):
+    # A worker runs a pool's tests in a row. After them, its idle ranks would only hold memory.
+    pools = [each and each.get_closest_marker("xdist_group") for each in (item, nextitem)]
+    if "PYTEST_XDIST_WORKER" in os.environ and pools[0] != pools[1]:
+        stop_ranks()
     if HAS_GPU and torch.cuda.memory_reserved() > 1 << 30:  # Other workers share the card.
         torch.cuda.empty_cache()
 

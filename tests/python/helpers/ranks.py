@@ -102,3 +102,8 @@ def run_on_ranks(device, world_size, function, *arguments, exits=None, backend=N
     else:
         team.stop()
     return results
+
+
+def stop_ranks():
+    while _teams:
+        _teams.popitem()[1].stop()
