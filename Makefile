@@ -7,8 +7,9 @@ SITE := $(CURDIR)/build/given/site
 # Build only what this machine can run.
 SHARDSTEP_CUDA ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo AUTO || echo OFF)
 SHARDSTEP_CUDA_ARCHITECTURES ?= native
-# Each process that runs tests has ranks of its own, and all of them share the card.
-WORKERS ?= $(shell n=$$(nproc); echo $$((n < 10 ? n : 10)))
+# Each process that runs tests has ranks of its own, and all of them share the card. Ten fill 80 GB.
+card_mib := $(or $(shell nvidia-smi -i 0 --query-gpu=memory.total --format=csv,noheader,nounits 2>/dev/null | grep -x '[0-9]*'),1000000)
+WORKERS ?= $(shell printf '%s\n' $$(nproc) 10 $$(($(card_mib) / 13000 + 1)) | sort -n | head -1)
 
 # Python compiles what it imports once, which is quicker than pip compiling everything.
 own := PATH="$(VENV)/bin:$$PATH" PYTHONPATH= PYTHONDONTWRITEBYTECODE=
