@@ -7,14 +7,18 @@ import torch
 import transformers
 
 import shardstep.torch as sst
-from frameworks import LIMIT, TOKENS, launched, optimizer_for, tiny_gpt2, weights_of
+from frameworks import (
+    LIMIT,
+    SAMPLES,
+    STEPS,
+    launched,
+    loader,
+    optimizer_for,
+    tiny_gpt2,
+    trainer_arguments,
+    weights_of,
+)
 from support import assert_close
-
-STEPS = 6
-
-
-def loader():
-    return torch.utils.data.DataLoader(TOKENS, batch_size=2)
 
 
 def ranks_now():
@@ -30,21 +34,9 @@ def decay(opt):
 
 
 def with_trainer(model, kind, device, folder, resume=False, **options):
-    arguments = transformers.TrainingArguments(
-        folder,
-        max_steps=STEPS,
-        per_device_train_batch_size=2,
-        gradient_accumulation_steps=2,
-        warmup_steps=2,
-        max_grad_norm=LIMIT if kind == "torch" else 0,
-        save_steps=3,
-        use_cpu=device == "cpu",
-        disable_tqdm=True,
-        **options,
-    )
-    samples = [{"input_ids": ids, "labels": ids} for ids in TOKENS]
+    arguments = trainer_arguments(folder, kind, device, **options)
     opt = optimizer_for(model, kind)
-    trainer = transformers.Trainer(model, arguments, train_dataset=samples, optimizers=(opt, None))
+    trainer = transformers.Trainer(model, arguments, train_dataset=SAMPLES, optimizers=(opt, None))
     trainer.train(f"{folder}/checkpoint-3" if resume else None)
     assert trainer.accelerator.num_processes == ranks_now()
     return opt

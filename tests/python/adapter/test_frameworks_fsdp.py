@@ -12,36 +12,27 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 
 import shardstep.torch as sst
-from frameworks import ADAMW, LIMIT, TOKENS, fsdp_anywhere, launched, optimizer_for, tiny_llama
+from frameworks import (
+    ADAMW,
+    LIMIT,
+    SAMPLES,
+    STEPS,
+    fsdp_anywhere,
+    launched,
+    loader,
+    optimizer_for,
+    tiny_llama,
+    trainer_arguments,
+)
 from networks import whole
 from support import assert_close
-
-STEPS = 6
-SAMPLES = [{"input_ids": ids, "labels": ids} for ids in TOKENS]
-
-
-def loader():
-    return torch.utils.data.DataLoader(TOKENS, batch_size=2)
-
 
 # Each trains for six steps, and saves after the third. With `resume` it takes the last three alone.
 
 
 def with_trainer(model, kind, device, folder, full, resume):
     config = {"state_dict_type": "FULL_STATE_DICT" if full else "SHARDED_STATE_DICT"}
-    arguments = transformers.TrainingArguments(
-        folder,
-        max_steps=STEPS,
-        per_device_train_batch_size=2,
-        gradient_accumulation_steps=2,
-        warmup_steps=2,
-        max_grad_norm=LIMIT if kind == "torch" else 0,
-        save_steps=3,
-        use_cpu=device == "cpu",
-        disable_tqdm=True,
-        fsdp=True,
-        fsdp_config=config,
-    )
+    arguments = trainer_arguments(folder, kind, device, fsdp=True, fsdp_config=config)
     chosen = {
         "torch": (torch.optim.AdamW, ADAMW),
         "adamw": (sst.AdamW, {**ADAMW, "max_grad_norm": LIMIT}),

@@ -15,6 +15,8 @@ import shardstep.torch as sst
 ADAMW = {"lr": 0.01, "eps": 1e-3}
 LIMIT = 0.5
 TOKENS = torch.randint(50, (48, 9), generator=torch.Generator().manual_seed(0), device="cpu")
+SAMPLES = [{"input_ids": ids, "labels": ids} for ids in TOKENS]
+STEPS = 6
 
 # Under DDP on the CPU, transformers 5.17 loads an optimizer to "cpu:0", which torch refuses.
 torch.serialization.register_package(
@@ -63,6 +65,25 @@ def optimizer_for(model, kind):
     if kind == "adamw":
         return sst.AdamW(model.named_parameters(), max_grad_norm=LIMIT, **ADAMW)
     return sst.Muon.for_model(model, lr=0.02, adamw=ADAMW, max_grad_norm=LIMIT)
+
+
+def loader():
+    return torch.utils.data.DataLoader(TOKENS, batch_size=2)
+
+
+def trainer_arguments(folder, kind, device, **options):
+    return transformers.TrainingArguments(
+        folder,
+        max_steps=STEPS,
+        per_device_train_batch_size=2,
+        gradient_accumulation_steps=2,
+        warmup_steps=2,
+        max_grad_norm=LIMIT if kind == "torch" else 0,
+        save_steps=3,
+        use_cpu=device == "cpu",
+        disable_tqdm=True,
+        **options,
+    )
 
 
 def weights_of(model):
