@@ -12,7 +12,6 @@ from timing import (
     Model,
     bytes_per_ms,
     check,
-    free_bytes,
     header,
     once,
     operations_per_ms,
@@ -57,10 +56,10 @@ def run(name: str) -> None:
     shapes = WORKLOADS[name].matrices
     model = Model(shapes, torch.float32, "cuda")
     before = [param.detach().clone() for param in model.params]
-    free = free_bytes()
     ours = sst.Muon(model.params, lr=0.02, weight_decay=0, max_grad_norm=1.0)
+    torch.cuda.reset_peak_memory_stats()
     first = once(ours.step)[1]
-    scratch = (free - free_bytes() - 4 * model.elements) / 2**30
+    scratch = (torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()) / 2**30
 
     def update_of(stepped: Model) -> list[torch.Tensor]:
         return [new.detach() - old for new, old in zip(stepped.params, before, strict=True)]

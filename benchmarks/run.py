@@ -6,14 +6,18 @@ import torch
 
 import adamw
 import checkpoint
+import compact
 import loss
 import muon
+import quality
 import scale
 import sharding
 import shardstep as ss
 import training
 import vocab
 from timing import Call, bytes_per_ms, operations_per_ms
+
+SLOW = "loss", "quality"
 
 
 def main() -> None:
@@ -28,6 +32,8 @@ def main() -> None:
         tables = {
             "adamw": adamw.gpu_table,
             "muon": muon.table,
+            "compact": compact.table,
+            "quality": quality.table,
             "training": training.table,
             "vocab": vocab.table,
             "scale": scale.table,
@@ -36,9 +42,12 @@ def main() -> None:
         }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "tables", nargs="*", metavar="TABLE", help=f"of {', '.join(tables)} (default: all but loss)"
+        "tables",
+        nargs="*",
+        metavar="TABLE",
+        help=f"of {', '.join(tables)} (default: all but {' and '.join(SLOW)})",
     )
-    wanted = parser.parse_args().tables or [name for name in tables if name != "loss"]
+    wanted = parser.parse_args().tables or [name for name in tables if name not in SLOW]
     if unknown := [name for name in wanted if name not in tables]:
         parser.error(f"this machine has no table {unknown[0]!r}, only {', '.join(tables)}")
 

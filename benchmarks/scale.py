@@ -28,6 +28,7 @@ def measure(kind: type[sst.AdamW | sst.Muon], shapes: list[Shape], folder: Path)
     model = Model(shapes, torch.float32, "cuda")
     constructor = median_ms(lambda: kind(model.params))
     free_bytes()
+    torch.cuda.empty_cache()
     before, host = device_used(), list[float]()
     opt = kind(model.params, max_grad_norm=1.0)
     step = model.time(opt.step)[1]

@@ -63,7 +63,7 @@ def train(rule: str, who: str) -> tuple[float, float, float]:
             losses.append(loss.detach())
 
     times = [once(epoch)[1] for _ in range(4)][1:]
-    # Our state and scratch lie outside torch's allocator.
+    # Our tables and the libraries' own memory lie outside torch's allocator.
     outside = free - free_bytes() - (torch.cuda.memory_reserved() - reserved)
     peak = (torch.cuda.max_memory_allocated() + outside) / 2**30
     return 1e3 * batches.numel() / statistics.median(times), peak, float(losses[STEPS - 1])

@@ -122,7 +122,7 @@ std::shared_ptr<const DeviceArray<Tile>> shared_schedule(int device, const Produ
 class HopperProduct final : public PlannedProduct {
  public:
   HopperProduct(int device, const Product& product)
-      : device_(device), kernel_(kernel_for(product)) {
+      : device_(device), product_(product), kernel_(kernel_for(product)) {
     check(
         cudaFuncSetAttribute(kernel_, cudaFuncAttributeMaxDynamicSharedMemorySize, Shared::kBytes),
         "asking for shared memory");
@@ -139,10 +139,10 @@ class HopperProduct final : public PlannedProduct {
 
     const auto boxes = [](std::int64_t size) { return static_cast<int>((size + kBox - 1) / kBox); };
     const auto& [a, b, c, d, m, n, k, batch, alpha, beta, symmetric, backwards] = product;
-    job_ = {.a = map_of(a, m, k, batch),
-            .b = map_of(b, k, n, batch),
-            .c = map_of(beta != 0 ? c : d, m, n, batch),
-            .d = map_of(d, m, n, batch),
+    job_ = {.a = {},
+            .b = {},
+            .c = {},
+            .d = {},
             .tiles = tiles_->data(),
             .steps = std::max(boxes(k), Epilogue::kSteps),  // Steps past k add zeros.
             .cols = boxes(n),
@@ -150,6 +150,7 @@ class HopperProduct final : public PlannedProduct {
             .beta = beta,
             .symmetric = symmetric,
             .squares = symmetric && a.data == b.data && a.transposed != b.transposed};
+    map_matrices();
   }
 
   void run(Stream stream) override {
@@ -158,9 +159,24 @@ class HopperProduct final : public PlannedProduct {
     check(cudaLaunchKernelEx(&config_, kernel_, job_), "launching a product");
   }
 
+  void shift(std::intptr_t bytes) override {
+    const DeviceScope scope(device_);
+    product_.shift(bytes);
+    map_matrices();
+  }
+
  private:
+  void map_matrices() {
+    const auto& [a, b, c, d, m, n, k, batch, alpha, beta, symmetric, backwards] = product_;
+    job_.a = map_of(a, m, k, batch);
+    job_.b = map_of(b, k, n, batch);
+    job_.c = map_of(beta != 0 ? c : d, m, n, batch);
+    job_.d = map_of(d, m, n, batch);
+  }
+
   Job job_{};
   int device_;
+  Product product_;
   Kernel kernel_;
   cudaLaunchAttribute attributes_[2]{};
   cudaLaunchConfig_t config_{};

@@ -95,6 +95,11 @@ class LtProduct final : public PlannedProduct {
                         d_.get(), &choice_.algo, workspace_, workspace_bytes_, native(stream)));
   }
 
+  void shift(std::intptr_t bytes) override {
+    product_.shift(bytes);
+    workspace_ = shifted(workspace_, bytes);
+  }
+
  private:
   using Layout = std::shared_ptr<cublasLtMatrixLayoutOpaque_t>;
 

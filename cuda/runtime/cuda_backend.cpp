@@ -152,6 +152,11 @@ Buffer CudaBackend::allocate_shared(std::int64_t bytes) {
   return {data, [index = index_](void* held) { release(index, cudaFreeHost, held); }};
 }
 
+Buffer CudaBackend::apart_from_captures(const std::function<Buffer()>& allocate) {
+  const DeviceScope scope(index_);
+  return allocate();
+}
+
 std::shared_ptr<Event> CudaBackend::make_event() { return std::make_shared<CudaEvent>(index_); }
 
 void CudaBackend::synchronize(Stream stream) {

@@ -37,6 +37,7 @@ class CudaBackend final : public Backend {
 
   Buffer allocate(std::int64_t bytes) override;
   Buffer allocate_shared(std::int64_t bytes) override;
+  Buffer apart_from_captures(const std::function<Buffer()>& allocate) override;
   std::shared_ptr<Event> make_event() override;
   void synchronize(Stream stream) override;
   bool capturing(Stream stream) override;

@@ -4,8 +4,9 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
-#include "kernels/master.hpp"
+#include "kernels/tables.hpp"
 #include "runtime/cuda_backend.hpp"
 
 namespace shardstep::cuda {
@@ -20,6 +21,11 @@ struct alignas(4 * sizeof(T)) Quad {
   __device__ const T& operator[](int lane) const { return values[lane]; }
 };
 
+// Out of line, because its divisions would swell every kernel.
+inline __device__ __noinline__ std::int64_t strided_offset(View view, std::int64_t index) {
+  return view.offset(index);
+}
+
 struct Run {
   std::int64_t begin;
   int count;  // Four, or none past the end of the chunk.
@@ -32,10 +38,20 @@ struct Run {
   }
   __device__ Run in(const View& /*contiguous*/) const { return *this; }
 
+  __device__ Quad<Noise> noise(const TensorRow& row, std::uint64_t key) const {
+    const View& indices = row.indices;
+    const auto at = row.origin + (indices.contiguous() ? begin : strided_offset(indices, begin));
+    const Noise noise = Noise::of_quad(key, static_cast<std::uint32_t>(at >> 2));
+    return {noise, noise.next(), noise.next().next(), noise.next().next().next()};
+  }
+
   template <class T>
   __device__ Quad<T> load(const void* data) const {
-    if (count == 0) return {};
-    return *reinterpret_cast<const Quad<T>*>(static_cast<const T*>(data) + begin);
+    // As words, or narrow values would each take a register, and be waited for at once.
+    using Words = std::conditional_t<sizeof(T) == 4, uint4,
+                                     std::conditional_t<sizeof(T) == 2, uint2, std::uint32_t>>;
+    const auto* words = reinterpret_cast<const Words*>(static_cast<const T*>(data) + begin);
+    return cast_bits<Quad<T>>(count == 0 ? Words{} : *words);
   }
 
   template <class T>
@@ -43,11 +59,6 @@ struct Run {
     if (count != 0) *reinterpret_cast<Quad<T>*>(static_cast<T*>(data) + begin) = quad;
   }
 };
-
-// Out of line, because its divisions would swell every kernel.
-inline __device__ __noinline__ std::int64_t strided_offset(View view, std::int64_t index) {
-  return view.offset(index);
-}
 
 struct Lanes {
   std::int64_t index[4];
@@ -64,6 +75,12 @@ struct Lanes {
   __device__ Lanes in(const View& view) const {
     if (view.contiguous()) return *this;
     return map([&](std::int64_t i) { return strided_offset(view, i); });
+  }
+
+  __device__ Quad<Noise> noise(const TensorRow& row, std::uint64_t key) const {
+    const Lanes logical = in(row.indices);
+    const auto at = [&](int lane) { return Noise::at(key, row.origin + logical.index[lane]); };
+    return {at(0), at(1), at(2), at(3)};
   }
 
   template <class T>
@@ -108,9 +125,21 @@ __device__ bool has_runs(const View& view) {
   return view.contiguous() && aligned(static_cast<const T*>(view.data));
 }
 
+// No state is wider than a float.
 __device__ inline bool state_has_runs(const TensorRow& row) {
-  return aligned(row.moments[0]) && aligned(row.moments[1]) && aligned(row.moments[2]) &&
-         aligned(static_cast<const float*>(row.extra));
+  const auto bits = [](const void* data) { return reinterpret_cast<std::uintptr_t>(data); };
+  const auto all =
+      bits(row.moments[0]) | bits(row.moments[1]) | bits(row.moments[2]) | bits(row.extra);
+  return all % sizeof(Quad<float>) == 0;
+}
+
+// Whether each quad is a quad of logical indices too.
+__device__ inline bool noise_has_runs(const TensorRow& row) {
+  const View& indices = row.indices;
+  std::int64_t offsets = row.origin | indices.first;
+  if (!indices.contiguous()) offsets |= indices.axes[0].stride == 1 ? indices.axes[0].size : 1;
+  for (int axis = 1; axis < indices.rank; ++axis) offsets |= indices.axes[axis].stride;
+  return offsets % 4 == 0;
 }
 
 // Calls `body` with a value of the type of place to use.
@@ -120,33 +149,35 @@ __device__ auto dispatch_place(bool runs, Body body) {
 }
 
 // A quad of weights with their extra state, between a load and a store.
-template <class W, class Place>
+template <class Format, class Place>
 class Weights {
  public:
   Weights() = default;
   __device__ Weights(const TensorRow& row, const Place& place)
       : place_(place),
         in_weight_(place.in(row.weight)),
-        stored_(in_weight_.template load<W>(row.weight.data)) {
-    if constexpr (Master<W>::kHasExtra) extra_ = place.template load<Extra>(row.extra);
+        stored_(in_weight_.template load<Weight>(row.weight.data)) {
+    if constexpr (Format::kHasExtra) extra_ = place.template load<Extra>(row.extra);
   }
 
-  __device__ float get(int lane) const { return Master<W>::join(stored_[lane], extra_[lane]); }
-  __device__ void set(int lane, float master) {
-    Master<W>::split(master, stored_[lane], extra_[lane]);
+  __device__ const Place& place() const { return place_; }
+  __device__ float get(int lane) const { return Format::join(stored_[lane], extra_[lane]); }
+  __device__ void set(int lane, float master, Noise noise) {
+    Format::split(master, stored_[lane], extra_[lane], noise);
   }
 
   __device__ void store(const TensorRow& row) const {
     in_weight_.store(row.weight.data, stored_);
-    if constexpr (Master<W>::kHasExtra) place_.store(row.extra, extra_);
+    if constexpr (Format::kHasExtra) place_.store(row.extra, extra_);
   }
 
  private:
-  using Extra = typename Master<W>::Extra;
+  using Weight = typename Format::Weight;
+  using Extra = typename Format::Extra;
 
   Place place_;
   Place in_weight_;
-  Quad<W> stored_;
+  Quad<Weight> stored_;
   Quad<Extra> extra_{};
 };
 

@@ -9,13 +9,21 @@ namespace {
 constexpr int kTogether = 2;
 
 struct Portion : MuonChunk {
-  // Calls `body` with values of the type of `view`'s elements and of the type of place to use.
-  template <class Body>
+  // Calls `body` with the type of place to use for `view`, whose elements are T.
+  template <class T, class Body>
   __device__ void dispatch_on(const View& view, Body body) const {
-    const bool runs = has_runs(chunk) && state_has_runs(row) &&
+    const bool runs = has_runs(chunk) && state_has_runs(row) && noise_has_runs(row) &&
                       (matrix.origin | matrix.scratch_origin | matrix.cols | matrix.pitch) % 4 == 0;
-    dispatch(view.scalar, [&]<class T>(T type) {
-      dispatch_place(runs && has_runs<T>(view), [&](auto place) { body(type, place); });
+    dispatch_place(runs && has_runs<T>(view), body);
+  }
+
+  // The same for the gradient, after its type and that of the momentum's format.
+  template <class Body>
+  __device__ void dispatch_on_gradient(Body body) const {
+    dispatch(gradient.scalar, [&]<class G>(G type) {
+      dispatch_moments<false>(row.format.moments, [&](auto codec) {
+        dispatch_on<G>(gradient, [&](auto place) { body(type, codec, place); });
+      });
     });
   }
 
@@ -31,28 +39,33 @@ struct Portion : MuonChunk {
 
   // Computes U for the quads from `first` on, after folding the gradient into the momentum if
   // `kAdvance`. Past the end of the chunk it is zero.
-  template <bool kAdvance, class G, class Place>
+  template <bool kAdvance, class G, class Codec, class Place>
   __device__ void direction(int first, float (&out)[4 * kTogether]) const {
     const bool has_momentum = row.moments[0] != nullptr;
     Place places[kTogether];
     Quad<G> raw[kTogether];
-    Quad<float> momenta[kTogether]{};
+    using Stored = typename Codec::Stored;
+    Quad<Stored> momenta[kTogether]{};
 #pragma unroll
     for (int quad = 0; quad < kTogether; ++quad) {
       places[quad] = in_tensor<Place>(first + quad);
       raw[quad] = places[quad].in(gradient).template load<G>(gradient.data);
-      if (has_momentum) momenta[quad] = places[quad].template load<float>(row.moments[0]);
-    }
-#pragma unroll
-    for (int i = 0; i < 4 * kTogether; ++i) {
-      float& momentum = momenta[i / 4][i % 4];
-      const float given = widen(raw[i / 4][i % 4]);
-      const float value = update.gradient(given);
-      if constexpr (kAdvance) momentum = update.first.mix(momentum, value);
-      out[i] = has_momentum ? muon_direction(update, value, momentum) : given;
+      if (has_momentum) momenta[quad] = places[quad].template load<Stored>(row.moments[0]);
     }
 #pragma unroll
     for (int quad = 0; quad < kTogether; ++quad) {
+      Quad<Noise> noise{};
+      if constexpr (kAdvance && Codec::kStochastic)
+        noise = places[quad].noise(row, update.noise_key);
+#pragma unroll
+      for (int lane = 0; lane < 4; ++lane) {
+        Stored& momentum = momenta[quad][lane];
+        const float given = widen(raw[quad][lane]);
+        const float value = update.gradient(given);
+        if constexpr (kAdvance) advance_momentum<Codec>(update, value, noise[lane], momentum);
+        out[4 * quad + lane] =
+            has_momentum ? muon_direction(update, value, widen(momentum)) : given;
+      }
       if (kAdvance && has_momentum) places[quad].store(row.moments[0], momenta[quad]);
     }
   }
@@ -64,11 +77,11 @@ __global__ __launch_bounds__(kThreads, 4) void momentum_kernel(MuonArgs args) {
   const Portion portion{{args, index}};
   Magnitude own{};
   if (portion.update.active) {
-    portion.dispatch_on(portion.gradient, [&]<class G, class Place>(G, Place) {
+    portion.dispatch_on_gradient([&]<class G, class Codec, class Place>(G, Codec, Place) {
 #pragma unroll 1
       for (int first = 0; first < quads_in(portion.chunk); first += kTogether) {
         float direction[4 * kTogether];
-        portion.direction<true, G, Place>(first, direction);
+        portion.direction<true, G, Codec, Place>(first, direction);
         own.merge(magnitude_of(direction));
       }
     });
@@ -87,11 +100,11 @@ __global__ __launch_bounds__(kThreads, 4) void pack_kernel(MuonArgs args) {
   }
   __syncthreads();
   const Factor normaliser{shared[0], shared[1]};
-  portion.dispatch_on(portion.gradient, [&]<class G, class Place>(G, Place) {
+  portion.dispatch_on_gradient([&]<class G, class Codec, class Place>(G, Codec, Place) {
 #pragma unroll 1
     for (int first = 0; first < quads_in(portion.chunk); first += kTogether) {
       float direction[4 * kTogether]{};
-      if (portion.update.active) portion.direction<false, G, Place>(first, direction);
+      if (portion.update.active) portion.direction<false, G, Codec, Place>(first, direction);
 #pragma unroll
       for (int quad = 0; quad < kTogether; ++quad) {
         Quad<Float16> packed;
@@ -104,31 +117,41 @@ __global__ __launch_bounds__(kThreads, 4) void pack_kernel(MuonArgs args) {
   });
 }
 
+template <class Format, class Place>
+__device__ void apply_chunk(const Portion& portion, const void* scratch) {
+#pragma unroll 1
+  for (int first = 0; first < quads_in(portion.chunk); first += kTogether) {
+    Quad<Float16> stored[kTogether];
+    Weights<Format, Place> weights[kTogether];
+#pragma unroll
+    for (int quad = 0; quad < kTogether; ++quad) {
+      stored[quad] = portion.in_scratch<Place>(first + quad).template load<Float16>(scratch);
+      weights[quad] = {portion.row, portion.in_tensor<Place>(first + quad)};
+    }
+#pragma unroll
+    for (int quad = 0; quad < kTogether; ++quad) {
+      Quad<Noise> noise{};
+      if constexpr (Format::kStochastic)
+        noise = weights[quad].place().noise(portion.row, portion.update.noise_key);
+#pragma unroll
+      for (int lane = 0; lane < 4; ++lane) {
+        const float weight = muon_weight(portion.update, portion.matrix.lr_scale,
+                                         weights[quad].get(lane), widen(stored[quad][lane]));
+        weights[quad].set(lane, weight, noise[lane]);
+      }
+      weights[quad].store(portion.row);
+    }
+  }
+}
+
 __global__ __launch_bounds__(kThreads, 4) void apply_kernel(MuonArgs args) {
   // Backwards, since the last product has just written the end of the scratch.
   const Portion portion{{args, gridDim.x - 1 - blockIdx.x}};
   if (!portion.update.active) return;
-  portion.dispatch_on(portion.row.weight, [&]<class W, class Place>(W, Place) {
-#pragma unroll 1
-    for (int first = 0; first < quads_in(portion.chunk); first += kTogether) {
-      Quad<Float16> stored[kTogether];
-      Weights<W, Place> weights[kTogether];
-#pragma unroll
-      for (int quad = 0; quad < kTogether; ++quad) {
-        stored[quad] =
-            portion.in_scratch<Place>(first + quad).template load<Float16>(args.scratch.data);
-        weights[quad] = {portion.row, portion.in_tensor<Place>(first + quad)};
-      }
-#pragma unroll
-      for (int quad = 0; quad < kTogether; ++quad) {
-#pragma unroll
-        for (int lane = 0; lane < 4; ++lane) {
-          weights[quad].set(lane, muon_weight(portion.update, portion.matrix.lr_scale,
-                                              weights[quad].get(lane), widen(stored[quad][lane])));
-        }
-        weights[quad].store(portion.row);
-      }
-    }
+  dispatch_master(portion.row.format, [&]<class Format>(Format) {
+    portion.dispatch_on<typename Format::Weight>(portion.row.weight, [&]<class Place>(Place) {
+      apply_chunk<Format, Place>(portion, args.scratch.data);
+    });
   });
 }
 

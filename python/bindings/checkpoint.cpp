@@ -1,6 +1,6 @@
 #include "shardstep/checkpoint.hpp"
 
-#include "dlpack.hpp"
+#include "groups.hpp"
 
 namespace shardstep::python {
 namespace {
@@ -15,6 +15,23 @@ TensorHandle settled(const std::string& call, const std::string& name, const py:
   const Tensor held = importer.own(tensor, {"tensor", &name}, use).tensor;
   importer.run([&](Stream on) { detail::settle(call, name, held, on); });
   return {held};
+}
+
+// See `converted`. It returns the new entries alone.
+py::dict convert_state(const std::string& call, const std::string& name, const StateSpec& given,
+                       const std::vector<std::string>& wanted) {
+  Importer importer(call.c_str(), py::none());
+  const State state = state_from(name, given, importer);
+  py::dict made;
+  for (const auto& [key, tensor] :
+       importer.run([&](Stream on) { return converted(call, name, state, wanted, on); })) {
+    if (!given.contains(key)) made[py::str(key)] = TensorHandle{tensor};
+  }
+  return made;
+}
+
+TensorHandle codes_of(const TensorHandle& pairs) {
+  return {without_gil([&] { return as_codes({"packed_moments", "a tensor"}, pairs.tensor, {}); })};
 }
 
 auto carrying(void (Tray::*carry)(std::span<const detail::Stretch>)) {
@@ -83,6 +100,8 @@ void bind_checkpoint(py::module_& module) {
 
   module.def("settled", settled);
   module.def("read_only", [](const TensorHandle& self) { return self.tensor.read_only(); });
+  module.def("convert_state", convert_state);
+  module.def("as_codes", codes_of);
   module.def("elements_in", elements_in);
   module.def("join_masters", join_masters);
 }

@@ -26,6 +26,19 @@ State state_from(const std::string& name, const StateSpec& spec, Importer& impor
   return state;
 }
 
+detail::Lender lender_from(const py::object& allocate) {
+  if (allocate.is_none()) return {};
+  return [kept = share(allocate)](Device device, std::int64_t bytes, Stream stream) {
+    const py::gil_scoped_acquire gil;
+    const auto [address, holder] =
+        py::handle(static_cast<PyObject*>(kept.get()))(
+            to_string(device), bytes, reinterpret_cast<std::intptr_t>(stream.handle))
+            .cast<std::pair<std::intptr_t, py::object>>();
+    // NOLINTNEXTLINE(performance-no-int-to-ptr)
+    return std::shared_ptr<void>(share(holder), reinterpret_cast<void*>(address));
+  };
+}
+
 Converted convert(const std::vector<GroupSpec>& specs, bool own_weights, Device idle,
                   const py::object& stream) {
   Importer importer("Optimizer", stream);

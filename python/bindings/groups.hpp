@@ -26,6 +26,9 @@ Converted convert(const std::vector<GroupSpec>& specs, bool own_weights, Device 
                   const py::object& stream);
 State state_from(const std::string& name, const StateSpec& spec, Importer& importer);
 
+// `allocate(device, bytes, stream)` returns an address, and an object that holds the memory there.
+detail::Lender lender_from(const py::object& allocate);
+
 // Calls `body(listing, record, tensor)` for each parameter that was given with a weight.
 void each_shown(const ParamTable& params, const py::list& shown, const auto& body) {
   for (std::size_t listing = 0, next = 0; listing < params.listings(); ++listing) {

@@ -57,10 +57,12 @@ struct Turn {
 
 class Handle {
  public:
-  // Unless it owns the weights, every step must be shown them again.
+  // With `allocate`, as lender_from takes it, the handle only borrows weights and state, and every
+  // step must be shown the weights again.
   Handle(const std::vector<GroupSpec>& groups, const py::dict& guard, const RanksSpec& spec,
-         bool owns_weights, const py::object& stream)
-      : owns_weights_(owns_weights),
+         const py::object& allocate, const py::object& stream)
+      : owns_weights_(allocate.is_none()),
+        lender_(lender_from(allocate)),
         comm_(std::get<0>(spec)),
         idle_(parse_device(std::get<2>(spec))) {
     const Ranks ranks{comm_, std::get<1>(spec)};
@@ -69,7 +71,8 @@ class Handle {
     Converted given =
         refusing(comm_, [&] { return convert(groups, owns_weights_, idle_, stream); });
     optimizer = without_gil([&] {
-      return std::make_unique<Optimizer>(std::move(given.groups), options, given.stream, ranks);
+      return std::make_unique<Optimizer>(std::move(given.groups), options, given.stream, ranks,
+                                         lender_);
     });
     producer = given.producer;
     optimizer->on_warning([this](const std::string& message) { warnings_.push_back(message); });
@@ -177,7 +180,8 @@ class Handle {
         param.state_interval = held.second;
       }
     });
-    importer.run([&](Stream on) { transfer_state(importer.call(), table, comm, on); });
+    importer.run(
+        [&](Stream on) { transfer_state(importer.call(), table, comm, Memory(lender_), on); });
     py::dict moved;
     for (const auto& [name, held] : given)
       moved[py::str(name)] = handles_of(table.find(importer.call(), name).state);
@@ -187,6 +191,14 @@ class Handle {
   py::dict state(const std::string& name) {
     const std::scoped_lock turn(turn_);
     return handles_of(optimizer->state(name));
+  }
+
+  // From now on the caller keeps the trained parameters' state alive.
+  void let_go_of_state() {
+    const std::scoped_lock turn(turn_);
+    for (Param& param : params().trained()) {
+      for (auto& [key, tensor] : param.state) tensor = Tensor(tensor.view());
+    }
   }
 
   // Without one it starts afresh.
@@ -290,6 +302,7 @@ class Handle {
   }
 
   bool owns_weights_;
+  detail::Lender lender_;
   std::optional<Communicator> comm_;
   Device idle_;
   Turn turn_;
@@ -315,8 +328,8 @@ void bind_optimizer(py::module_& module) {
   using Name = const std::string&;
   module.def("rehearse", rehearse);
   py::class_<Handle>(module, "Optimizer")
-      .def(py::init<const std::vector<GroupSpec>&, const py::dict&, const RanksSpec&, bool,
-                    const py::object&>())
+      .def(py::init<const std::vector<GroupSpec>&, const py::dict&, const RanksSpec&,
+                    const py::object&, const py::object&>())
       .def("regroup", &Handle::regroup)
       .def("step", &Handle::step)
       .def("step_early", &Handle::step_early)
@@ -326,6 +339,8 @@ void bind_optimizer(py::module_& module) {
       .def("keep", &Handle::keep)
       .def("move_into_place", &Handle::move_into_place)
       .def("state", &Handle::state)
+      .def("let_go_of_state", &Handle::let_go_of_state)
+      .def("in_graph", [](Handle& self) { return detail::in_graph(*self.optimizer); })
       .def("set_dynamic_scale", &Handle::set_dynamic_scale)
       .def("take_warnings", &Handle::take_warnings)
       .def("progress", as_spec(&Optimizer::progress))

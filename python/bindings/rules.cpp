@@ -62,6 +62,14 @@ struct Reader {
     if (const py::handle given = find(key)) value = number(key, given);
   }
 
+  void read(const char* key, int& value) const {
+    const py::handle given = find(key);
+    if (!given) return;
+    const std::int64_t wide = integer(key, given);
+    if (!std::in_range<int>(wide)) throw ValueError(complaint(key, given, "a smaller number"));
+    value = static_cast<int>(wide);
+  }
+
   void read(const char* key, bool& value) const {
     const py::handle given = find(key);
     if (!given) return;
@@ -142,8 +150,15 @@ TensorHandle iterate(const py::object& x, const py::dict& options, const py::obj
           importer.last_producer()};
 }
 
-py::tuple slot_spec(const StateSlot& slot) {
-  return py::make_tuple(slot.key, to_string(slot.dtype), slot.option);
+// The dtype of each entry in the state of a weight, which may be of any type.
+py::dict slots(const std::string& algorithm, const std::string& dtype, const py::dict& options) {
+  const Rule rule = rule_from("Optimizer", algorithm, options);
+  check_structure({"Optimizer"}, rule);
+  const bool narrow = dtype == "bfloat16" || dtype == "float16";
+  py::dict found;
+  for (const StateSlot& slot : slots_of(rule, narrow ? parse_dtype(dtype) : kFloat32))
+    found[slot.key] = to_string(slot.dtype);
+  return found;
 }
 
 }  // namespace
@@ -181,21 +196,25 @@ GuardOptions guard_from(const char* call, const py::dict& options) {
 }
 
 void bind_rules(py::module_& module) {
-  py::dict rules;
   py::set rates;
+  py::list flags;
+  py::list keys;
   each_rule([&](auto traits, std::size_t) {
     each_option(traits.kRates, [&](const auto& option) { rates.add(option.key); });
-    py::list slots;
-    for (const StateSlot& slot : traits.kSlots) slots.append(slot_spec(slot));
-    rules[traits.kName] = slots;
+    for (const StateSlot& slot : traits.kSlots) {
+      keys.append(slot.key);
+      if (slot.option != nullptr) flags.append(slot.option);
+    }
   });
   py::dict masters;
-  for (const auto& [dtype, slot] : kMasterSlots)
-    masters[py::str(to_string(dtype))] = slot_spec(slot);
+  for (const StateSlot& slot : {kMasterSlot, kRemainderSlot, kRemainder8Slot})
+    masters[slot.key] = to_string(slot.dtype);
   module.def("orthogonalize", iterate);
-  module.attr("RULE_SLOTS") = rules;
+  module.def("slots_of", slots);
   module.attr("RATE_KEYS") = rates;
-  module.attr("MASTER_SLOTS") = masters;
+  module.attr("RULE_KEYS") = keys;
+  module.attr("STATE_FLAGS") = flags;
+  module.attr("MASTER_DTYPES") = masters;
 }
 
 }  // namespace shardstep::python

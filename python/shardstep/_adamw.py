@@ -3,6 +3,7 @@
 from dataclasses import KW_ONLY, dataclass
 
 from ._rules import Rule
+from ._types import MasterBits, Moments
 
 
 @dataclass(slots=True)
@@ -10,6 +11,9 @@ class AdamW(Rule):
     """`torch.optim.AdamW`'s formulas and options, which may be changed between steps.
 
     `foreach`, `capturable` and `fused` change nothing, and `differentiable` must stay false.
+
+    `moments` is how the two moments are stored, and `master_bits` the precision at which a bfloat16
+    weight is kept. These two cannot change. What they narrow is rounded stochastically.
     """
 
     _algorithm = "adamw"
@@ -25,3 +29,5 @@ class AdamW(Rule):
     capturable: bool = False
     differentiable: bool = False
     fused: bool | None = None
+    moments: Moments = "float32"
+    master_bits: MasterBits = 32

@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY, dataclass
 
 from . import _core
 from ._rules import Rule
-from ._types import AdjustLr, Coefficients, Matrices, StreamLike, TensorLike
+from ._types import AdjustLr, Coefficients, MasterBits, Matrices, Moments, StreamLike, TensorLike
 
 DEFAULT_COEFFICIENTS = (3.4445, -4.7750, 2.0315)
 
@@ -18,6 +18,8 @@ class Muon(Rule):
     that weights are stored as (inputs, outputs). `matrices` reads a weight of more than two axes
     as its first axis against the rest ("flatten") or as a stack ("batch"). `split` cuts the output
     axis into blocks, each a matrix of its own.
+
+    `moments` and `master_bits` are as `AdamW`'s, but the momentum cannot be "packed".
     """
 
     _algorithm = "muon"
@@ -34,6 +36,8 @@ class Muon(Rule):
     transposed: bool = False
     matrices: Matrices = None
     split: Sequence[int] | None = None
+    moments: Moments = "float32"
+    master_bits: MasterBits = 32
 
 
 def orthogonalize(

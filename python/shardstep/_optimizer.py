@@ -77,7 +77,7 @@ class Optimizer(Checkpointed):
             self._groups = _checked(groups)
             params = [[_spec_of(*item) for item in each.params.items()] for each in self._groups]
             specs = list(zip(rules_of("Optimizer", self._groups), params, strict=True))
-        self._core = _core.Optimizer(specs, self._guard(), ranks, True, stream)
+        self._core = _core.Optimizer(specs, self._guard(), ranks, None, stream)
         self._storages = Storages(self._groups)
         _warnings.warn_at_end(self, self._core, comm)
 

@@ -1,18 +1,20 @@
 """The update rules, and the state that the core says each one keeps."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import fields
 from typing import Any, ClassVar
 
-from ._core import MASTER_SLOTS, RULE_SLOTS
+from . import _core
+from ._core import MASTER_DTYPES as MASTER_DTYPES
 
 RULES: dict[str, type["Rule"]] = {}
-STEP = "step"
+STEP, PACKED = "step", "packed_moments"
 
-_SLOTS = [slot for slots in RULE_SLOTS.values() for slot in slots]
-MASTER_DTYPES = {key: dtype for key, dtype, _ in MASTER_SLOTS.values()}
-STATE_KEYS = (*dict.fromkeys(key for key, _, _ in _SLOTS), *MASTER_DTYPES)
-STATE_OPTIONS = [option for _, _, option in _SLOTS if option]  # These decide which keys there are.
+MOMENT_KEYS = tuple(key for key in dict.fromkeys(_core.RULE_KEYS) if key != STEP)  # Unpacked.
+STATE_KEYS = (STEP, *MOMENT_KEYS, PACKED, *MASTER_DTYPES)
+# The options that say how state is stored, with their defaults. No load changes them.
+FORMAT_OPTIONS = {"moments": "float32", "master_bits": 32}
 
 
 class Rule:
@@ -34,10 +36,28 @@ def options_among(arguments: Mapping[str, Any], algorithm: str) -> dict[str, Any
     return {key: arguments[key] for key in options_of(RULES[algorithm]())}
 
 
-def slots_of(algorithm: str | None, dtype: str, options: Mapping[str, Any]) -> dict[str, str]:
-    """Return the dtypes of a weight's state; without `algorithm`, all that it may have kept."""
-    slots = _SLOTS
-    if algorithm is not None:
-        slots = [slot for slot in RULE_SLOTS[algorithm] if not slot[2] or options.get(slot[2])]
-    masters = [MASTER_SLOTS[dtype]] if dtype in MASTER_SLOTS else []
-    return {key: held for key, held, _ in [*slots, *masters]}
+def format_of(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: options.get(key, default) for key, default in FORMAT_OPTIONS.items()}
+
+
+def state_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Return those that decide which entries the state has."""
+    return format_of(options) | {flag: bool(options.get(flag)) for flag in _core.STATE_FLAGS}
+
+
+def slots_of(algorithm: str, dtype: str, options: Mapping[str, Any]) -> dict[str, str]:
+    """Return the dtypes of a weight's state."""
+    return _core.slots_of(algorithm, dtype, state_options(options))
+
+
+@functools.cache
+def may_keep(dtype: str) -> set[tuple[str, str]]:
+    """Return the keys and dtypes of all the state that a weight has under any rule and format."""
+    formats = {}, {"moments": "bfloat16", "master_bits": 24}, {"moments": "packed"}
+    slots = {slot for options in formats for slot in slots_of("adamw", dtype, options).items()}
+    return slots | {(key, held) for key in MOMENT_KEYS for held in ("float32", "bfloat16")}
+
+
+def tail_of(key: str) -> tuple[int, ...]:
+    """Return the axes that an entry of the state has after those of its elements."""
+    return (2,) if key == PACKED else ()

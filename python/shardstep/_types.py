@@ -25,4 +25,6 @@ LossScale: TypeAlias = float | Literal["dynamic"]
 Coefficients: TypeAlias = Sequence[float] | Sequence[Sequence[float]] | Literal["polar_express"]
 AdjustLr: TypeAlias = Literal["original", "match_rms_adamw", "spectral_unclamped"] | None
 Matrices: TypeAlias = Literal["flatten", "batch"] | None
+Moments: TypeAlias = Literal["float32", "bfloat16", "packed"]
+MasterBits: TypeAlias = Literal[32, 24, 16]
 PathLike: TypeAlias = str | os.PathLike[str]

@@ -58,7 +58,7 @@ TEST(ScalarTest, AMasterSplitsIntoItsNearestWeightAndJoinsToTheSameBits) {
       const float master = float_of(upper << 16U | lower);
       BFloat16 weight{};
       std::int16_t remainder = 0;
-      Master<BFloat16>::split(master, weight, remainder);
+      Master<BFloat16>::split(master, weight, remainder, {});
       const float joined = Master<BFloat16>::join(weight, remainder);
       if (std::isnan(master)) {
         ASSERT_TRUE(std::isnan(widen(weight)) && std::isnan(joined));

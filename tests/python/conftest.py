@@ -21,7 +21,9 @@ settings.register_profile(
 settings.load_profile("quick")
 
 RANK_POOLS = {"adapter": "adapter", "manual": "adapter", "checkpoint": "saved", "vocab": "saved"}
-RANK_POOLS |= dict.fromkeys(["test_torch_meshes", "test_torch_weights"], "meshes")
+RANK_POOLS |= dict.fromkeys(
+    ["test_torch_meshes", "test_torch_weights", "test_torch_compact"], "meshes"
+)
 RANK_POOLS |= dict.fromkeys(["test_frameworks_fsdp", "test_torch_late"], "late")
 HAS_GPU = torch.cuda.is_available() and bool(ss.build_info()["devices"])
 

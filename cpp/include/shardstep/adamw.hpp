@@ -1,6 +1,8 @@
 // The AdamW rule, with torch.optim.AdamW's formulas and defaults.
 #pragma once
 
+#include "shardstep/moments.hpp"
+
 namespace shardstep {
 
 struct AdamW {
@@ -11,6 +13,9 @@ struct AdamW {
   double weight_decay = 1e-2;
   bool amsgrad = false;
   bool maximize = false;
+  // These two cannot change between steps.
+  MomentFormat moments = MomentFormat::kFloat32;
+  int master_bits = 32;  // The precision at which a bfloat16 weight is kept: 32, 24 or 16.
 
   bool operator==(const AdamW&) const = default;
 };

@@ -46,7 +46,7 @@ class Tray {
 // Whether no element is a NaN or an infinity. Only float32, bfloat16 and float16 are looked at.
 bool all_finite(DType dtype, std::span<const std::byte> elements);
 
-// The float32 values that 16-bit weights stand for, given their "master_remainder" or "master".
+// The float32 values that 16-bit weights stand for, given the extra state of each, if any.
 void join_masters(DType dtype, std::span<const std::byte> weights,
                   std::span<const std::byte> extras, std::span<std::byte> masters);
 

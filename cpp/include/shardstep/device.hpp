@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <string>
 #include <string_view>
 
@@ -39,5 +40,12 @@ bool is_capturing(Device device, Stream stream);
 
 // A call that waits for what is now queued on `stream`. Any thread may make it later.
 std::function<void()> stream_waiter(Device device, Stream stream);
+
+namespace detail {
+
+// Gives so many bytes for work on a stream, and takes them back in that stream's order.
+using Lender = std::function<std::shared_ptr<void>(Device, std::int64_t, Stream)>;
+
+}  // namespace detail
 
 }  // namespace shardstep

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "shardstep/moments.hpp"
 #include "shardstep/tensor.hpp"
 
 namespace shardstep {
@@ -40,6 +41,9 @@ struct Muon {
   bool transposed = false;  // The weight is stored as (inputs, outputs).
   Matrices matrices = Matrices::kPlain;
   std::vector<std::int64_t> split{};  // Blocks along the output axis, each a matrix of its own.
+  // As AdamW's, but without kPacked.
+  MomentFormat moments = MomentFormat::kFloat32;
+  int master_bits = 32;
 
   bool operator==(const Muon&) const = default;
 };

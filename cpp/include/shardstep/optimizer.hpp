@@ -42,18 +42,21 @@ ParamTable& params_of(const Optimizer& optimizer);
 bool fits(const Optimizer& optimizer, const std::vector<Rule>& rules);
 // Makes the next `regroup`, `refresh` or `resume` collective, for a change on other ranks only.
 void expect_change(Optimizer& optimizer);
+// Whether a graph holds a step with the present state.
+bool in_graph(const Optimizer& optimizer);
 
 }  // namespace detail
 
 // A parameter's state under torch's keys: "step", "exp_avg", "exp_avg_sq", "max_exp_avg_sq" and
-// "momentum_buffer". bfloat16 weights add "master_remainder", and float16 weights "master".
+// "momentum_buffer". bfloat16 weights add "master_remainder", or "master_remainder8" under 24
+// master bits, and float16 weights "master". "packed_moments" is uint8 with a last axis of 2.
 using State = std::map<std::string, Tensor>;
 
 struct Parameter {
   std::string name;
   Tensor weight;  // Dense, in any stride order. Updated where it lies.
   // State to go on from. An entry that has the right device, dtype and layout is used in place,
-  // another is copied, and a missing one starts fresh.
+  // another is copied or converted from its format, and a missing one starts fresh.
   State state{};
   // Set if `weight` is this rank's shard. Its gradient has its shape, and is not summed again.
   std::optional<Part> part{};
@@ -127,7 +130,7 @@ void rehearse(std::vector<Group> groups, const GuardOptions& guard, Stream strea
 class Optimizer {
  public:
   explicit Optimizer(std::vector<Group> groups, const GuardOptions& guard = {}, Stream stream = {},
-                     const Ranks& ranks = {});
+                     const Ranks& ranks = {}, detail::Lender lender = {});
   Optimizer(Optimizer&&) noexcept;
   Optimizer& operator=(Optimizer&&) noexcept;
   ~Optimizer();
@@ -202,6 +205,7 @@ class Optimizer {
 
  private:
   friend ParamTable& detail::params_of(const Optimizer&);
+  friend bool detail::in_graph(const Optimizer&);
   friend void detail::expect_change(Optimizer&);
 
   std::unique_ptr<Engine> successor(std::string_view call, std::vector<Group> groups,

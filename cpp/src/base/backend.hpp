@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 
 #include "kernels/copy.hpp"
@@ -42,6 +43,13 @@ class Event : NonCopyable {
   virtual void wait() = 0;
 };
 
+// The same place in an allocation that lies `bytes` further on. Null stays null.
+template <class T>
+T* shifted(T* address, std::intptr_t bytes) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  return address ? reinterpret_cast<T*>(reinterpret_cast<std::intptr_t>(address) + bytes) : nullptr;
+}
+
 // d = alpha op(a) op(b) + beta c for each of `batch` contiguous row-major matrices of the back
 // end's scratch_dtype, summed in float32. op(a) is m by k, and op(b) is k by n.
 struct Product {
@@ -62,6 +70,13 @@ struct Product {
   float beta;
   bool symmetric;          // d is symmetric but for rounding, so one triangle may stand for both.
   bool backwards = false;  // A hint: the last matrices are the likeliest to be cached.
+
+  void shift(std::intptr_t bytes) {
+    a.data = shifted(a.data, bytes);
+    b.data = shifted(b.data, bytes);
+    c = shifted(c, bytes);
+    d = shifted(d, bytes);
+  }
 };
 
 // A product whose algorithm has been chosen.
@@ -69,6 +84,8 @@ class PlannedProduct : NonCopyable {
  public:
   virtual ~PlannedProduct() = default;
   virtual void run(Stream stream) = 0;
+  // Its matrices and its workspace now lie `bytes` further on, and are aligned as they were.
+  virtual void shift(std::intptr_t bytes) = 0;
 };
 
 class Backend : NonCopyable {
@@ -85,6 +102,8 @@ class Backend : NonCopyable {
   virtual Buffer allocate(std::int64_t bytes) = 0;
   // Host memory that kernels can write, and that transfer reads without waiting.
   virtual Buffer allocate_shared(std::int64_t bytes) = 0;
+  // Lets another allocator call the driver, which would otherwise break any capture of a graph.
+  virtual Buffer apart_from_captures(const std::function<Buffer()>& allocate) { return allocate(); }
   virtual std::shared_ptr<Event> make_event() = 0;
   virtual void synchronize(Stream stream) = 0;
   virtual bool capturing(Stream stream) = 0;

@@ -3,7 +3,7 @@
 #include "base/checks.hpp"
 #include "base/interval_copy.hpp"
 #include "base/vectorised.hpp"
-#include "kernels/master.hpp"
+#include "kernels/state_format.hpp"
 #include "shardstep/error.hpp"
 
 namespace shardstep::detail {
@@ -35,21 +35,23 @@ SHARDSTEP_VECTORISED bool no_full_exponent(std::span<const std::byte> elements, 
   return carried < exponent + lowest;
 }
 
-template <class W>
+template <class Format>
 void join_all(std::span<const std::byte> weights, std::span<const std::byte> extras,
               std::span<std::byte> masters) {
-  using Extra = typename Master<W>::Extra;
+  using W = typename Format::Weight;
+  using Extra = typename Format::Extra;
+  constexpr std::size_t kWidth = Format::kHasExtra ? sizeof(Extra) : 0;
   const std::size_t count = masters.size() / sizeof(float);
-  if (weights.size() != count * sizeof(W) || extras.size() != count * sizeof(Extra))
+  if (weights.size() != count * sizeof(W) || extras.size() != count * kWidth)
     throw ValueError("join_masters: expected as many weights and extras as masters");
   for (std::size_t i = 0; i < count; ++i) {
     W weight;
-    Extra extra;
+    Extra extra{};
     std::memcpy(&weight, &weights[i * sizeof weight], sizeof weight);
-    std::memcpy(&extra, &extras[i * sizeof extra], sizeof extra);
+    if constexpr (kWidth > 0) std::memcpy(&extra, &extras[i * kWidth], kWidth);
     // A bfloat16 weight that was set to zero keeps its old remainder, which would be a subnormal.
     if (std::is_same_v<W, BFloat16> && widen(weight) == 0) extra = 0;
-    const float master = Master<W>::join(weight, extra);
+    const float master = Format::join(weight, extra);
     std::memcpy(&masters[i * sizeof master], &master, sizeof master);
   }
 }
@@ -100,9 +102,11 @@ bool all_finite(DType dtype, std::span<const std::byte> elements) {
 
 void join_masters(DType dtype, std::span<const std::byte> weights,
                   std::span<const std::byte> extras, std::span<std::byte> masters) {
-  if (dtype == kBFloat16) return join_all<BFloat16>(weights, extras, masters);
-  if (dtype == kFloat16) return join_all<Float16>(weights, extras, masters);
-  throw TypeError(cat("join_masters: got ", to_string(dtype), ", expected bfloat16 or float16"));
+  check_dtype({"join_masters", "the weight"}, dtype, {kBFloat16, kFloat16});
+  const std::size_t bits = 16 + 16 * extras.size() / std::max<std::size_t>(weights.size(), 1);
+  dispatch_master(
+      {dtype == kFloat16 ? Scalar::kFloat16 : Scalar::kBFloat16, static_cast<std::uint8_t>(bits)},
+      [&]<class Format>(Format) { join_all<Format>(weights, extras, masters); });
 }
 
 }  // namespace shardstep::detail

@@ -8,7 +8,6 @@
 
 #include "base/vectorised.hpp"
 #include "cpu/threads.hpp"
-#include "kernels/master.hpp"
 #include "kernels/norms.hpp"
 #include "kernels/rows.hpp"
 #include "kernels/tables.hpp"
@@ -61,7 +60,7 @@ void each_block(const Chunk& chunk, Body body) {
 // Calls `body(i, element)` for the span's elements.
 template <class T, class Body>
 void each_element(const View& view, Span span, Body body) {
-  T* data = static_cast<T*>(view.data);
+  T* __restrict data = static_cast<T*>(view.data);
   if (view.contiguous()) {
     for (int i = 0; i < span.count; ++i) body(i, data[span.begin + i]);
     return;
@@ -101,27 +100,48 @@ inline void write(const View& view, Span span, const float* values) {
   });
 }
 
+using NoiseBlock = std::array<Noise, kBlockSize>;
+
+// Fills `noise` for the span's elements, if the row rounds anything stochastically.
+inline void draw(const TensorRow& row, std::uint64_t key, Span span, NoiseBlock& noise) {
+  for (int i = 0; row.format.stochastic() && i < span.count;) {
+    std::int64_t left = span.count - i;
+    if (!row.indices.contiguous()) {
+      const Axis inner = row.indices.axes[0];
+      const std::int64_t in_row = inner.size - (row.indices.first + span.begin + i) % inner.size;
+      left = inner.stride == 1 ? std::min(left, in_row) : 1;
+    }
+    std::int64_t index = row.origin + row.indices.offset(span.begin + i);
+    for (const int end = i + static_cast<int>(left); i < end; ++i)
+      noise[i] = Noise::at(key, index++);
+  }
+}
+
 // Lets `body` change the span's master weights.
 template <class Body>
-void update_weights(const TensorRow& row, Span span, Body body) {
-  if (usable_in_place(row.weight)) {
-    body(in_place(row.weight, span));
-    return;
-  }
+void update_weights(const TensorRow& row, Span span, const NoiseBlock& noise, Body body) {
   Block masters{};
-  dispatch(row.weight.scalar, [&]<class W>(W) {
-    typename Master<W>::Extra* extra = nullptr;
-    if constexpr (Master<W>::kHasExtra) {
-      extra = static_cast<decltype(extra)>(row.extra) + span.begin;
-    } else {
-      extra = masters.data();  // Passed along, and ignored.
-    }
-    each_element<const W>(row.weight, span, [&](int i, const W& weight) {
-      masters[i] = Master<W>::join(weight, extra[i]);
+  const auto each_weight = [&](auto act) {
+    dispatch_master(row.format, [&]<class Format>(Format format) {
+      using W = typename Format::Weight;
+      typename Format::Extra none{};
+      // An int8 could otherwise be taken for any other memory, and the loop would not vectorise.
+      auto* __restrict extra = static_cast<decltype(none)*>(row.extra);
+      each_element<W>(row.weight, span, [&](int i, W& weight) {
+        act(format, i, weight, Format::kHasExtra ? extra[span.begin + i] : none);
+      });
     });
-    body(masters.data());
-    each_element<W>(row.weight, span,
-                    [&](int i, W& weight) { Master<W>::split(masters[i], weight, extra[i]); });
+  };
+  const bool direct = usable_in_place(row.weight);
+  if (!direct) {
+    each_weight([&](auto format, int i, auto& weight, auto& extra) {
+      masters[i] = format.join(weight, extra);
+    });
+  }
+  body(direct ? in_place(row.weight, span) : masters.data());
+  if (direct) return;
+  each_weight([&](auto format, int i, auto& weight, auto& extra) {
+    format.split(masters[i], weight, extra, format.kStochastic ? noise[i] : Noise{});
   });
 }
 

@@ -5,44 +5,69 @@
 namespace shardstep::cpu {
 namespace {
 
-// The number of moments is a constant here, so that the loop vectorises.
-template <class Traits, int kKept>
-void update_block(const Update update, const TensorRow& row, Span span,
-                  const float* __restrict gradient, float* __restrict weight) {
-  float* __restrict first = kKept > 0 ? row.moments[0] + span.begin : nullptr;
-  float* __restrict second = kKept > 1 ? row.moments[1] + span.begin : nullptr;
-  float* __restrict third = kKept > 2 ? row.moments[2] + span.begin : nullptr;
-  for (int i = 0; i < span.count; ++i) {
-    Moments moments{kKept > 0 ? first[i] : 0, kKept > 1 ? second[i] : 0, kKept > 2 ? third[i] : 0,
-                    kKept};
-    weight[i] = Traits::apply(update, update.gradient(gradient[i]), weight[i], moments);
-    if constexpr (kKept > 0) first[i] = moments.first;
-    if constexpr (kKept > 1) second[i] = moments.second;
-    if constexpr (kKept > 2) third[i] = moments.third;
+// What a block of elements is stepped with.
+struct Inputs {
+  const TensorRow* row;
+  Span span;
+  const float* gradient;
+  const Noise* noise;
+};
+
+// The number of arrays is a constant here, so that the loop vectorises.
+template <class Traits, class Codec, int kArrays>
+void update_block(const Update update, const Inputs& inputs, float* __restrict weight) {
+  using Stored = typename Codec::Stored;
+  const auto array = [&](int which) {
+    return which < kArrays ? static_cast<Stored*>(inputs.row->moments[which]) + inputs.span.begin
+                           : nullptr;
+  };
+  Stored* __restrict first = array(0);
+  Stored* __restrict second = array(1);
+  Stored* __restrict third = array(2);
+  const float* __restrict gradient = inputs.gradient;
+  const Noise* __restrict noise = inputs.noise;
+  for (int i = 0, count = inputs.span.count; i < count; ++i) {
+    Stored a{};
+    Stored b{};
+    Stored c{};
+    if constexpr (kArrays > 0) a = first[i];
+    if constexpr (kArrays > 1) b = second[i];
+    if constexpr (kArrays > 2) c = third[i];
+    Moments moments = Codec::decode(a, b, c, kArrays);
+    weight[i] = Traits::template apply<typename Codec::Math>(update, update.gradient(gradient[i]),
+                                                             weight[i], moments);
+    Codec::encode(moments, {Codec::kStochastic ? noise[i].state : 0}, a, b, c);
+    if constexpr (kArrays > 0) first[i] = a;
+    if constexpr (kArrays > 1) second[i] = b;
+    if constexpr (kArrays > 2) third[i] = c;
   }
 }
 
-template <class Traits, int kKept = kFewestMomentsOf<Traits>>
-void update_span(const Update& update, const TensorRow& row, Span span, const float* gradient,
-                 float* weight) {
-  if constexpr (kKept < kMostMomentsOf<Traits>) {
-    if (row.moments_kept() > kKept)
-      return update_span<Traits, kKept + 1>(update, row, span, gradient, weight);
+template <class Traits, class Codec, int kArrays = kFewestArrays<Traits, Codec>>
+void update_span(const Update& update, const Inputs& inputs, float* weight) {
+  if constexpr (kArrays < kMostArrays<Traits, Codec>) {
+    if (inputs.row->moments_kept > kArrays)
+      return update_span<Traits, Codec, kArrays + 1>(update, inputs, weight);
   }
-  update_block<Traits, kKept>(update, row, span, gradient, weight);
+  update_block<Traits, Codec, kArrays>(update, inputs, weight);
 }
 
 SHARDSTEP_VECTORISED void update_chunk(const ElementwiseArgs& args, std::int64_t index) {
   const Chunk& chunk = args.chunks.list[index];
   const Update& update = args.tables.updates[chunk.item];
   if (!update.active) return;
-  const TensorRow& row = args.tables.tensors[chunk.item];
+  const TensorRow row = args.tables.tensors[chunk.item];
   Block buffer;
+  NoiseBlock noise;
   each_block(chunk, [&](Span span) {
-    const float* gradient = read(args.tables.gradients[chunk.item], span, buffer);
-    update_weights(row, span, [&](float* weight) {
+    const Inputs inputs{&row, span, read(args.tables.gradients[chunk.item], span, buffer),
+                        noise.data()};
+    draw(row, update.noise_key, span, noise);
+    update_weights(row, span, noise, [&](float* weight) {
       with_elementwise(args.rule, [&]<class Traits>(Traits) {
-        update_span<Traits>(update, row, span, gradient, weight);
+        dispatch_moments<Traits::kPacks>(args.format.moments, [&]<class Codec>(Codec) {
+          update_span<Traits, Codec>(update, inputs, weight);
+        });
       });
     });
   });

@@ -26,12 +26,16 @@ struct Portion : MuonChunk {
       std::copy_n(raw, span.count, out);
       return;
     }
-    float* __restrict momentum = row.moments[0] + span.begin;
-    for (int i = 0; i < span.count; ++i) {
-      const float value = update.gradient(raw[i]);
-      if constexpr (kAdvance) momentum[i] = update.first.mix(momentum[i], value);
-      out[i] = muon_direction(update, value, momentum[i]);
-    }
+    NoiseBlock noise;
+    dispatch_moments<false>(row.format.moments, [&]<class Codec>(Codec) {
+      if constexpr (kAdvance && Codec::kStochastic) draw(row, update.noise_key, span, noise);
+      auto* __restrict momentum = static_cast<typename Codec::Stored*>(row.moments[0]) + span.begin;
+      for (int i = 0; i < span.count; ++i) {
+        const float value = update.gradient(raw[i]);
+        if constexpr (kAdvance) advance_momentum<Codec>(update, value, noise[i], momentum[i]);
+        out[i] = muon_direction(update, value, widen(momentum[i]));
+      }
+    });
   }
 };
 
@@ -65,7 +69,10 @@ SHARDSTEP_VECTORISED void apply_chunk(const MuonArgs& args, std::int64_t index) 
   portion.each_run([&](Span span, std::int64_t in_scratch) {
     Block buffer;
     const float* stored = read(args.scratch, {in_scratch, span.count}, buffer);
-    update_weights(portion.row, span, [&](float* __restrict weight) {
+    NoiseBlock noise;
+    if (portion.row.format.master_bits < 32)
+      draw(portion.row, portion.update.noise_key, span, noise);
+    update_weights(portion.row, span, noise, [&](float* __restrict weight) {
       for (int i = 0; i < span.count; ++i) {
         weight[i] = muon_weight(portion.update, portion.matrix.lr_scale, weight[i], stored[i]);
       }

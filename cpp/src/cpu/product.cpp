@@ -84,6 +84,8 @@ class TiledProduct final : public PlannedProduct {
     blas_->set_threads(threads);
   }
 
+  void shift(std::intptr_t bytes) override { product_.shift(bytes); }
+
  private:
   struct Tile {
     std::int64_t row;

@@ -23,7 +23,7 @@ ReducedStats lay_out(const Catalog& catalog, std::vector<StatRow>& rows) {
     rows.push_back({.squares_at = static_cast<std::int32_t>(used),
                     .copies = whole ? 0 : copies,
                     .options_at = entry.options >= 0 ? first_pair_of(entry.options) : -1,
-                    .squares_gradients = entry.squares_gradients});
+                    .inverse_limit = entry.inverse_limit});
     used += whole ? 3 : copies;
   }
   return stats;

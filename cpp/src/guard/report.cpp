@@ -81,7 +81,7 @@ std::optional<std::string> Report::Outcome::complaint() {
   }
   if (reason == Reason::kOverflow) {
     return "overflow: AdamW cannot square the gradient of " + quote_some(offenders()) +
-           " in float32 (max_grad_norm prevents this)";
+           " in float32, or in the format of its moments (max_grad_norm prevents this)";
   }
   return std::nullopt;
 }

@@ -23,7 +23,8 @@ struct RuleRow {
   double beta1 = 0;
   double beta2 = 0;
   bool maximize = false;
-  bool squares_gradients = false;  // So a step in which a square would overflow is skipped.
+  // One over the least gradient that its state could not hold, which skips the step. 0 for none.
+  float inverse_limit = 0;
   // Either stands in for lr.
   const float* narrow_lr = nullptr;
   const double* wide_lr = nullptr;
@@ -89,13 +90,13 @@ struct DecideArgs {
   Finding* findings;
 };
 
-// A tensor's share of the decision: all of its norm, and its peak if its rule squares gradients.
+// A tensor's share of the decision: its norm, and its peak as a share of its rule's limit.
 SHARDSTEP_INLINE Magnitude tally(const DecideArgs& args, std::int64_t tensor) {
   const bool reduced = args.reduced.data != nullptr;
   const Magnitude own = reduced ? args.reduced.magnitude(tensor) : args.magnitudes[tensor];
-  const bool squared = reduced ? args.reduced.rows[tensor].squares_gradients
-                               : args.rules[args.tensors[tensor].group].squares_gradients;
-  return {own.squares, squared ? own.peak : 0.0F};
+  const float inverse_limit = reduced ? args.reduced.rows[tensor].inverse_limit
+                                      : args.rules[args.tensors[tensor].group].inverse_limit;
+  return {own.squares, inverse_limit > 0 ? own.peak * inverse_limit : 0.0F};
 }
 
 // Whether only some of the ranks that have the whole tensor have its gradient.
@@ -103,9 +104,8 @@ SHARDSTEP_INLINE bool is_lopsided(const DecideArgs& args, std::int64_t tensor) {
   return args.reduced.data != nullptr && args.reduced.lopsided(tensor);
 }
 
-SHARDSTEP_INLINE bool square_overflows(float peak, double clip) {
-  const float clipped = Factor::of(clip).times(peak);
-  return !is_finite(clipped * clipped);
+SHARDSTEP_INLINE bool overflows(float share, double clip) {
+  return Factor::of(clip).times(share) >= 1;
 }
 
 // The skip, if any, that does not depend on the gradients' values.
@@ -123,7 +123,7 @@ SHARDSTEP_INLINE Reason judge_values(const DecideArgs& args, const Magnitude& to
   for (std::int64_t rule = 0; rule < args.rules_to_check; ++rule) {
     if (!args.rules[rule].rate_is_sound()) return Reason::kNonFinite;
   }
-  return square_overflows(total.peak, clip) ? Reason::kOverflow : Reason::kNone;
+  return overflows(total.peak, clip) ? Reason::kOverflow : Reason::kNone;
 }
 
 SHARDSTEP_INLINE DynamicScale next_scale(DynamicScale now, const Decision& decision) {
@@ -162,9 +162,8 @@ SHARDSTEP_INLINE Decision decide(const DecideArgs& args, const Magnitude& total,
 SHARDSTEP_INLINE void settle(const DecideArgs& args, const Decision& decision,
                              std::int64_t tensor) {
   const Magnitude own = tally(args, tensor);
-  const bool offends =
-      (decision.reason == Reason::kNonFinite && !is_finite(own.squares)) ||
-      (decision.reason == Reason::kOverflow && square_overflows(own.peak, decision.clip));
+  const bool offends = (decision.reason == Reason::kNonFinite && !is_finite(own.squares)) ||
+                       (decision.reason == Reason::kOverflow && overflows(own.peak, decision.clip));
   const ReducedStats& reduced = args.reduced;
   const bool shared = reduced.data != nullptr;
   const bool present =
@@ -185,6 +184,7 @@ SHARDSTEP_INLINE void settle(const DecideArgs& args, const Decision& decision,
   update.decay = static_cast<float>(1 - rate * rule.weight_decay);
   if (update.active && row.step != nullptr) {
     const auto step = static_cast<double>(++*row.step);
+    update.noise_key = noise_key(row.seed, *row.step);
     rate /= 1 - pow(rule.beta1, step);
     update.correction = static_cast<float>(1 / sqrt(1 - pow(rule.beta2, step)));
   }

@@ -66,6 +66,15 @@ struct MuonChunk {
   Update update;
 };
 
+// Folds the gradient into the momentum. U is computed from what is stored, in every pass alike.
+template <class Codec>
+SHARDSTEP_INLINE void advance_momentum(const Update& update, float gradient, Noise noise,
+                                       typename Codec::Stored& momentum) {
+  typename Codec::Stored unused{};
+  Codec::encode({update.first.mix(widen(momentum), gradient), 0, 0, 1}, noise, momentum, unused,
+                unused);
+}
+
 // U, from the gradient and the momentum that already includes it.
 SHARDSTEP_INLINE float muon_direction(const Update& update, float gradient, float momentum) {
   return update.nesterov ? update.first.mix(momentum, gradient) : momentum;

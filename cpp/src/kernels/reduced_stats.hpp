@@ -25,8 +25,8 @@ struct StatRow {
   std::int32_t copy = -1;
   std::int32_t holders = 1;
   std::int32_t options_at = -1;  // Its first pair, if other ranks share it.
-  bool squares_gradients = false;
-  bool needs_all = false;  // If only some ranks have a gradient, the step is a mismatch.
+  float inverse_limit = 0;       // As in RuleRow.
+  bool needs_all = false;        // If only some ranks have a gradient, the step is a mismatch.
 };
 
 // One array. The first `sums` words are doubles, which are summed over the ranks. The rest are

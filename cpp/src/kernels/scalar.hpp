@@ -37,6 +37,8 @@ SHARDSTEP_INLINE To cast_bits(From from) {
 SHARDSTEP_INLINE std::uint32_t bits_of(float x) { return cast_bits<std::uint32_t>(x); }
 SHARDSTEP_INLINE float float_of(std::uint32_t bits) { return cast_bits<float>(bits); }
 
+// NOLINTNEXTLINE(misc-redundant-expression): one instruction on every device.
+SHARDSTEP_INLINE bool is_nan(float x) { return x != x; }
 SHARDSTEP_INLINE bool is_finite(float x) { return (bits_of(x) & kMagnitudeBits) < kInfinityBits; }
 SHARDSTEP_INLINE bool is_finite(double x) {
   return (cast_bits<std::uint64_t>(x) >> 52U & 0x7FFU) != 0x7FFU;

@@ -3,23 +3,25 @@
 
 #include <cstdint>
 
+#include "kernels/state_format.hpp"
 #include "kernels/view.hpp"
 
 namespace shardstep {
-
-inline constexpr int kMostMoments = 3;
 
 // A weight and its state. State is contiguous, and null where the rule has none.
 struct TensorRow {
   View weight{};
   void* extra = nullptr;  // See Master.
-  float* moments[kMostMoments]{};
+  void* moments[kMostMoments]{};
   std::int64_t* step = nullptr;
   std::int32_t group = 0;
+  StateFormat format{};
+  std::uint8_t moments_kept = 0;
+  // For Noise. Element i has the logical index origin + indices.offset(i).
+  std::uint64_t seed = 0;
+  std::int64_t origin = 0;
+  View indices{};
 
-  SHARDSTEP_INLINE int moments_kept() const {
-    return moments[2] != nullptr ? 3 : moments[1] != nullptr ? 2 : moments[0] != nullptr ? 1 : 0;
-  }
   bool operator==(const TensorRow&) const = default;
 };
 
@@ -31,8 +33,9 @@ struct Average {
   static Average of(double beta) {
     return {static_cast<float>(beta), static_cast<float>(1 - beta)};
   }
+  template <class Math = ExactMath>
   SHARDSTEP_INLINE float mix(float old, float fresh) const {
-    return beta * old + complement * fresh;
+    return Math::line(beta, old, complement * fresh);
   }
   bool operator==(const Average&) const = default;
 };
@@ -51,6 +54,8 @@ struct alignas(16) Update {
   bool nesterov = false;
   bool active = false;
   std::uint16_t padding = 0;  // Kernels load it with the rest, so it is written too.
+  std::uint64_t noise_key = 0;
+  std::uint64_t more_padding = 0;
 
   SHARDSTEP_INLINE float gradient(float raw) const { return clip.times(raw * unscale); }
   bool operator==(const Update&) const = default;
@@ -62,17 +67,11 @@ struct Tables {
   const Update* updates = nullptr;
 };
 
-// One element's moments, in the order that its rule lists them. Those after `kept` are not stored.
-struct Moments {
-  float first;
-  float second;
-  float third;
-  int kept;
-};
-
-// For the kernel that serves every element-wise rule. The chunks' items are tensors.
+// For the kernel that serves every element-wise rule. The chunks' items are tensors, which all
+// have that format.
 struct ElementwiseArgs {
   std::size_t rule;  // Its index in Rule.
+  StateFormat format;
   Chunks chunks;
   Tables tables;
 };

@@ -1,7 +1,6 @@
 #include "optimizer/cataloguing.hpp"
 
 #include <map>
-#include <set>
 #include <unordered_map>
 
 #include "comm/packing.hpp"
@@ -111,7 +110,7 @@ class Merger {
       const Listing::Item& item = mentions.front().item();
       const Rule& rule = mentions.front().group().rule;
       Catalog::Entry entry{item.name, item.shape, rule, tiling_of(mentions)};
-      entry.squares_gradients = row_of({}, rule, 0).squares_gradients;
+      entry.inverse_limit = row_of({}, rule, 0).inverse_limit;
       if (entry.tiling->members.size() > 1) entry.options = options_of(mentions);
       for (const Mention& each : mentions) {
         if (std::ranges::binary_search(each.listing->ranks, self)) entry.row = each.row;
@@ -227,7 +226,7 @@ Catalog own_catalog(const ParamTable& params) {
         {param.name, param.shape(), rule,
          zero ? Tiling::of_zero(param.shape(), param.bounds) : Tiling::of_one_rank(param.shape()),
          param.row, zero ? static_cast<int>(param.group) : Catalog::kUnshared,
-         row_of({}, rule, 0).squares_gradients});
+         row_of({}, rule, 0).inverse_limit});
     catalog.shared_options = std::max(catalog.shared_options, catalog.entries.back().options + 1);
   }
   return catalog;

@@ -21,7 +21,7 @@ std::unique_ptr<Engine> Engine::make(Request request, const Engine* previous) {
       plan_step(std::move(request), previous != nullptr ? &previous->plan_ : nullptr, window_open);
   const std::optional<Communicator> comm = plan.ranks.comm;
   const auto build = [&] {
-    allocate_state(call, plan.params, stream);
+    allocate_state(call, plan.params, plan.memory, stream);
     return std::make_unique<Engine>(std::move(plan), previous, stream);
   };
   if (!comm || !plan.new_layout) return build();
@@ -30,7 +30,8 @@ std::unique_ptr<Engine> Engine::make(Request request, const Engine* previous) {
   auto engine = handshake.attempt([&] {
     auto built = build();
     // What would otherwise wait for the first step may fail on one rank alone.
-    for (const auto& [name, updater] : built->updaters_) updater->prepare();
+    built->prepare(stream);
+    built->finish();
     return built;
   });
   handshake.agree({});
@@ -41,7 +42,8 @@ Engine::Engine(StepPlan&& plan, const Engine* previous, Stream stream)
     : plan_(std::move(plan)),
       backend_(&backend_for(params().device())),
       tables_(*backend_, params()),
-      gradients_(params(), ranks(), plan_.new_layout ? nullptr : &previous->gradients_, stream),
+      gradients_(params(), ranks(), memory(), plan_.new_layout ? nullptr : &previous->gradients_,
+                 stream),
       guard_(params(), *plan_.catalog, ranks(), previous != nullptr ? &previous->guard_ : nullptr,
              stream),
       watches_{{*plan_.catalog, previous != nullptr ? &previous->watches_.idle : nullptr},
@@ -49,12 +51,11 @@ Engine::Engine(StepPlan&& plan, const Engine* previous, Stream stream)
       queue_(*backend_, plan_.catalog->names(), tables_.staging_bytes() + guard_.staging_bytes(),
              watches_),
       rule_rows_(params().rules().size()) {
-  Workload workload{plan_.catalog->entries, {}};
-  for (const Param& param : params().trained()) workload.own_sizes.push_back(param.interval.size());
+  const Workload workload{plan_.catalog->entries, params().trained()};
   each_rule([&]<class Traits>(Traits, std::size_t index) {
     updaters_.emplace_back(
         cat("shardstep: ", Traits::kTitle),
-        Traits::updater(index, workload, {params().device(), ranks().comm, stream}));
+        Traits::updater(index, workload, {params().device(), ranks().comm, stream, memory()}));
   });
 }
 

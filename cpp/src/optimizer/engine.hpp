@@ -26,6 +26,7 @@ class Engine : NonCopyable {
 
   ParamTable& params() { return plan_.params; }
   const Ranks& ranks() const { return plan_.ranks; }
+  const Memory& memory() const { return plan_.memory; }
   GradientSource& gradients() { return gradients_; }
   GuardState& guard_state() const { return *guard_.state(); }
   StepQueue& queue() { return queue_; }
@@ -61,6 +62,8 @@ class Engine : NonCopyable {
   Tensor claim(Tensor tensor) const;
   void claim_tensors() const;
   void check_usable(std::string_view call) const;
+  void prepare(Stream stream);
+  void finish();
   void take_rates(const StepOptions& options);
   // Orders `stream` behind the previous call, and takes a slot.
   const StepQueue::Slot& begin(Stream stream);

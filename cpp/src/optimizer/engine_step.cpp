@@ -55,7 +55,15 @@ void Engine::check(const std::vector<Rule>& rules, const GuardOptions& guard, Gr
   gradients_.take("step", gradients, guard);
   gradients_.refuse_beside_window();
   check_usable("step");
-  for (const auto& [name, updater] : updaters_) updater->prepare();
+  prepare(options.stream);
+}
+
+void Engine::prepare(Stream stream) {
+  for (const auto& [name, updater] : updaters_) updater->prepare(stream);
+}
+
+void Engine::finish() {
+  for (const auto& [name, updater] : updaters_) updater->finish();
 }
 
 const StepQueue::Slot& Engine::begin(Stream stream) {
@@ -111,6 +119,8 @@ void Engine::run(const StepContext& step) {
 std::shared_ptr<Report::Outcome> Engine::launch(const GuardOptions& guard,
                                                 const StepOptions& options) {
   const Phase phase("shardstep: step");
+  const std::unique_ptr<Engine, void (*)(Engine*)> at_exit(this,
+                                                           [](Engine* self) { self->finish(); });
   if (!can_call_off()) confirm(options);
   if (capturing_) return capture(guard, options);
   const Stream stream = options.stream;

@@ -34,9 +34,7 @@ Partition zero_partition(const std::vector<Planned>& tensors, int world_size) {
 }
 
 void add_state(CostEstimate& cost, const Planned& tensor, const Tiling& tiling) {
-  std::int64_t width = 0;
-  for (const StateSlot& slot : slots_of(tensor.rule, tensor.dtype))
-    width += slot.kind == StateSlot::Kind::kStep ? 0 : slot.dtype.bytes();
+  const std::int64_t width = state_bytes(tensor.rule, tensor.dtype);
   for (std::size_t region = 0; region < tiling.regions.size(); ++region) {
     for (const int rank : tiling.holders[region]) {
       cost.elements[rank] += tiling.regions[region].size();

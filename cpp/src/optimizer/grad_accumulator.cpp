@@ -33,13 +33,14 @@ std::int64_t host_value(const TensorView& scalar) {
 }  // namespace
 
 GradAccumulator::GradAccumulator(const ParamTable& params, std::shared_ptr<const Zero> zero,
-                                 Stream stream)
+                                 const Memory& memory, Stream stream)
     : device_(params.device()),
       backend_(&backend_for(device_)),
       zero_(std::move(zero)),
       offsets_(offsets_of(params)),
       // One more, so that even an empty interval has an address.
-      memory_(*backend_, (zero_ ? zero_->lane_elements() : offsets_.back()) + 1),
+      bytes_(bytes_of<float>((zero_ ? zero_->lane_elements() : offsets_.back()) + 1)),
+      memory_(memory.allocate(device_, bytes_, stream)),
       counts_(*backend_, {0, 0}, stream),
       shown_(backend_->allocate_shared(kInt64.bytes())),
       moves_(*backend_, zero_ ? PieceList{} : pieces_of(params, offsets_), stream),
@@ -50,11 +51,10 @@ void GradAccumulator::add(const View* table, const std::vector<Presence>& given,
   for (std::size_t i = 0; i < given.size(); ++i)
     presence_[i] = first ? given[i] : std::max(given[i], presence_[i]);
   if (zero_) {
-    zero_->reduce(table, memory_.data(), !first, stream);
+    zero_->reduce(table, data(), !first, stream);
   } else {
-    moves_.run(
-        0, {.tensors = table, .flat = memory_.data(), .move = first ? Move::kGather : Move::kAdd},
-        stream);
+    moves_.run(0, {.tensors = table, .flat = data(), .move = first ? Move::kGather : Move::kAdd},
+               stream);
   }
 }
 
@@ -77,7 +77,7 @@ void GradAccumulator::add_count(const Count& count, bool first, Stream stream) {
 
 void GradAccumulator::restart(std::int64_t count, const std::vector<bool>& present, Stream stream) {
   const std::int64_t total = count < 0 ? kSpoiledCount : count;
-  backend_->clear(memory_.data(), bytes_of<float>(memory_.size()), stream);
+  backend_->clear(data(), bytes_, stream);
   // Under ZeRO the total is the sum of the ranks' own counts, so one of them takes it all.
   counts_.write({!zero_ || zero_->comm().rank() == 0 ? total : 0, total}, stream);
   *static_cast<std::int64_t*>(shown_.get()) = total;

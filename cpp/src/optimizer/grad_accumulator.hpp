@@ -13,7 +13,8 @@ namespace shardstep {
 class GradAccumulator {
  public:
   // With `zero`, gradients and counts are summed over the ranks.
-  GradAccumulator(const ParamTable& params, std::shared_ptr<const Zero> zero, Stream stream);
+  GradAccumulator(const ParamTable& params, std::shared_ptr<const Zero> zero, const Memory& memory,
+                  Stream stream);
 
   // Adds the gradients in the table, which the host knows as `given`, or starts from them.
   void add(const View* table, const std::vector<Presence>& given, bool first, Stream stream);
@@ -21,7 +22,7 @@ class GradAccumulator {
   // Sums of zero under a total of `count`. Waits.
   void restart(std::int64_t count, const std::vector<bool>& present, Stream stream);
 
-  View view(std::size_t row) const { return {.data = memory_.data() + offsets_[row]}; }
+  View view(std::size_t row) const { return {.data = data() + offsets_[row]}; }
   // The most that this rank has added for it.
   Presence presence(std::size_t row) const { return presence_[row]; }
   const std::int64_t* total_count() const { return counts_.data() + 1; }
@@ -33,11 +34,14 @@ class GradAccumulator {
   std::optional<double> loss_scale;  // As fixed_scale gives it.
 
  private:
+  float* data() const { return static_cast<float*>(memory_.get()); }
+
   Device device_;
   Backend* backend_;
   std::shared_ptr<const Zero> zero_;
   std::vector<std::int64_t> offsets_;
-  DeviceArray<float> memory_;
+  std::int64_t bytes_;
+  Buffer memory_;
   DeviceArray<std::int64_t> counts_;  // This rank's own, then all ranks'.
   Buffer shown_;                      // The second, for the host.
   Moves moves_;

@@ -5,9 +5,9 @@
 
 namespace shardstep {
 
-GradientSource::GradientSource(const ParamTable& params, const Ranks& ranks,
+GradientSource::GradientSource(const ParamTable& params, const Ranks& ranks, Memory memory,
                                const GradientSource* previous, Stream stream)
-    : params_(&params), presence_(params.trained().size()) {
+    : params_(&params), memory_(std::move(memory)), presence_(params.trained().size()) {
   if (previous != nullptr) {
     zero_ = previous->zero_;
     sums_ = previous->sums_;
@@ -15,7 +15,7 @@ GradientSource::GradientSource(const ParamTable& params, const Ranks& ranks,
     std::vector<std::int64_t> widths;
     for (const Param& param : params.trained()) widths.push_back(param.weight.dtype().bytes());
     zero_ = std::make_shared<Zero>(params.device(), *ranks.comm, params.partition(),
-                                   std::move(widths), stream);
+                                   std::move(widths), memory_, stream);
     sums(stream);
   }
 }
@@ -84,7 +84,7 @@ void GradientSource::accumulate(StepTables& tables, Staging& staging, const Coun
 }
 
 const std::shared_ptr<GradAccumulator>& GradientSource::sums(Stream stream) {
-  if (!sums_) sums_ = std::make_shared<GradAccumulator>(*params_, zero_, stream);
+  if (!sums_) sums_ = std::make_shared<GradAccumulator>(*params_, zero_, memory_, stream);
   return sums_;
 }
 

@@ -13,8 +13,8 @@ namespace shardstep {
 class GradientSource {
  public:
   // `params` outlives it. It shares the window of `previous`, which has the same layout, if given.
-  GradientSource(const ParamTable& params, const Ranks& ranks, const GradientSource* previous,
-                 Stream stream);
+  GradientSource(const ParamTable& params, const Ranks& ranks, Memory memory,
+                 const GradientSource* previous, Stream stream);
 
   // Checks a call's gradients and loss scale. The gradients must live until the call has ended.
   void take(std::string_view call, Gradients gradients, const GuardOptions& guard);
@@ -40,6 +40,7 @@ class GradientSource {
 
  private:
   const ParamTable* params_;
+  Memory memory_;
   std::shared_ptr<const Zero> zero_;
   std::shared_ptr<GradAccumulator> sums_;
   std::vector<const TensorView*> given_;

@@ -10,9 +10,13 @@
 namespace shardstep {
 namespace {
 
-std::vector<Group> with_rules(Engine& engine, const std::vector<Rule>& rules) {
+std::vector<Group> with_rules(std::string_view call, Engine& engine,
+                              const std::vector<Rule>& rules) {
   std::vector<Group> groups = engine.params().groups();
-  for (std::size_t group = 0; group < groups.size(); ++group) groups[group].rule = rules[group];
+  for (std::int64_t group = 0; group < std::ssize(groups); ++group) {
+    check_same_format({call, group}, groups[group].rule, rules[group]);
+    groups[group].rule = rules[group];
+  }
   return groups;
 }
 
@@ -72,9 +76,10 @@ void print_warning(const std::string& message) { std::fprintf(stderr, "%s\n", me
 }  // namespace
 
 Optimizer::Optimizer(std::vector<Group> groups, const GuardOptions& guard, Stream stream,
-                     const Ranks& ranks)
+                     const Ranks& ranks, detail::Lender lender)
     : guard_(guard), warn_(print_warning) {
-  engine_ = Engine::make({"Optimizer", std::move(groups), guard, ranks, stream}, nullptr);
+  engine_ = Engine::make(
+      {"Optimizer", std::move(groups), guard, ranks, stream, Memory(std::move(lender))}, nullptr);
   rules_ = engine_->params().rules();
 }
 
@@ -87,7 +92,7 @@ Report Optimizer::step(Gradients gradients, const StepOptions& options) {
   if (detail::fits(*this, rules_)) {
     engine_->check(rules_, guard_, gradients, options);
   } else {
-    auto next = successor("step", with_rules(*engine_, rules_), options.stream);
+    auto next = successor("step", with_rules("step", *engine_, rules_), options.stream);
     next->check(rules_, guard_, gradients, options);
     adopt(std::move(next));
   }
@@ -155,13 +160,14 @@ std::unique_ptr<Engine> Optimizer::successor(std::string_view call, std::vector<
                        .guard = guard_,
                        .ranks = engine_->ranks(),
                        .stream = stream,
+                       .memory = engine_->memory(),
                        .expected = std::exchange(change_expected_, false)},
                       engine_.get());
 }
 
 void Optimizer::refit(std::string_view call, Stream stream) {
   if (change_expected_ || !detail::fits(*this, rules_))
-    adopt(successor(call, with_rules(*engine_, rules_), stream));
+    adopt(successor(call, with_rules(call, *engine_, rules_), stream));
 }
 
 void Optimizer::adopt(std::unique_ptr<Engine> engine) {
@@ -177,6 +183,8 @@ ParamTable& detail::params_of(const Optimizer& optimizer) { return optimizer.eng
 bool detail::fits(const Optimizer& optimizer, const std::vector<Rule>& rules) {
   return std::ranges::equal(rules, params_of(optimizer).rules(), same_structure);
 }
+
+bool detail::in_graph(const Optimizer& optimizer) { return optimizer.engine_->captured(); }
 
 void detail::expect_change(Optimizer& optimizer) { optimizer.change_expected_ = true; }
 
@@ -258,10 +266,11 @@ void Optimizer::resume(std::vector<Rule> rules, const GuardOptions& guard, const
   std::unique_ptr<Engine> next;
   if (expected || !detail::fits(*this, rules)) {
     next = Engine::make({.call = "resume",
-                         .groups = with_rules(*engine_, rules),
+                         .groups = with_rules("resume", *engine_, rules),
                          .guard = guard,
                          .ranks = engine_->ranks(),
                          .stream = stream,
+                         .memory = engine_->memory(),
                          .drops_window = true,
                          .expected = expected},
                         engine_.get());

@@ -66,21 +66,21 @@ Partition start_zero(const ParamTable& params, bool frozen_too, const Communicat
 StepPlan check_locally(Request& request) {
   const std::string_view call = request.call;
   check_guard(call, request.guard);
-  StepPlan plan{ParamTable(call, std::move(request.groups)), request.ranks, {}, {}};
-  plan.structure = structure_of(call, plan.params, plan.ranks);
+  StepPlan plan{ParamTable(call, std::move(request.groups)), request.ranks, request.memory, {}, {}};
   const std::vector<Rule>& rules = plan.params.rules();
+  for (std::size_t group = 0; group < rules.size(); ++group)
+    check_structure({call, static_cast<std::int64_t>(group)}, rules[group]);
+  plan.structure = structure_of(call, plan.params, plan.ranks);
   plan.lr_gains.resize(rules.size());
   for (Param& param : plan.params.trained()) {
     const Rule& rule = rules[param.group];
+    param.format = format_of(rule, param.weight.dtype());
     param.slots = slots_of(rule, param.weight.dtype());
     double& gain = plan.lr_gains[param.group];
     gain = std::max(gain, footprint_of({call, "weight", &param.name}, param.shape(), rule).lr_gain);
   }
-  for (std::size_t group = 0; group < rules.size(); ++group) {
-    const Scope scope{call, static_cast<std::int64_t>(group)};
-    row_of(scope, rules[group], plan.lr_gains[group]);
-    check_structure(scope, rules[group]);
-  }
+  for (std::size_t group = 0; group < rules.size(); ++group)
+    row_of({call, static_cast<std::int64_t>(group)}, rules[group], plan.lr_gains[group]);
   return plan;
 }
 
@@ -91,10 +91,17 @@ bool same_layout(const StepPlan& a, const StepPlan& b) {
 
 }  // namespace
 
+std::int64_t state_bytes(const Rule& rule, DType weight) {
+  std::int64_t bytes = 0;
+  for (const StateSlot& slot : slots_of(rule, weight))
+    bytes += slot.kind == StateSlot::Kind::kStep ? 0 : slot.bytes();
+  return bytes;
+}
+
 ZeroTensor zero_tensor(const Shape& shape, DType dtype, const Rule& rule) {
   const Footprint footprint = footprint_of({}, shape, rule);
   return {TensorView{.shape = shape}.size(),
-          {rule.index(), scalar_of(dtype).value_or(Scalar{}), slots_of(rule, dtype).size()},
+          {rule.index(), scalar_of(dtype).value_or(Scalar{}), state_bytes(rule, dtype)},
           footprint.work,
           footprint.units};
 }
@@ -126,7 +133,7 @@ StepPlan plan_step(Request request, const StepPlan* previous, bool window_open) 
   if (zero) {
     plan.params.place(start_zero(plan.params, previous == nullptr, *comm, request.stream),
                       comm->rank());
-    transfer_state(call, plan.params, *comm, request.stream);
+    transfer_state(call, plan.params, *comm, plan.memory, request.stream);
   }
   plan.catalog = std::make_shared<const Catalog>(
       comm && !zero ? gather_catalog(call, plan.params, {*comm, call, request.stream}, comm->rank())

@@ -15,6 +15,7 @@ struct Request {
   GuardOptions guard;
   Ranks ranks;
   Stream stream;
+  Memory memory{};
   bool drops_window = false;
   bool expected = false;   // All ranks are known to make it, whether or not they have a change.
   bool rehearsal = false;  // The weights may yet move to another device.
@@ -23,6 +24,7 @@ struct Request {
 struct StepPlan {
   ParamTable params;
   Ranks ranks;
+  Memory memory;
   Fields structure;              // If it changes, the ranks must talk.
   std::vector<double> lr_gains;  // Each group's largest.
   std::shared_ptr<const Catalog> catalog{};
@@ -32,6 +34,7 @@ struct StepPlan {
 // Collective, unless the layout is that of `previous`. With a window open, it must be.
 StepPlan plan_step(Request request, const StepPlan* previous, bool window_open);
 
+std::int64_t state_bytes(const Rule& rule, DType weight);  // Of one element.
 ZeroTensor zero_tensor(const Shape& shape, DType dtype, const Rule& rule);
 void check_guard(std::string_view call, const GuardOptions& guard);
 

@@ -22,7 +22,7 @@ struct Catalog {
     // Parameters with the same number are in one group on each rank that lists them, so their
     // options are compared together.
     int options = kUnshared;
-    bool squares_gradients = false;
+    float inverse_limit = 0;  // As in RuleRow.
   };
 
   std::vector<Entry> entries;

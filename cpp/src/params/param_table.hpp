@@ -9,6 +9,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "base/memory.hpp"
 #include "params/slots.hpp"
 #include "sharding/partition.hpp"
 #include "sharding/region.hpp"
@@ -26,6 +27,7 @@ struct Param : Parameter {
   Placement placement = Placement::kWhole;
   Interval interval{};  // What this rank updates, and keeps state for.
   Bounds bounds{};      // Under ZeRO, every rank's interval.
+  StateFormat format{};
   std::vector<StateSlot> slots{};
 
   // Of the logical tensor.
@@ -94,10 +96,10 @@ class ParamTable {
 // Collective. ZeRO's intervals depend on what is trained now and on nothing earlier, so that a
 // restarted job has the same ones. When that changes, this moves the given state to its new ranks.
 void transfer_state(std::string_view call, ParamTable& params, const Communicator& comm,
-                    Stream stream);
+                    const Memory& memory, Stream stream);
 
 // Leaves each trained parameter with the state of its slots: what it was given, where that can be
-// used in place, and one new allocation for the rest.
-void allocate_state(std::string_view call, ParamTable& params, Stream stream);
+// used in place, and new memory for the rest. That is one allocation, unless it is borrowed.
+void allocate_state(std::string_view call, ParamTable& params, const Memory& memory, Stream stream);
 
 }  // namespace shardstep

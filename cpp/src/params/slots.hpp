@@ -2,9 +2,14 @@
 #pragma once
 
 #include <array>
-#include <utility>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
 
-#include "shardstep/dtype.hpp"
+#include "base/text.hpp"
+#include "kernels/state_format.hpp"
+#include "shardstep/optimizer.hpp"
 
 namespace shardstep {
 
@@ -16,14 +21,37 @@ struct StateSlot {
   const char* option = nullptr;  // The flag without which the rule does not keep it.
   DType dtype = kFloat32;
   Kind kind = Kind::kMoment;
+  bool paired = false;  // A value is two bytes along a last axis, since torch cannot gather int16.
+
+  std::int64_t bytes() const { return paired ? 2 : dtype.bytes(); }
 };
 
 inline constexpr StateSlot kStepSlot{"step", nullptr, kInt64, StateSlot::Kind::kStep};
+inline constexpr StateSlot kMeanSlot{"exp_avg"};
+inline constexpr StateSlot kSquareSlot{"exp_avg_sq"};
+// It stands for those two.
+inline constexpr StateSlot kPackedSlot{"packed_moments", nullptr, kUInt8, StateSlot::Kind::kMoment,
+                                       true};
 
 // What a 16-bit weight keeps beside it under any rule. See Master.
-inline constexpr std::array kMasterSlots{
-    std::pair{kFloat16, StateSlot{"master", nullptr, kFloat32, StateSlot::Kind::kMaster}},
-    std::pair{kBFloat16, StateSlot{"master_remainder", nullptr, kInt16, StateSlot::Kind::kMaster}},
-};
+inline constexpr StateSlot kMasterSlot{"master", nullptr, kFloat32, StateSlot::Kind::kMaster};
+inline constexpr StateSlot kRemainderSlot{"master_remainder", nullptr, kInt16,
+                                          StateSlot::Kind::kMaster};
+inline constexpr StateSlot kRemainder8Slot{"master_remainder8", nullptr, kInt8,
+                                           StateSlot::Kind::kMaster};
+
+// All of a parameter's slots, from its rule's own in float32.
+std::vector<StateSlot> slots_in(StateFormat format, std::span<const StateSlot> own);
+
+// A view of packed moments as one uint16 for each element, or of a copy if they have gaps.
+Tensor as_codes(const ErrorLabel& label, const Tensor& pairs, Stream stream);
+// The reverse, for row-major codes.
+Tensor as_pairs(const Tensor& codes);
+
+// `given`, with those of the `wanted` keys that it holds in another form: packed moments or
+// separate ones, and a remainder of another width. These are made on the CPU, rounded to nearest.
+// It refuses moments that cannot be packed.
+State converted(std::string_view call, const std::string& name, State given,
+                std::span<const std::string> wanted, Stream stream);
 
 }  // namespace shardstep

@@ -29,12 +29,18 @@ struct StateTransfer {
     return end == to->back();
   }
 
-  Tensor carry(const Tensor& given, const Communicator& comm, Device device, Stream stream) const {
+  Tensor carry(const Tensor& given, const Communicator& comm, const Memory& memory, Device device,
+               Stream stream) const {
     const Interval had = from[comm.rank()];
     const Interval wanted = interval_of(*to, comm.rank());
     const Tensor source = given.to(device, given.dtype(), stream);
+    const auto room_for = [&](Interval elements) {
+      const std::int64_t bytes = std::max<std::int64_t>(elements.size() * given.dtype().bytes(), 1);
+      const Buffer buffer = memory.allocate(device, bytes, stream);
+      return Tensor({buffer.get(), given.dtype(), device, Shape{elements.size()}}, buffer);
+    };
     const auto copy_of = [&](Interval elements) {
-      Tensor copy = Tensor::zeros({elements.size()}, given.dtype(), device, stream);
+      Tensor copy = room_for(elements);
       copy_interval(copy, 0, source, {elements.start - had.start, elements.stop - had.start},
                     stream);
       return copy;
@@ -48,7 +54,7 @@ struct StateTransfer {
       received.push_back(overlap(from[rank], wanted).size() * given.dtype().bytes());
     }
     const Tensor packed = copy_of(had);
-    Tensor result = Tensor::zeros({wanted.size()}, given.dtype(), device, stream);
+    Tensor result = room_for(wanted);
     comm.all_to_all(flat_of("state", packed.view(), false), sent,
                     flat_of("state", result.view(), true), received, stream);
     backend_for(device).synchronize(stream);
@@ -58,15 +64,17 @@ struct StateTransfer {
 };
 
 // Checks the state against the interval that it claims, and names it for the ranks to compare.
-Interval describe_state(std::string_view call, const Param& param, Fields& fields) {
+// Packed moments become codes, so that all of it has one value for each element.
+Interval describe_state(std::string_view call, Param& param, Fields& fields, Stream stream) {
   const std::int64_t size = param.size();
   const auto [start, stop] = param.state_interval.value_or(std::pair{std::int64_t{0}, size});
   std::string keys;
-  for (const auto& [key, tensor] : param.state) {
+  for (auto& [key, tensor] : param.state) {
     keys += cat(keys.empty() ? "" : ", ", to_string(tensor.dtype()), " ", quote(key));
     const std::string role = key + " of";
     const ErrorLabel label{call, role, &param.name};
     check_memory(label, tensor.view());
+    if (key == kPackedSlot.key) tensor = as_codes(label, tensor, stream);
     if (key != kStepSlot.key && (tensor.size() != stop - start || start < 0 || stop > size)) {
       throw ValueError(cat(label, " has ", tensor.size(), " elements, expected those from ", start,
                            " to ", stop, " of ", size));
@@ -79,12 +87,13 @@ Interval describe_state(std::string_view call, const Param& param, Fields& field
 }  // namespace
 
 void transfer_state(std::string_view call, ParamTable& params, const Communicator& comm,
-                    Stream stream) {
+                    const Memory& memory, Stream stream) {
   const Handshake handshake(comm, call, stream);
   Fields fields;
   std::vector<Interval> own;
   handshake.attempt([&] {
-    for (const Param& param : params.trained()) own.push_back(describe_state(call, param, fields));
+    for (Param& param : params.trained())
+      own.push_back(describe_state(call, param, fields, stream));
   });
   handshake.agree(fields);
   std::vector<std::vector<Interval>> all = handshake.gather(own);
@@ -100,7 +109,8 @@ void transfer_state(std::string_view call, ParamTable& params, const Communicato
         const Tensor old = std::exchange(tensor, Tensor::empty(tensor.shape(), tensor.dtype()));
         tensor.copy_from(old, stream);
       } else {
-        tensor = transfer.carry(tensor, comm, params.device(), stream);
+        tensor = transfer.carry(tensor, comm, memory, params.device(), stream);
+        if (key == kPackedSlot.key) tensor = as_pairs(tensor);
       }
     }
   }

@@ -1,24 +1,31 @@
 #include "params/step_tables.hpp"
 
+#include <numeric>
+
 namespace shardstep {
 namespace {
+
+std::size_t box_axes(const Param& param) {
+  return param.format.stochastic() && param.part && param.part->box ? param.shape().size() : 0;
+}
 
 std::vector<std::size_t> first_axes(const ParamTable& params) {
   std::vector<std::size_t> first{0};
   for (const Param& param : params.trained())
-    first.push_back(first.back() + 2 * param.weight.shape().size());
+    first.push_back(first.back() + 2 * param.weight.shape().size() + box_axes(param));
   return first;
 }
 
-// Everything but the weight.
+// Everything but the weight and its indices.
 TensorRow row_for(const Param& param) {
-  TensorRow row{.group = static_cast<std::int32_t>(param.group)};
+  TensorRow row{.group = static_cast<std::int32_t>(param.group),
+                .format = param.format,
+                .seed = seed_of(param.name)};
   for (const StateSlot& slot : param.slots) {
     void* data = param.state.at(slot.key).data();
     if (slot.kind == StateSlot::Kind::kStep) row.step = static_cast<std::int64_t*>(data);
     if (slot.kind == StateSlot::Kind::kMaster) row.extra = data;
-    if (slot.kind == StateSlot::Kind::kMoment)
-      row.moments[row.moments_kept()] = static_cast<float*>(data);
+    if (slot.kind == StateSlot::Kind::kMoment) row.moments[row.moments_kept++] = data;
   }
   return row;
 }
@@ -34,8 +41,23 @@ StepTables::StepTables(Backend& backend, const ParamTable& params)
       tensors_(backend, params.trained().size()),
       rules_(backend, params.rules().size()),
       updates_(backend, params.trained().size()) {
-  for (const Param& param : params.trained()) tensors_.set(param.row, row_for(param));
+  for (const Param& param : params.trained()) {
+    TensorRow row = row_for(param);
+    if (param.format.stochastic()) set_indices(param, row);
+    tensors_.set(param.row, row);
+  }
   set_weights(params);
+}
+
+// A logical index is an offset in the whole tensor, as if that were row-major.
+void StepTables::set_indices(const Param& param, TensorRow& row) {
+  const Region region = param.region();
+  const Box& box = region.box();
+  const Shape strides = row_major_strides(region.shape());
+  row.indices = view_of({.shape = box.size, .strides = strides}, 0,
+                        first_axis_[param.row + 1] - box_axes(param));
+  row.origin = std::inner_product(strides.begin(), strides.end(), box.offset.begin(), row.origin);
+  (row.indices.contiguous() ? row.origin : row.indices.first) += region.interval().start;
 }
 
 View StepTables::view_of(const TensorView& tensor, std::int64_t start, std::size_t first_axis) {

@@ -33,9 +33,10 @@ class StepTables {
 
  private:
   View view_of(const TensorView& tensor, std::int64_t start, std::size_t first_axis);
+  void set_indices(const Param& param, TensorRow& row);
 
   // Each row has room for the axes of its weight and then of its gradient, whatever their
-  // strides.
+  // strides, and last for those of its box.
   std::vector<std::size_t> first_axis_;
   Table<Axis> axes_;
   Table<View> gradients_;

@@ -1,5 +1,7 @@
 #include "rules/registry.hpp"
 
+#include <map>
+
 #include "base/norms.hpp"
 
 namespace shardstep {
@@ -41,51 +43,98 @@ bool flag_of(const Options& rule, std::string_view key) {
   return flag;
 }
 
+template <class Traits>
+void check_format(const Scope& scope, const auto& rule) {
+  const int bits = rule.master_bits;
+  if (bits != 32 && bits != 24 && bits != 16)
+    throw ValueError(cat(scope, "master_bits is ", bits, ", expected 32, 24 or 16"));
+  if (rule.moments > MomentFormat::kPacked)
+    throw ValueError(cat(scope, "moments is not a MomentFormat"));
+  if (rule.moments == MomentFormat::kPacked && !Traits::kPacks) {
+    throw ValueError(cat(scope, R"(moments is "packed", which is for AdamW; )", Traits::kTitle,
+                         R"( takes "float32" or "bfloat16")"));
+  }
+  for (const StateSlot& slot : Traits::kSlots) {
+    if (rule.moments != MomentFormat::kFloat32 && slot.option && flag_of(rule, slot.option))
+      throw ValueError(cat(scope, slot.option, R"( needs moments="float32")"));
+  }
+}
+
+// One launch for each format.
 class ElementwiseUpdater final : public Updater {
  public:
-  ElementwiseUpdater(std::size_t rule, const std::vector<Interval>& items, const Where& where)
-      : rule_(rule),
-        backend_(&backend_for(where.device)),
-        chunks_(*backend_, items, where.stream) {}
+  using Items = std::map<StateFormat, std::vector<Interval>>;
+
+  ElementwiseUpdater(std::size_t rule, const Items& items, const Where& where)
+      : rule_(rule), backend_(&backend_for(where.device)) {
+    for (const auto& [format, own] : items)
+      chunks_.try_emplace(format, *backend_, own, where.stream);
+  }
 
   void run(const Tables& tables, Stream stream) override {
-    backend_->elementwise({rule_, chunks_.all(), tables}, stream);
+    for (const auto& [format, chunks] : chunks_)
+      backend_->elementwise({rule_, format, chunks.all(), tables}, stream);
   }
 
  private:
   std::size_t rule_;
   Backend* backend_;
-  ChunkList chunks_;
+  std::map<StateFormat, ChunkList> chunks_;
 };
 
 }  // namespace
 
 std::unique_ptr<Updater> Elementwise::updater(std::size_t index, const Workload& workload,
                                               const Where& where) {
-  std::vector<Interval> items(workload.own_sizes.size());
+  ElementwiseUpdater::Items items;
   for (const Catalog::Entry& entry : workload.entries) {
-    if (entry.row != Param::kNoRow && entry.rule.index() == index)
-      items[entry.row].stop = workload.own_sizes[entry.row];
+    if (entry.row == Param::kNoRow || entry.rule.index() != index) continue;
+    const Param& param = workload.own[entry.row];
+    items[param.format].resize(workload.own.size());
+    items[param.format][entry.row].stop = param.interval.size();
   }
   return std::make_unique<ElementwiseUpdater>(index, items, where);
+}
+
+StateFormat format_of(const Rule& rule, DType weight) {
+  StateFormat format{.weight = scalar_of(weight).value_or(Scalar::kFloat32)};
+  with_traits(rule, [&](auto, const auto& options) {
+    format.moments = options.moments;
+    if (weight == kBFloat16) format.master_bits = static_cast<std::uint8_t>(options.master_bits);
+  });
+  return format;
 }
 
 std::vector<StateSlot> slots_of(const Rule& rule, DType weight) {
   std::vector<StateSlot> slots;
   with_traits(rule, [&]<class Traits>(Traits, const auto& options) {
     static_assert(kMostMomentsOf<Traits> <= kMostMoments);
+    static_assert(kFewestMomentsOf<Traits> <= BFloat16Moments::kMostArrays);
     for (const StateSlot& slot : Traits::kSlots) {
       if (slot.option == nullptr || flag_of(options, slot.option)) slots.push_back(slot);
     }
   });
-  for (const auto& [dtype, slot] : kMasterSlots) {
-    if (dtype == weight) slots.push_back(slot);
-  }
-  return slots;
+  return slots_in(format_of(rule, weight), slots);
+}
+
+void check_same_format(const Scope& scope, const Rule& before, const Rule& now) {
+  with_traits(before, [&]<class Options>(auto, const Options& old) {
+    const auto* own = std::get_if<Options>(&now);
+    if (own == nullptr) return;
+    each_option(std::tuple{kMoments<Options>, kMasterBits<Options>}, [&](const auto& option) {
+      if (own->*option.member == old.*option.member) return;
+      throw ValueError(cat(scope, option.key, " has changed from ", text_of(old, option), " to ",
+                           text_of(*own, option), ", but it is fixed once there is state; ",
+                           "make a new optimizer and load the state into it, which converts it"));
+    });
+  });
 }
 
 void check_structure(const Scope& scope, const Rule& rule) {
-  with_traits(rule, [&]<class T>(T, const auto& options) { T::check_structure(scope, options); });
+  with_traits(rule, [&]<class T>(T, const auto& options) {
+    check_format<T>(scope, options);
+    T::check_structure(scope, options);
+  });
 }
 
 Footprint footprint_of(const ErrorLabel& label, const Shape& shape, const Rule& rule) {

@@ -30,7 +30,10 @@ void each_option(const Options& options, const Body& body) {
   std::apply([&](const auto&... option) { (body(option), ...); }, options);
 }
 
+StateFormat format_of(const Rule& rule, DType weight);
 std::vector<StateSlot> slots_of(const Rule& rule, DType weight);
+// Refuses a rule that is the one before with other `moments` or `master_bits`.
+void check_same_format(const Scope& scope, const Rule& before, const Rule& now);
 // These three check what they read.
 void check_structure(const Scope& scope, const Rule& rule);
 Footprint footprint_of(const ErrorLabel& label, const Shape& shape, const Rule& rule);

@@ -2,8 +2,9 @@
 //
 //   kName, kTitle  its "algorithm" in Python and in checkpoints, and its name in messages
 //   kRates         the options that may change from step to step
-//   kStructure     the options whose change takes a new plan
-//   kSlots         its state, besides a 16-bit weight's master
+//   kStructure     the options whose change takes a new plan, with kMoments and kMasterBits
+//   kSlots         its state in float32, besides a 16-bit weight's master
+//   kPacks         whether its moments are a mean and a mean square, which can be packed
 //   row            checks the options besides lr and weight_decay, and gives a step's coefficients
 //   apply          for an element-wise rule, one element's new weight
 //
@@ -17,6 +18,7 @@
 #include <vector>
 
 #include "base/checks.hpp"
+#include "base/memory.hpp"
 #include "kernels/guard.hpp"
 #include "params/catalog.hpp"
 #include "shardstep/forecast.hpp"
@@ -51,6 +53,13 @@ struct Choice {
   std::array<std::string_view, 3> names;  // By value. An empty one stands for None.
 };
 
+template <class Options>
+inline constexpr Choice<Options, MomentFormat> kMoments{
+    "moments", &Options::moments, {"float32", "bfloat16", "packed"}};
+
+template <class Options>
+inline constexpr Option<Options, int> kMasterBits{"master_bits", &Options::master_bits};
+
 // A flag of torch's that must stay false.
 struct Unsupported {
   const char* key;
@@ -67,13 +76,14 @@ struct Footprint {
 // The trained tensors of all ranks, of which a rule steps those that are its own.
 struct Workload {
   std::span<const Catalog::Entry> entries;
-  std::vector<std::int64_t> own_sizes;  // This rank's elements, by row.
+  std::span<const Param> own{};  // This rank's, by row.
 };
 
 struct Where {
   Device device;
   std::optional<Communicator> comm;
   Stream stream;  // For set-up.
+  Memory memory{};
 };
 
 // Queues one rule's part of a step.
@@ -81,11 +91,15 @@ class Updater {
  public:
   virtual ~Updater() = default;
   // Does whatever can fail, so that it does so before the step has written anything.
-  virtual void prepare() {}
+  virtual void prepare(Stream /*stream*/) {}
   virtual void run(const Tables& tables, Stream stream) = 0;
+  // Gives back the memory that `prepare` has borrowed, whether or not the step has run.
+  virtual void finish() {}
 };
 
 struct Elementwise {
+  static constexpr bool kPacks = false;
+
   // Checks what does not change from step to step.
   static void check_structure(const Scope& /*scope*/, const auto& /*rule*/) {}
   // Checks that the rule can step a tensor of that shape.
@@ -109,5 +123,11 @@ template <class Traits>
 inline constexpr int kFewestMomentsOf =
     kMostMomentsOf<Traits> -
     static_cast<int>(std::ranges::count_if(Traits::kSlots, &StateSlot::option));
+
+// How many arrays those take in a format.
+template <class Traits, class Codec>
+inline constexpr int kMostArrays = std::min(kMostMomentsOf<Traits>, Codec::kMostArrays);
+template <class Traits, class Codec>
+inline constexpr int kFewestArrays = std::min(kFewestMomentsOf<Traits>, Codec::kMostArrays);
 
 }  // namespace shardstep

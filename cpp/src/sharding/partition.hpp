@@ -18,8 +18,8 @@ inline Interval interval_of(const Bounds& bounds, int rank) {
 }
 
 struct ZeroTensor {
-  // The rule, the weight's type and the number of slots: what decides the bytes of an element.
-  using Kind = std::tuple<std::size_t, Scalar, std::size_t>;
+  // The rule, the weight's type and the bytes of an element's state.
+  using Kind = std::tuple<std::size_t, Scalar, std::int64_t>;
 
   std::int64_t size;
   Kind kind;

@@ -21,7 +21,6 @@ class Region {
   // regions that were described in two ways compare equal.
   explicit Region(const Part& part);
   Region(const Shape& shape, Interval interval) : Region({shape, interval.start, interval.stop}) {}
-  static Region whole(const Shape& shape) { return {shape, {0, size_of(shape)}}; }
 
   const Shape& shape() const { return shape_; }  // The tensor's.
   const Box& box() const { return box_; }

@@ -1,7 +1,6 @@
 #include "sharding/tiling.hpp"
 
 #include <algorithm>
-#include <numeric>
 
 namespace shardstep {
 

@@ -68,7 +68,7 @@ PieceList Lanes::pieces(const Partition& partition, std::optional<int> only) con
 }
 
 Zero::Zero(Device device, Communicator comm, const Partition& partition,
-           std::vector<std::int64_t> weight_widths, Stream stream)
+           std::vector<std::int64_t> weight_widths, const Memory& memory, Stream stream)
     : device_(device),
       backend_(&backend_for(device)),
       comm_(std::move(comm)),
@@ -78,10 +78,8 @@ Zero::Zero(Device device, Communicator comm, const Partition& partition,
       own_weights_(*backend_, plan_.weights.pieces(partition, comm_.rank()), stream),
       weights_(*backend_, plan_.weights.pieces(partition), stream),
       // No weight is wider than float32, so the gradients' stretch is the longer.
-      stretch_(backend_->allocate(plan_.gradients.stretch())),
-      bucket_(backend_->allocate(plan_.gradients.stretch() * comm_.world_size())) {
-  backend_->clear(stretch_.get(), plan_.gradients.stretch(), stream);
-  backend_->clear(bucket_.get(), plan_.gradients.stretch() * comm_.world_size(), stream);
+      stretch_(memory.zeros(device, plan_.gradients.stretch(), stream)),
+      bucket_(memory.zeros(device, plan_.gradients.stretch() * comm_.world_size(), stream)) {
   backend_->synchronize(stream);
 }
 

@@ -4,6 +4,7 @@
 
 #include <vector>
 
+#include "base/memory.hpp"
 #include "base/moves.hpp"
 #include "comm/traffic.hpp"
 #include "sharding/partition.hpp"
@@ -53,7 +54,7 @@ struct ZeroPlan {
 class Zero {
  public:
   Zero(Device device, Communicator comm, const Partition& partition,
-       std::vector<std::int64_t> weight_widths, Stream stream);
+       std::vector<std::int64_t> weight_widths, const Memory& memory, Stream stream);
 
   const Communicator& comm() const { return comm_; }
   // The float32 elements that `reduce` writes: this rank's lane, padded to the longest.

@@ -2,6 +2,8 @@
 
 import re
 
+from .._rules import PACKED
+
 # Each with its bytes, and its name in safetensors.
 _KNOWN = {
     "bool": (1, "BOOL"),
@@ -25,6 +27,11 @@ _KNOWN = {
 _NUMBERED = re.compile(r"dlpack\(code=[0-9]{1,3}, bits=([0-9]{1,3}), lanes=([0-9]{1,3})\)")
 
 WIDEST = 16
+
+
+def of_array(key: str, dtype: str) -> str:
+    """Return what stores an entry of the state. A pair of packed bytes is one value."""
+    return "uint16" if key == PACKED else dtype
 
 
 def is_named(dtype: str) -> bool:

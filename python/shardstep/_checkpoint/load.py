@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from .. import _core, _warnings
 from .._rules import STEP
 from .._shard import flat_region
 from .._types import TensorLike
-from . import nonfinite, values
+from . import converting, nonfinite, values
 from .blocks import IoPool, Stretch
 from .errors import CheckpointError, quoted
 from .folder import Folder
@@ -79,13 +79,6 @@ def _unfit(reader: Reader) -> Iterator[None]:
         ) from None
 
 
-def _state_needs(
-    member: Member, record: Record, held: Mapping[str, _core.Tensor]
-) -> list[Need[Landing]]:
-    keys = (key for key in record.arrays if key != "weight")
-    return [n for key in keys for n in needs_of(record, key, member.state_region, held.get(key))]
-
-
 def _weight_needs(member: Member, record: Record) -> list[Need[Landing]]:
     return needs_of(record, "weight", member.weight_region, member.weight)
 
@@ -97,7 +90,8 @@ def _rehearse(
     needs, scan = [], nonfinite.Scan()
     for member, record in pairs:
         needs += _weight_needs(member, record)
-        needs += [] if member.group is None else _state_needs(member, record, {})
+        for key in record.arrays.keys() - {"weight"} if member.group is not None else ():
+            needs += needs_of(record, key, member.state_region, None)
         if "pending" in record.arrays:
             target.core.pending(member.core_name)  # Memory may run out now, but not later.
 
@@ -115,6 +109,10 @@ def _rehearse(
                     )
 
     reader.read(needs, check, pool)
+    with _unfit(reader):
+        for member, record in pairs:
+            if member.group is not None:
+                converting.check(reader, member, record, pool)
     return scan.found
 
 
@@ -187,10 +185,12 @@ def _fill_state(
     """Read the state that the members have room for, along with `needs`."""
     steps = []
     for member, record in pairs:
-        held = {key: target.elements(member.name, each) for key, each in member.state.items()}
-        needs += _state_needs(member, record, held) if held else []
+        held = target.arrays(member.name, member.state)
+        for key in converting.as_saved(record, held):
+            needs += needs_of(record, key, member.state_region, held[key])
+        converting.fill(reader, member, record, held, pool)
         if STEP in held:
-            steps.append((held[STEP], record.step))
+            steps.append((held[STEP], record.step or 0))
     reader.read(needs, carry, pool)
     tray, view = pool.tray(8 * len(steps))
     view[:] = np.array([count for _, count in steps], np.int64).tobytes()

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from .._core import BadValueError
+from .._rules import FORMAT_OPTIONS
 from .._types import TensorLike
 from . import values
 from .errors import quoted
@@ -53,10 +54,12 @@ def groups_for(
             sources[member.group].setdefault(record.group, quoted(member.name))
     used = {record.group for record in manifest.parameters}
 
+    def taken(group: int) -> Any:
+        pairs = manifest.groups[group][1]["dict"]
+        return {"dict": [pair for pair in pairs if str(pair[0]) not in FORMAT_OPTIONS]}
+
     def comparable(group: int) -> dict[str, Any]:
-        return {
-            str(k): v for k, v in values.with_tensors(manifest.groups[group][1], checksum)["dict"]
-        }
+        return {str(k): v for k, v in values.with_tensors(taken(group), checksum)["dict"]}
 
     groups = []
     for index, ((algorithm, _), saved) in enumerate(zip(own, sources, strict=True)):
@@ -79,7 +82,7 @@ def groups_for(
                     f"{saved[first]} and {name} are in one group here, but were saved with "
                     f"different values of {quoted(key)}"
                 )
-        encoded = {"dict": []} if first is None else manifest.groups[first][1]
+        encoded = {"dict": []} if first is None else taken(first)
         groups.append((algorithm, values.decode(encoded, tensors.__getitem__)))
     return groups
 

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from .. import _core
+from .._rules import MASTER_DTYPES
 from .._shard import flat_region
 from . import container, dtypes, nonfinite, replacing, writer
 from .blocks import IoPool, Meter, Stretch
@@ -143,11 +144,12 @@ def _copier(reader: Reader) -> writer.Fill[Source]:
         return into
 
     def join(record: Record, start: int, into: memoryview) -> None:
-        extra = _core.MASTER_SLOTS[record.arrays["weight"]][0]
-        weights, extras = (
-            read(record, key, start, memoryview(bytearray(len(into) // 4 * dtypes.width(dtype))))
-            for key, dtype in ((key, record.arrays[key]) for key in ("weight", extra))
-        )
+        def whole(key: str) -> memoryview:
+            size = len(into) // 4 * dtypes.width(record.arrays[key])
+            return read(record, key, start, memoryview(bytearray(size)))
+
+        masters = record.arrays.keys() & MASTER_DTYPES
+        weights, extras = whole("weight"), whole(masters.pop()) if masters else memoryview(b"")
         _core.join_masters(record.arrays["weight"], weights, extras, into)
 
     def fill(stretches: list[Stretch[Source]], _: _core.Tray, view: memoryview) -> None:

@@ -183,7 +183,7 @@ def _parameters(
         state = dict(member.state)
         if member.group is not None and member.core_name in pending:
             state["pending"] = target.core.pending(member.core_name)
-        arrays = {key: target.elements(member.name, tensor) for key, tensor in state.items()}
+        arrays = target.arrays(member.name, state)
         if STEP in arrays:
             counters[member.name] = arrays.pop(STEP)
         held.append({"weight": member.weight, **arrays})

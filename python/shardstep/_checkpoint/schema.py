@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from .. import _core
 from .._guarded import fits_dynamic_scale
-from .._rules import RULES, STEP, slots_of
+from .._rules import RULES, STEP, may_keep, slots_of
 from .._shard import box_region
 from . import dtypes, values
 from .errors import quoted
@@ -278,14 +278,18 @@ def _parameter(
     dtype = state.pop("weight", "")
     item.need(dtype, "arrays", "a weight")
     if record.group is None:
-        kept = slots_of(None, dtype, {}).items() - {(STEP, "int64")}
+        kept = {(key, dtypes.of_array(key, held)) for key, held in may_keep(dtype) if key != STEP}
         item.need(state.items() <= kept, "arrays", "a frozen weight's")
         return record
     if state.get("pending") == "float32":
         item.need(window, "arrays", "no pending sums, since no window is open")
         del state["pending"]
     algorithm, _, options = groups[record.group]
-    needed = slots_of(algorithm, dtype, options)
+    try:
+        slots = slots_of(algorithm, dtype, options)
+    except _core.Error as error:
+        raise ValueError(f"in groups[{record.group}], {str(error).partition(': ')[2]}") from None
+    needed = {key: dtypes.of_array(key, held) for key, held in slots.items()}
     counts = needed.pop(STEP, None) is not None
     item.need(state == needed, "arrays", f"a weight with {', '.join(needed)}")
     item.need((record.step is not None) == counts, "step", "a count" if counts else "none")

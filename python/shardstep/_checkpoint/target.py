@@ -2,7 +2,7 @@
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -10,7 +10,7 @@ from .. import _core
 from .._communicator import Communicator
 from .._core import Region
 from .._guarded import Guarded
-from .._rules import MASTER_DTYPES, slots_of
+from .._rules import MASTER_DTYPES, MOMENT_KEYS, PACKED, may_keep
 from .._shard import flat_region
 from .._types import StreamLike, TensorLike
 from .errors import quoted
@@ -45,13 +45,12 @@ class Member:
     def read_record(self, core: _core.Optimizer, core_name: str, group: int | None) -> None:
         """Take the state that the core has for it, which a frozen one may have kept too."""
         self.group, self.core_name = group, core_name
-        dtypes = slots_of(None, self.weight.dtype, {})
         for key, tensor in core.state(core_name).items():
             # What is kept has not been converted. A master that torch has cast has lost its bits.
-            if tensor.dtype == dtypes.get(key):
+            if (key, tensor.dtype) in may_keep(self.weight.dtype):
                 self.state[key] = tensor
             elif key not in MASTER_DTYPES:
-                self.state[key] = tensor.to(dtype=dtypes[key])
+                self.state[key] = tensor.to(dtype="float32") if key in MOMENT_KEYS else tensor
         if self.shard is None and (self.state or group is not None):
             self.interval = core.state_interval(core_name)
 
@@ -78,6 +77,11 @@ class CheckpointTarget(ABC):
         return _core.settled(
             self.call, quoted(name)[1:-1], tensor, self.call == "load", self.stream
         )
+
+    def arrays(self, name: str, state: Mapping[str, TensorLike]) -> dict[str, _core.Tensor]:
+        """Return the state with one value for each element, as it is stored."""
+        held = {key: self.elements(name, tensor) for key, tensor in state.items()}
+        return held | {key: _core.as_codes(held[key]) for key in held.keys() & {PACKED}}
 
     @abstractmethod
     def groups(self) -> Groups:

@@ -4,7 +4,7 @@ import torch
 from torch.optim.optimizer import ParamsT
 
 from .._rules import options_among
-from .._types import LossScale, NonFinite
+from .._types import LossScale, MasterBits, Moments, NonFinite
 from ._communicator import Comm
 from ._optim.optimizer import GuardedOptimizer
 
@@ -12,9 +12,11 @@ from ._optim.optimizer import GuardedOptimizer
 class AdamW(GuardedOptimizer):
     """`torch.optim.AdamW` that also unscales, checks and clips the gradients.
 
-    A step with a NaN or infinity is skipped, or raises under `nonfinite="error"`. Moments are
-    float32, and 16-bit weights are updated as float32 masters. `foreach`, `capturable` and `fused`
-    change nothing.
+    A step with a NaN or infinity is skipped, or raises under `nonfinite="error"`. 16-bit weights
+    are updated as float32 masters. `foreach`, `capturable` and `fused` change nothing.
+
+    `moments="bfloat16"` or `"packed"` stores the moments in 4 or 2 bytes an element, and
+    `master_bits=24` or `16` keeps a bfloat16 weight with one more byte or none.
 
     `zero=True` takes the place of DDP, and shards the state over `comm`: a communicator or a
     process group, by default the whole job. FSDP2's parameters need no argument.
@@ -36,6 +38,8 @@ class AdamW(GuardedOptimizer):
         capturable: bool = False,
         differentiable: bool = False,
         fused: bool | None = None,
+        moments: Moments = "float32",
+        master_bits: MasterBits = 32,
         max_grad_norm: float | None = None,
         nonfinite: NonFinite = "skip",
         loss_scale: LossScale = 1.0,

@@ -44,11 +44,14 @@ def hides_dtensors(module: torch.nn.Module) -> bool:
     return any(getattr(hook, "__name__", "") == "_reconstruct_dtensor" for hook in hooks)
 
 
-def dtensor_over(own: torch.Tensor, spec: Any) -> torch.Tensor:
+def dtensor_over(own: torch.Tensor, spec: Any, tail: tuple[int, ...] = ()) -> torch.Tensor:
     """`DTensor.from_local` would copy a part that FSDP2 keeps on the CPU to the GPU."""
     from torch.distributed.tensor import DTensor
 
     meta = spec.tensor_meta._replace(dtype=own.dtype)
+    if tail:
+        whole = torch.empty(tuple(meta.shape) + tail, device="meta")
+        meta = meta._replace(shape=whole.shape, stride=whole.stride())
     return DTensor(own, type(spec)(spec.mesh, spec.placements, meta), requires_grad=False)
 
 

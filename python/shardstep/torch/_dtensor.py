@@ -75,9 +75,12 @@ def region_of(name: str, tensor: torch.Tensor) -> _core.Region | None:
     return _core.Region(part) if (part := part_of(name, tensor)) else None
 
 
-def like(param: torch.Tensor, flat: torch.Tensor) -> torch.Tensor:
-    """Return state for this rank's part of `param` as a DTensor placed as it is."""
-    return dtensor_over(flat.view(local(param).shape), spec_of(param))
+def like(param: torch.Tensor, flat: torch.Tensor, tail: tuple[int, ...] = ()) -> torch.Tensor:
+    """Return state for this rank's part of `param` as a DTensor placed as it is.
+
+    `tail` is the axes that it has after the parameter's.
+    """
+    return dtensor_over(flat.view(local(param).shape + tail), spec_of(param), tail)
 
 
 def drop_gathered_copies(params: Iterable[torch.Tensor]) -> None:

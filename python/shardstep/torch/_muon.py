@@ -8,8 +8,8 @@ import torch
 from torch.optim.optimizer import ParamsT
 
 from .._muon import DEFAULT_COEFFICIENTS
-from .._rules import RULES, options_among
-from .._types import AdjustLr, Coefficients, LossScale, Matrices, NonFinite
+from .._rules import FORMAT_OPTIONS, RULES, options_among
+from .._types import AdjustLr, Coefficients, LossScale, MasterBits, Matrices, Moments, NonFinite
 from ._communicator import Comm
 from ._names import names_of
 from ._optim.fsdp import fsdp1_shard, refuse_fsdp1
@@ -44,6 +44,8 @@ class Muon(GuardedOptimizer):
         transposed: bool = False,
         matrices: Matrices = None,
         split: Sequence[int] | None = None,
+        moments: Moments = "float32",
+        master_bits: MasterBits = 32,
         max_grad_norm: float | None = None,
         nonfinite: NonFinite = "skip",
         loss_scale: LossScale = 1.0,
@@ -68,18 +70,24 @@ class Muon(GuardedOptimizer):
         `lr` and `options` are the constructor's. `adamw` holds AdamW's options; vectors get no
         decay. `overrides` maps shell-style name patterns to options for the parameters that match,
         "algorithm" among them. Print the result to see the routing.
+
+        `moments` and `master_bits` go to every group. Muon's take "bfloat16" for "packed".
         """
+        shared = {key: options[key] for key in FORMAT_OPTIONS if key in options}
+        if shared.get("moments") == "packed":
+            options["moments"] = "bfloat16"
         params = dict(model.named_parameters()) if isinstance(model, torch.nn.Module) else {}
         with failing_together(params.values(), options.get("zero", False), options.get("comm")):
             refuse_fsdp1(fsdp1_shard(params), "Muon")
-            groups = groups_for(model, adamw or {}, overrides or {})
+            groups = groups_for(model, {**shared, **(adamw or {})}, overrides or {})
         return cls(groups, lr, **options)
 
     def __repr__(self) -> str:
         lines = [f"{type(self).__name__}(max_grad_norm={self.max_grad_norm})"]
         for index, names in enumerate(names_of(self.param_groups)):
             group = self.param_groups[index]
-            keys = ["lr", "weight_decay", *filter(group.get, ("transposed", "matrices", "split"))]
+            optional = "transposed", "matrices", "split", *FORMAT_OPTIONS
+            keys = ["lr", "weight_decay", *filter(group.get, optional)]
             shown = ", ".join(f"{key}={group[key]!r}" for key in keys)
             elements = sum(param.numel() for param in group["params"])
             lines.append(

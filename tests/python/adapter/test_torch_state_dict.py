@@ -146,7 +146,7 @@ def test_its_own_dict_loads_even_when_rearranged(device):
         (lambda d: d.pop("state"), "'state' and 'param_groups'"),
         (lambda d: d["param_groups"].pop(), r"have \[1\] parameters, expected \[1, 1\]"),
         (lambda d: d["param_groups"].reverse(), "saved by 'adamw', expected 'muon'"),
-        (lambda d: d["param_groups"][0].update(shardstep_format=2), "upgrade"),
+        (lambda d: d["param_groups"][0].update(shardstep_format=3), "upgrade"),
         (lambda d: d["param_groups"][0].update(skipped_steps=-1), "skip counts"),
         (lambda d: d["param_groups"][0].update(loss_scale=0), "loss_scale"),
         (lambda d: d["param_groups"][1].update(lr=-1), "lr is -1"),

@@ -87,6 +87,8 @@ class BoxRun:
                 arrays["pending"] = torch.from_dlpack(self.opt._core.pending(name))
             for key, array in arrays.items():
                 box, shape = ("whole", ()) if key == "step" else (self.boxes[name], own.shape)
+                if key == "packed_moments":
+                    array = array[..., 0] + 256 * array[..., 1].int()
                 # Not as tensors, which would travel between processes in shared memory.
                 found[name, key] = box, array.reshape(shape).double().cpu().numpy()
         return found

@@ -23,10 +23,23 @@ def state(opt, name):
 
 def master(weight, entry):
     """The float32 value that a weight and its state stand for."""
-    if "master_remainder" in entry:
-        upper = weight.detach().view(torch.int16).to(torch.int32) << 16
-        return (upper + entry["master_remainder"].to(torch.int32)).view(torch.float32)
+    for key, shift in ("master_remainder", 0), ("master_remainder8", 8):
+        if key in entry:
+            upper = weight.detach().view(torch.int16).to(torch.int32) << 16
+            return (upper + (entry[key].to(torch.int32) << shift)).view(torch.float32)
     return entry.get("master", weight.detach())
+
+
+def moments(entry):
+    """AdamW's two in float64. Packed ones are decoded as the format's page describes them."""
+    if "packed_moments" not in entry:
+        return entry["exp_avg"].double(), entry["exp_avg_sq"].double()
+    low, high = entry["packed_moments"].long().unbind(-1)
+    code = low + 256 * high
+    v, r = code // 32 % 1024, code % 32
+    square = torch.ldexp(1 + (v % 8).double() / 8, v // 8 - 96)
+    ratio = torch.where(r < 4, r / 32, torch.ldexp(1 + (r % 4).double() / 4, r // 4 - 4))
+    return (1 - 2 * (code // 32768)) * ratio * square.sqrt(), square * (code != 0)
 
 
 def bits(tensor):

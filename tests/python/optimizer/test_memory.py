@@ -65,18 +65,6 @@ def test_more_than_two_billion_elements():
     torch.cuda.empty_cache()
 
 
-def test_a_state_dict_leaves_the_scratch_where_it_is():
-    weight = torch.nn.Parameter(torch.ones(16, 1024, 1024))
-    opt, weight.grad = (
-        sst.Muon([{"params": [weight], "matrices": "batch"}]),
-        weight.detach().clone(),
-    )
-    opt.step()
-    before = used_outside_torch()
-    opt.state_dict()
-    assert used_outside_torch() == before
-
-
 def test_running_out_is_an_error_that_can_be_survived():
     with pytest.raises(MemoryError, match="bytes on cuda:0"):
         ss.zeros((1 << 45,), device="cuda:0")
@@ -105,6 +93,24 @@ def test_a_call_that_runs_out_leaves_the_optimizer_usable(tmp_path, call):
     del rest
     assert not opt.step({"w": gradient}).skipped
     assert relative_error(-weight[63], reference.orthogonalize(gradient[63])) <= 0.005
+
+
+def test_under_torch_running_out_is_torchs_error_and_its_cache_serves_the_scratch():
+    weight = torch.nn.Parameter(torch.zeros(64, 1024, 1024))
+    opt, weight.grad = sst.Muon([weight], matrices="batch"), torch.randn_like(weight)
+    before = used_outside_torch()
+    opt.step()
+    assert used_outside_torch() - before <= 32 << 20
+    values = weight.detach().clone()
+    torch.cuda.empty_cache()
+    rest = torch.empty(torch.cuda.mem_get_info()[0] - (200 << 20), dtype=torch.uint8)
+    with pytest.raises(torch.OutOfMemoryError):
+        opt.step()
+    assert torch.equal(weight, values)
+    del rest
+    opt.step()
+    assert not opt.report.skipped
+    torch.cuda.empty_cache()
 
 
 def test_a_checkpoint_takes_no_device_memory_to_speak_of(tmp_path):

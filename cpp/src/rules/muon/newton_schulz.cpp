@@ -262,4 +262,15 @@ void* NewtonSchulz::run(Stream stream) const {
   return result_;
 }
 
+void NewtonSchulz::shift(std::intptr_t bytes) {
+  for (Operation& operation : operations_) {
+    if (auto* diagonal = std::get_if<DiagonalArgs>(&operation)) {
+      diagonal->matrices = shifted(diagonal->matrices, bytes);
+    } else {
+      std::get<0>(operation)->shift(bytes);
+    }
+  }
+  result_ = shifted(result_, bytes);
+}
+
 }  // namespace shardstep

@@ -54,6 +54,8 @@ class NewtonSchulz {
 
   // Returns where in the scratch the result lies, laid out and scaled as the input was.
   void* run(Stream stream) const;
+  // The scratch and the workspace now lie `bytes` further on.
+  void shift(std::intptr_t bytes);
 
  private:
   Backend* backend_;

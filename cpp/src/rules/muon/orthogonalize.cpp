@@ -21,7 +21,7 @@ Tensor orthogonalize(const TensorView& x, const Schedule& schedule, double eps, 
   Jobs jobs(entries);
   for (Job& job : jobs.all()) job.matrix.lr_scale = 1;
   MuonUpdater muon(jobs.all(), {x.device, {}, stream});
-  muon.prepare();
+  muon.prepare(stream);
 
   const Tensor result = Tensor::zeros(shape, kFloat32, x.device, stream);
   const OwnedView input(x, stream);

@@ -24,7 +24,10 @@ struct RuleTraits<Muon> {
       Option<Muon, bool>{"transposed", &Muon::transposed},
       Choice<Muon, Muon::Matrices>{"matrices", &Muon::matrices, {"", "flatten", "batch"}},
       Option<Muon, Shape>{"split", &Muon::split},
+      kMoments<Muon>,
+      kMasterBits<Muon>,
   };
+  static constexpr bool kPacks = false;
   static constexpr std::array kSlots{StateSlot{"momentum_buffer"}};
 
   static RuleRow row(const Scope& scope, const Muon& rule, double lr_gain);

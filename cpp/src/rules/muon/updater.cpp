@@ -26,35 +26,49 @@ MuonUpdater::MuonUpdater(std::span<const Job> jobs, const Where& where)
       norms_(*backend_, plan_.held, plan_.norms, where.stream),
       ordered_(*backend_, in_order(plan_), where.stream, plan_.order),
       arrivals_(*backend_, plan_.arrivals, where.stream),
-      outbox_(*backend_, plan_.outbox_elements),
-      inbox_(*backend_, plan_.inbox_elements) {
-  // The gaps that align pieces travel with them.
-  for (const DeviceArray<Float16>* box : {&outbox_, &inbox_})
-    backend_->clear(box->data(), bytes_of<Float16>(box->size()), where.stream);
-  backend_->synchronize(where.stream);
+      memory_(where.memory) {
+  const Backend::Traits traits = backend_->traits();
+  const std::array sizes{plan_.scratch_elements > 0 ? traits.workspace_bytes : 0,
+                         plan_.scratch_elements * traits.scratch_dtype.bytes(),
+                         bytes_of<Float16>(plan_.outbox_elements),
+                         bytes_of<Float16>(plan_.inbox_elements)};
+  for (std::size_t i = 0; i < sizes.size(); ++i)
+    offsets_.at(i + 1) = offsets_.at(i) + round_up(sizes.at(i), 256);
 }
 
-void MuonUpdater::prepare() {
-  if (prepared_ || plan_.scratch_elements == 0) return;
-  const Backend::Traits traits = backend_->traits();
-  if (!workspace_) workspace_ = backend_->allocate(traits.workspace_bytes);
-  if (!scratch_)
-    scratch_ = backend_->allocate(plan_.scratch_elements * traits.scratch_dtype.bytes());
+void MuonUpdater::prepare(Stream stream) {
+  if (offsets_[kEnd] == 0) return;
+  if (!scratch_) scratch_ = memory_.allocate(device_, offsets_[kEnd], stream);
+  const auto at = reinterpret_cast<std::intptr_t>(scratch_.get());
+  // Empty meanwhile, so that a failure halfway has them planned again.
+  const std::optional<std::intptr_t> before = std::exchange(planned_at_, std::nullopt);
+  if (!before) {
+    plan_products();
+  } else if (at != *before) {
+    for (NewtonSchulz& iteration : iterations_) iteration.shift(at - *before);
+  }
+  planned_at_ = at;
+}
+
+void MuonUpdater::plan_products() {
   iterations_.clear();
   for (const Round& round : plan_.rounds) {
     for (const Wave& wave : round.waves)
-      iterations_.emplace_back(*backend_, wave.batch, scratch_.get(), workspace_.get());
+      iterations_.emplace_back(*backend_, wave.batch, area(kMatrices), area(kWorkspace));
   }
-  prepared_ = true;
+}
+
+void MuonUpdater::finish() {
+  if (memory_.borrowed() && !in_graph_) scratch_.reset();
 }
 
 void MuonUpdater::run(const Tables& tables, Stream stream) {
-  // No result depends on this. initcheck does not see the tensor copies with which Hopper's
-  // products store, ours or cuBLASLt's, and would report every read of them.
-  if (scratch_ && !std::exchange(cleared_, true) && !backend_->capturing(stream)) {
-    const DType dtype = backend_->traits().scratch_dtype;
-    backend_->clear(scratch_.get(), plan_.scratch_elements * dtype.bytes(), stream);
-  }
+  const bool capturing = scratch_ && backend_->capturing(stream);
+  in_graph_ |= capturing;
+  // No result depends on this. initcheck would report the gaps between pieces that travel, and
+  // every read of the tensor copies with which Hopper's products store, ours or cuBLASLt's.
+  if (scratch_ && !std::exchange(cleared_, true) && !capturing)
+    backend_->clear(scratch_.get(), offsets_[kEnd], stream);
   MuonArgs args{norms_.chunks().all(), tables, patches_.data(), norms_.partials(),
                 norms_.totals().data()};
   backend_->muon_momentum(args, stream);
@@ -70,7 +84,7 @@ void MuonUpdater::run(const Tables& tables, Stream stream) {
   for (const Round& round : plan_.rounds) {
     MuonArgs away = args;
     away.chunks = ordered_.of_items(round.away.start, round.lent_stop);
-    away.scratch = {.data = outbox_.data(), .scalar = Scalar::kFloat16};
+    away.scratch = {.data = area(kOutbox), .scalar = Scalar::kFloat16};
     backend_->muon_pack(away, stream);
     exchange(round, true, stream);
     for (const Wave& wave : round.waves) run_wave(wave, index++, args, stream);
@@ -83,13 +97,13 @@ void MuonUpdater::run(const Tables& tables, Stream stream) {
 void MuonUpdater::run_wave(const Wave& wave, std::size_t index, MuonArgs args,
                            Stream stream) const {
   const DType dtype = backend_->traits().scratch_dtype;
-  if (wave.padded) backend_->clear(scratch_.get(), wave.batch.elements() * dtype.bytes(), stream);
+  if (wave.padded) backend_->clear(area(kMatrices), wave.batch.elements() * dtype.bytes(), stream);
   args.chunks = ordered_.of_items(wave.begin, wave.end);
-  args.scratch = {.data = scratch_.get(), .scalar = scalar_of(dtype).value_or(Scalar::kFloat32)};
+  args.scratch = {.data = area(kMatrices), .scalar = scalar_of(dtype).value_or(Scalar::kFloat32)};
   const auto move = [&](Move way) {
-    arrivals_.run(
-        index, {.only = args.scratch, .flat = inbox_.data(), .wire = Wire::kFloat16, .move = way},
-        stream);
+    arrivals_.run(index,
+                  {.only = args.scratch, .flat = area(kInbox), .wire = Wire::kFloat16, .move = way},
+                  stream);
   };
   backend_->muon_pack(args, stream);
   move(Move::kScatter);
@@ -104,11 +118,11 @@ void MuonUpdater::run_wave(const Wave& wave, std::size_t index, MuonArgs args,
 void MuonUpdater::exchange(const Round& round, bool outwards, Stream stream) const {
   if (!comm_ || !plan_.exchanges) return;
   const Phase phase("shardstep: exchange matrices");
-  const auto box = [&](const DeviceArray<Float16>& memory, const std::vector<std::int64_t>& sizes) {
-    return Flat{memory.data(), std::reduce(sizes.begin(), sizes.end()), kUInt8, device_};
+  const auto box = [&](Area which, const std::vector<std::int64_t>& sizes) {
+    return Flat{area(which), std::reduce(sizes.begin(), sizes.end()), kUInt8, device_};
   };
-  const Flat out = box(outbox_, round.sent);
-  const Flat in = box(inbox_, round.received);
+  const Flat out = box(kOutbox, round.sent);
+  const Flat in = box(kInbox, round.received);
   if (outwards) {
     comm_->all_to_all(out, round.sent, in, round.received, stream);
   } else {

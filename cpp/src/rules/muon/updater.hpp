@@ -2,6 +2,7 @@
 // several ranks, pieces travel to each matrix's owner and back, normalised and in float16.
 #pragma once
 
+#include <array>
 #include <optional>
 #include <vector>
 
@@ -14,11 +15,17 @@ class MuonUpdater final : public Updater {
  public:
   MuonUpdater(std::span<const Job> jobs, const Where& where);
 
-  // Opens the BLAS, takes the scratch and plans the products, once.
-  void prepare() override;
+  // Takes the scratch. The first time, it opens the BLAS and plans the products.
+  void prepare(Stream stream) override;
   void run(const Tables& tables, Stream stream) override;
+  void finish() override;
 
  private:
+  // In the one allocation, in this order.
+  enum Area : std::uint8_t { kWorkspace, kMatrices, kOutbox, kInbox, kEnd };
+
+  void* area(Area which) const { return advance(scratch_.get(), offsets_.at(which)); }
+  void plan_products();
   void run_wave(const Wave& wave, std::size_t index, MuonArgs args, Stream stream) const;
   void exchange(const Round& round, bool outwards, Stream stream) const;
 
@@ -30,12 +37,12 @@ class MuonUpdater final : public Updater {
   Norms norms_;
   ChunkList ordered_;
   Moves arrivals_;
-  DeviceArray<Float16> outbox_;
-  DeviceArray<Float16> inbox_;
-  Buffer workspace_;
+  Memory memory_;
+  std::array<std::int64_t, kEnd + 1> offsets_{};
   Buffer scratch_;
-  std::vector<NewtonSchulz> iterations_;  // One for each wave of each round.
-  bool prepared_ = false;
+  std::vector<NewtonSchulz> iterations_;     // One for each wave of each round.
+  std::optional<std::intptr_t> planned_at_;  // Where the scratch lay for those.
+  bool in_graph_ = false;
   bool cleared_ = false;
 };
 

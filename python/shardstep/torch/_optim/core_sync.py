@@ -14,17 +14,18 @@ import torch
 from ... import _core, _keepalive, _warnings
 from ..._communicator import refusing
 from ..._core import BadValueError
-from ..._rules import STATE_KEYS, STATE_OPTIONS
+from ..._rules import STATE_KEYS, state_options
 from ..._types import StreamLike, TensorLike
 from .._communicator import device_of, is_distributed
 from .._compat import local, spec_of
 from .._dtensor import is_dtensor
 from .._names import NameKeeper, listed_once
 from .following import Followers
+from .formats import Formats
 from .fsdp import refuse_fsdp1
 from .gradients import Gradients, MeshGradients
-from .live import live_view
 from .members import Interval, Members, Rules, State, is_trained, members_of, specs_of, tensors_of
+from .memory import Allocator, LentState
 from .ranks import Ranks
 
 T = TypeVar("T")
@@ -52,11 +53,10 @@ class Keepers(NamedTuple):
 
     names: NameKeeper
     followers: Followers
-    moves: list[str]  # See LiveTensor.
 
     @classmethod
     def new(cls) -> "Keepers":
-        return cls(NameKeeper(), Followers(), [])
+        return cls(NameKeeper(), Followers())
 
 
 class CoreSync:
@@ -70,7 +70,8 @@ class CoreSync:
         ranks: Ranks,
         keepers: Keepers,
     ) -> None:
-        self.ranks, (self.name_keeper, self.followers, self._moves) = ranks, keepers
+        self.ranks, (self.name_keeper, self.followers) = ranks, keepers
+        self._allocator, self._lent = Allocator(), LentState()
         self.stepped = self._warned_frozen = self._used = False
         self._awaits_ranks = ranks.early
         self._on_meshes: MeshGradients | None = None
@@ -90,7 +91,7 @@ class CoreSync:
         if comm:
             torch.cuda.empty_cache()
         self.core = self._with_memory(
-            lambda: _core.Optimizer(specs, guard, (comm, ranks.zero, idle), False, None)
+            lambda: _core.Optimizer(specs, guard, (comm, ranks.zero, idle), self._allocator, None)
         )
         self._take(members, rules, state)
         _warnings.warn_at_end(self, self.core, ranks)
@@ -116,6 +117,7 @@ class CoreSync:
             )
         # With another number of groups, the other ranks are sure to be listening.
         with refusing(self.ranks.comm if expected or len(rules) != len(self._structure) else None):
+            self._formats.check(rules)
             self.name_keeper.realign([group for _, group in rules])
             members = members_of(rules, state, self.ranks, self.members, self._used)
             specs = specs_of(members, rules, state, self.ranks.zero, self.intervals())
@@ -168,7 +170,9 @@ class CoreSync:
             )
         self.stepped = self._used = True
         torch.autograd.graph.increment_version(self.weights)
-        self._protect(gradients, call.stream)
+        self._protect(gradients, call)
+        if self.core.in_graph():
+            self._lent.used_in_graph(call.state)
         _warnings.deliver_warnings(self.core)
 
     def accumulate(self, call: Call, count: int | TensorLike) -> None:
@@ -177,7 +181,7 @@ class CoreSync:
             call, lambda shown: self.core.accumulate(shown, self._read(gradients, True), count)
         )
         self.stepped = True
-        self._protect([*gradients, count], call.stream)
+        self._protect([*gradients, count], call)
         for weight in self.weights:
             weight.grad = None
 
@@ -200,18 +204,21 @@ class CoreSync:
         self._publish(rules, state)
 
     def _publish(self, rules: Rules, state: State) -> None:
-        """Show the core's state in `state`."""
+        """Hand the core's state to `state`, so that replacing a tensor there frees it."""
         for name, weight in self.members.trained.items():
             entry, own = state.setdefault(weight, {}), self.core.state(name)
             for key in STATE_KEYS:
                 if key in own:
-                    entry[key] = live_view(own[key], entry.get(key), self._moves)
+                    entry[key] = self._allocator.tensor_over(own[key], entry.get(key))
                 else:
                     entry.pop(key, None)
-        self._moves.clear()
+        self.core.let_go_of_state()
+        self._lent.renew(self.weights, state)
+        self._formats = Formats(rules, self.weights)
         self._fingerprint = fingerprint_of(rules, state)
         # These keep the fingerprint's addresses from going to other objects.
-        self._held = [list(entry.values()) for entry in state.values() if isinstance(entry, dict)]
+        idle = map(state.__getitem__, state.keys() - set(self.weights))
+        self._held = [list(entry.values()) for entry in idle if isinstance(entry, dict)]
         self._structure = structure_of(rules)
 
     def _take(self, members: Members, rules: Rules, state: State) -> None:
@@ -240,7 +247,7 @@ class CoreSync:
             )
 
     def _with_memory(self, call: Callable[[], T]) -> T:
-        """Call again with torch's cache emptied if memory runs out: the core cannot draw on it."""
+        """Call again with torch's cache emptied if the core's own tables find no room."""
         try:
             return call()
         except _core.OutOfMemoryError:
@@ -269,10 +276,9 @@ class CoreSync:
         return gradients
 
     def _fresh(self, rules: Rules, state: State) -> bool:
-        """Whether the lists of parameters, the state's entries and what is frozen are as built."""
+        """Whether the lists of parameters, the state's memory and what is frozen are as built."""
         return (
             fingerprint_of(rules, state) == self._fingerprint
-            and not self._moves
             and all(map(_requires_grad, self._followed))
             and not any(
                 is_trained(param, state, self.ranks)
@@ -282,13 +288,15 @@ class CoreSync:
             )
         )
 
-    def _protect(self, read: list[Any], stream: StreamLike) -> None:
-        """Stop torch from reusing memory that the last call reads on a side stream."""
+    def _protect(self, read: list[Any], call: Call) -> None:
+        """Stop torch from reusing memory that the last call uses on a side stream."""
         if (in_use := self.core.take_in_use()) is None:
             return
-        if stream is not None:
-            _keepalive.keep(in_use, read)
+        if call.stream is not None:
+            _keepalive.keep(in_use, read, self._lent.storages(call.state))
             return
+        for own in map(local, self.weights[:1]):
+            self._lent.used_on(torch.cuda.current_stream(own.device), call.state)
         for tensor in read:
             if isinstance(tensor, torch.Tensor) and tensor.is_cuda:
                 tensor.record_stream(torch.cuda.current_stream(tensor.device))
@@ -324,8 +332,8 @@ def check_limit(members: Members, guard: dict[str, Any]) -> None:
 
 def structure_of(rules: Rules) -> list[tuple[object, ...]]:
     """The options that decide which entries the state has."""
-    return [(name, *map(bool, map(group.get, STATE_OPTIONS))) for name, group in rules]
+    return [(name, state_options(group)) for name, group in rules]
 
 
-def fingerprint_of(rules: Rules, state: State) -> bytes:
-    return _core.fingerprint([group["params"] for _, group in rules], state, _KEYS)
+def fingerprint_of(rules: Rules, state: State, by_memory: bool = True) -> bytes:
+    return _core.fingerprint([group["params"] for _, group in rules], state, _KEYS, by_memory)

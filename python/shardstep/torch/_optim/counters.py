@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 
 from ..._core import BadValueError
 from ..._guarded import fits_dynamic_scale
-
-FORMAT = 1
+from ..._rules import FORMAT_OPTIONS
 
 _KEYS = "shardstep_format", "skipped_steps", "bad_steps_in_a_row", "loss_scale"
 _LINK = "shardstep_counters"
@@ -25,7 +24,8 @@ def add_counters(groups: Sequence[dict[str, Any]], counters: Counters) -> None:
     scale, good_steps = counters.loss_scale, counters.good_steps
     # Under one key, as torch.distributed.checkpoint loads only those that the target has.
     scaler = float(scale or 1) if good_steps is None else (scale, good_steps)
-    groups[0].update(zip(_KEYS, (FORMAT, *counters.skips, scaler), strict=True))
+    version = 2 if any(group.keys() & FORMAT_OPTIONS for group in groups) else 1
+    groups[0].update(zip(_KEYS, (version, *counters.skips, scaler), strict=True))
     # torch's `set_state_dict` drops an empty group's keys, so another group leads to them. They
     # cannot move there: its `load` refuses a key that an earlier checkpoint lacks. An empty mapping
     # adds no key, and this kind keeps an attribute when it is copied or pickled.
@@ -41,8 +41,8 @@ def take_counters(groups: Sequence[dict[str, Any]]) -> Counters:
     for index, group in enumerate(groups):
         if index == 0 or _KEYS[0] in group:
             found |= {key: group.pop(key) for key in _KEYS if key in group}
-    if (version := found.get("shardstep_format", FORMAT)) != FORMAT:
-        raise refusal(f"the format is {version!r}, expected {FORMAT}; upgrade shardstep")
+    if (version := found.get("shardstep_format", 1)) not in (1, 2):
+        raise refusal(f"the format is {version!r}, expected 1 or 2; upgrade shardstep")
     skips = found.get("skipped_steps", 0), found.get("bad_steps_in_a_row", 0)
     if not all(isinstance(count, int) and 0 <= count < 2**63 for count in skips):
         raise refusal(f"the skip counts are {skips}, expected integers that are not negative")

@@ -13,6 +13,7 @@ from ..._rules import RULES, options_of
 from ..._types import StreamLike
 from .._names import by_position
 from .core_sync import Call, CoreSync
+from .formats import drop_defaults
 from .members import Rules, State
 from .unbound import Unbound
 
@@ -83,6 +84,7 @@ class GroupedOptimizer(Guarded, torch.optim.Optimizer):
             self.param_groups = groups
         for key in foreign:
             del group[key]
+        drop_defaults(group)
         groups.append(group)
 
     def _drop_repeats(self, group: dict[str, Any]) -> None:

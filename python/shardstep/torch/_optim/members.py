@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import torch
 
 from ... import _core
-from ..._rules import MASTER_DTYPES, STATE_KEYS, STEP
+from ..._rules import MASTER_DTYPES, STATE_KEYS, STEP, tail_of
 from .._compat import local
 from .._dtensor import part_of, shape_of
 from .._names import is_position, listed_once
@@ -88,13 +88,20 @@ def specs_of(
             weight, part = local(param), part_of(name, param)
             arrays = given.keys() - {STEP}
             if part or zero:
-                given.update({key: given[key].flatten() for key in arrays})
-            elif any(getattr(given[key], "shape", None) != shape_of(param) for key in arrays):
+                given.update({key: flat(key, given[key]) for key in arrays})
+            elif any(
+                getattr(given[k], "shape", None) != shape_of(param) + tail_of(k) for k in arrays
+            ):
                 given = {} if is_blank(entry) else given
         specs[groups.get(param, 0)].append(
             (name, weight, given, part, intervals.get(param), is_position(name))
         )
     return list(zip(rules, specs, strict=True))
+
+
+def flat(key: str, value: torch.Tensor) -> torch.Tensor:
+    """Return an entry of the state with one axis for its elements."""
+    return value.reshape(-1, *tail_of(key))
 
 
 def is_trained(param: torch.Tensor, state: State, ranks: Ranks) -> bool:

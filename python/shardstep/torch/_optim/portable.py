@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ..._rules import STATE_KEYS, STEP
+from ..._rules import STATE_KEYS, STEP, tail_of
 from .._compat import local, spec_of
 from .._dtensor import like
 from .blank import Blank
@@ -29,9 +29,9 @@ def portable(
         if key == STEP:
             result[key] = followers.add(value, _count_tensor)
         elif spec_of(param):
-            result[key] = gatherable(like(param, local(value).detach()))
+            result[key] = gatherable(like(param, local(value).detach(), tail_of(key)))
         elif interval is not None:
-            result[key] = zero_part(value.detach(), param.shape, interval)
+            result[key] = zero_part(value.detach(), param.shape + tail_of(key), interval)
         elif STEP in entry and value.shape == param.shape and value.stride() != param.stride():
             result[key] = followers.add(entry[STEP], _laid_out_as(param, value))
         else:

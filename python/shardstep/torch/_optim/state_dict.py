@@ -2,6 +2,7 @@
 
 import copy
 import json
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,23 +11,24 @@ import torch
 
 from ... import _warnings
 from ..._core import Region
-from ..._rules import MASTER_DTYPES, STATE_KEYS, STEP, slots_of
+from ..._rules import FORMAT_OPTIONS, MASTER_DTYPES, PACKED, STATE_KEYS, STEP, slots_of, tail_of
 from ..._shard import flat_region
 from .._compat import local
 from .._dtensor import is_dtensor, region_of, shape_of
 from .._names import names_of
 from .blank import Blank
 from .counters import Counters, refusal, take_counters
+from .formats import converted
 from .matching import displaced, matched
-from .members import Interval, State
+from .members import Interval, State, flat
 from .zero_part import ZeroPart
 
 Intervals = dict[torch.Tensor, Interval]
 
-# torch's AdamW overrules the last too.
-_NOT_TAKEN = "params", "param_names", "decoupled_weight_decay"
+# torch's AdamW overrules the third too.
+_NOT_TAKEN = "params", "param_names", "decoupled_weight_decay", *FORMAT_OPTIONS
 # What a master may come as, with all its bits. See `gatherable`.
-_EXACT = {"float32": [torch.float32], "int16": [torch.int16, torch.int32]}
+_EXACT = {"float32": [torch.float32], "int16": [torch.int16, torch.int32], "int8": [torch.int8]}
 
 
 @dataclass
@@ -60,13 +62,16 @@ def read(
         # torch.distributed.checkpoint leaves an empty group no options.
         if theirs != own and saved.keys() != {"params"}:
             raise refusal(f"group {index} was saved by {theirs!r}, expected {own!r}")
-        required = list(slots_of(own, "float32", {}))
-        for key, param, name in zip(keys, group["params"], names, strict=True):
-            if (entry := packed["state"].get(key)) and not _is_untouched(entry, required):
-                result.entries[param] = _checked(
-                    json.dumps(name), entry, param, required, intervals
-                )
         result.groups.append(group | {k: v for k, v in saved.items() if k not in _NOT_TAKEN})
+        for key, param, name in zip(keys, group["params"], names, strict=True):
+            entry = packed["state"].get(key) or {}
+            packs = PACKED in entry and own == "adamw"
+            required = list(slots_of(own, "float32", {"moments": "packed"} if packs else {}))
+            if entry and not _is_untouched(entry, required):
+                checked = _checked(json.dumps(name), entry, param, required, intervals)
+                dtype = str(param.dtype).removeprefix("torch.")
+                slots = slots_of(own, dtype, result.groups[-1])
+                result.entries[param] = converted(name, checked, slots)
     if moved := displaced(saved_groups, groups):
         _warnings.warn(
             "load_state_dict: not all names are the saved ones, so parameters are matched by "
@@ -96,8 +101,9 @@ def _checked(
     if isinstance(moment := entry[required[-1]], ZeroPart):
         # torch.distributed.checkpoint fills each rank's own part, but keeps one rank's key.
         saved = moment.interval
-    elif getattr(moment, "shape", None) == shape_of(param) and not _is_all_of(param, saved):
-        saved = None  # It leaves the key beside a whole tensor too.
+    elif getattr(moment, "shape", None) == shape_of(param) + tail_of(required[-1]):
+        # It leaves the key beside a whole tensor too.
+        saved = saved if _is_all_of(param, saved) else None
     shape = shape_of(param) if saved is None else (saved[1] - saved[0],)
     wanted = (intervals or {}).get(param)
     shard, keeps = region_of(name, param), intervals is None or not param.requires_grad
@@ -112,14 +118,16 @@ def _checked(
             result[key] = torch.tensor(_step_count(name, value), device="cpu")
         elif not isinstance(value, torch.Tensor) or value.is_meta or value.layout != torch.strided:
             raise refusal(f"{key} of {name} is a {type(value).__name__}, expected a dense tensor")
-        elif value.shape != shape:
-            raise refusal(f"{key} of {name} has shape {tuple(value.shape)}, expected {shape}")
+        elif value.shape != (expected := shape + tail_of(key)):
+            raise refusal(f"{key} of {name} has shape {tuple(value.shape)}, expected {expected}")
+        elif key == PACKED and value.dtype != torch.uint8:
+            raise refusal(f"{key} of {name} has dtype {value.dtype}, expected torch.uint8")
         elif key in MASTER_DTYPES and value.dtype not in _EXACT[MASTER_DTYPES[key]]:
             del result[key]  # torch's loader has cast it, and its bits are gone.
-        elif key not in MASTER_DTYPES and not value.is_floating_point():
+        elif key not in (PACKED, *MASTER_DTYPES) and not value.is_floating_point():
             raise refusal(f"{key} of {name} has dtype {value.dtype}, expected a floating type")
         else:
-            own = cut(name, value, param, held, region)
+            own = cut(name, key, value, param, held, region)
             result[key] = own.short() if own.dtype == torch.int32 else own
     return result
 
@@ -138,12 +146,18 @@ def _flat(name: str, param: torch.Tensor, interval: Sequence[int] | None) -> Reg
 
 
 def cut(
-    name: str, value: torch.Tensor, param: torch.Tensor, saved: Region | None, wanted: Region | None
+    name: str,
+    key: str,
+    value: torch.Tensor,
+    param: torch.Tensor,
+    saved: Region | None,
+    wanted: Region | None,
 ) -> torch.Tensor:
     """Return the elements `wanted` of a value that holds those `saved`. None means all."""
+    shape, tail = shape_of(param), tail_of(key)
+    held, needed = (_with_tail(each or flat_region(shape), tail) for each in (saved, wanted))
     if is_dtensor(value):
-        saved = region_of(name, value)
-    held, needed = (each or flat_region(shape_of(param)) for each in (saved, wanted))
+        held = region_of(name, value) or flat_region(shape + tail)
     values, (start, stop) = local(value), held.hull(needed)
     if held.part(start, stop - start) == needed:
         values = values.flatten()[start:stop]
@@ -154,7 +168,13 @@ def cut(
             f"the state of {name} has {_text_of(held)}, expected this rank's, {_text_of(needed)}: "
             "it is another rank's part, or other parameters were trained"
         )
-    return values.reshape(shape_of(param)) if wanted is None else values
+    return values.reshape(shape + tail) if wanted is None else flat(key, values)
+
+
+def _with_tail(region: Region, tail: tuple[int, ...]) -> Region:
+    shape, start, stop, box = region.spec
+    longer = box and (box[0] + (0,) * len(tail), box[1] + tail)
+    return Region((shape + tail, start * math.prod(tail), stop * math.prod(tail), longer))
 
 
 def _slices_within(outer: Region, inner: Region) -> tuple[slice, ...] | None:
@@ -210,7 +230,14 @@ def write(
             elif MASTER_DTYPES.get(key) == "float32":
                 region = region_of("", param)
                 tensor.copy_(
-                    cut("", param, param, region, region or _flat("", param, intervals.get(param)))
+                    cut(
+                        "",
+                        key,
+                        param,
+                        param,
+                        region,
+                        region or _flat("", param, intervals.get(param)),
+                    )
                 )
             else:
                 tensor.zero_()

@@ -15,16 +15,26 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ... import _core
 from ..._communicator import Communicator, refusing
 from ..._core import BadValueError
-from ..._rules import MASTER_DTYPES, STATE_KEYS, STEP, slots_of
+from ..._rules import MASTER_DTYPES, STATE_KEYS, STEP, slots_of, tail_of
 from .._communicator import Comm
 from .._compat import local, spec_of
 from .._dtensor import part_of, region_of, shape_of
 from .._names import listed_once
 from .blank import Blank, blank
 from .core_sync import Call, CoreSync, Keepers, check_limit, fingerprint_of, structure_of
+from .formats import Formats
 from .fsdp import warn_of_fsdp1
-from .live import live
-from .members import Interval, Members, Rules, State, is_blank, is_trained, members_of, specs_of
+from .members import (
+    Interval,
+    Members,
+    Rules,
+    State,
+    flat,
+    is_blank,
+    is_trained,
+    members_of,
+    specs_of,
+)
 from .ranks import Ranks, choose_ranks, with_own_nccl
 from .state_dict import cut
 
@@ -46,13 +56,14 @@ class Unbound:
         self._may_change_comm = not isinstance(comm, Communicator)
         self._warned_of_fsdp1 = False
         self._filled: object = None
+        self._formats = Formats()
         self._places: dict[int, tuple[int, int, int]] = {}  # By id: group, position, group's size.
         self._promises: Any = WeakIdKeyDictionary()
         self.core: _core.Optimizer  # It has no parameters, and keeps the guard's counters.
 
     def start(self, rules: Rules, state: State) -> None:
         self.rebuild(rules, state)
-        self.core = _core.Optimizer([], self._guard, (None, False, "cpu"), False, None)
+        self.core = _core.Optimizer([], self._guard, (None, False, "cpu"), None, None)
 
     def rebuild(self, rules: Rules, state: State) -> None:
         """Check all that can be checked now. Collective, if there are ranks already."""
@@ -111,28 +122,29 @@ class Unbound:
 
     def catch_up(self, rules: Rules, state: State) -> None:
         """Hand state on to the parameters that have replaced its own, and drop what is unfit."""
+        self._formats.check(rules)
         for old, new in self._unlisted(rules, state):
             if is_blank(state[old]) and state[old].keys() <= set(STATE_KEYS):
                 del state[old]
             elif new is not None:
                 regions = region_of("", old), region_of("", new)
                 state[new] = {
-                    key: cut("a parameter that was replaced", value, new, *regions).clone()
+                    key: cut("a parameter that was replaced", key, value, new, *regions).clone()
                     if key in STATE_KEYS and key != STEP
                     else value
                     for key, value in state.pop(old).items()
                 }
         for param, entry in state.items():
             own = local(param)
-            arrays = [local(entry[key]) for key in STATE_KEYS if key != STEP and key in entry]
-            unfit = any((a.numel(), a.device) != (own.numel(), own.device) for a in arrays)
+            arrays = (flat(k, local(entry[k])) for k in STATE_KEYS if k != STEP and k in entry)
+            unfit = any((len(a), a.device) != (own.numel(), own.device) for a in arrays)
             if unfit and is_blank(entry):
                 for key in STATE_KEYS:
                     entry.pop(key, None)
 
     def fill(self, rules: Rules, state: State, promised_only: bool = False) -> None:
         """Give the trained parameters every entry that they lack."""
-        if self._filled == (fingerprint_of(rules, state), structure_of(rules)):
+        if self._filled == (fingerprint_of(rules, state, False), structure_of(rules)):
             return
         self.catch_up(rules, state)
         for param, slots in self._slots(rules, state):
@@ -140,7 +152,7 @@ class Unbound:
                 self._fill_entry(param, slots, state)
         self.remember(rules)
         if not promised_only:
-            self._filled = fingerprint_of(rules, state), structure_of(rules)
+            self._filled = fingerprint_of(rules, state, False), structure_of(rules)
 
     def entries(self, rules: Rules, state: State) -> State:
         """Return `state` with blanks for what has not been asked for yet."""
@@ -165,7 +177,7 @@ class Unbound:
         return {}
 
     def loaded(self, rules: Rules, state: State) -> None:
-        self.weights = []
+        self._formats, self.weights = Formats(rules, self.weights), []
         self.followers.loaded()
         self.remember(rules)
 
@@ -222,10 +234,12 @@ class Unbound:
             if key == STEP:
                 made = promise.step if promise else _counter(own)
             else:
-                made = torch.zeros(shape, dtype=getattr(torch, dtype), device=own.device)
+                made = torch.zeros(
+                    (*shape, *tail_of(key)), dtype=getattr(torch, dtype), device=own.device
+                )
             if MASTER_DTYPES.get(key) == "float32":
                 made.view(own.shape).copy_(own)
-            entry[key] = live(made, self._keepers.moves)
+            entry[key] = made
         for key, held in promise.blanks if promise else ():
             if isinstance(waiting := held(), Blank) and key in entry:
                 waiting.become(entry[key].detach())
@@ -243,7 +257,8 @@ class Unbound:
 
         entry: dict[str, Any] = {STEP: promise.step} if STEP in slots else {}
         for key in (key for key in slots if key != STEP):
-            entry[key] = blank(param.shape, getattr(torch, slots[key]), param.device, on_use)
+            shape = torch.Size((*param.shape, *tail_of(key)))
+            entry[key] = blank(shape, getattr(torch, slots[key]), param.device, on_use)
             promise.blanks.append((key, weakref.ref(entry[key])))
         return entry
 

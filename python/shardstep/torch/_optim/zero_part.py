@@ -37,7 +37,7 @@ class ZeroPart(torch.Tensor):
 
     __torch_function__ = PLAIN_RESULTS
     whole: torch.Size
-    interval: tuple[int, int]
+    interval: tuple[int, int]  # Along its first axis. Packed moments have a second.
 
     def size(self, dim: int | None = None) -> Any:
         return _Size(self.shape, self.whole) if dim is None else self.shape[dim]
@@ -80,7 +80,7 @@ class ZeroPart(torch.Tensor):
         at = 0
         for offsets, sizes in self._boxes():
             if offsets == tuple(index.offset):
-                return self._plain()[at : at + math.prod(sizes)].view(sizes)
+                return self._plain().view(-1)[at : at + math.prod(sizes)].view(sizes)
             at += math.prod(sizes)
         raise ValueError(f"this rank has no part of {index.fqn} at {index.offset}")
 
@@ -90,7 +90,8 @@ class ZeroPart(torch.Tensor):
     def _boxes(self) -> list[Box]:
         if self.whole.numel() == 0:  # It must still be listed.
             return [((0,) * len(self.whole), tuple(self.whole))]
-        return flat_region(tuple(self.whole), self.interval).boxes()
+        start, stop = (end * self.shape[1:].numel() for end in self.interval)
+        return flat_region(tuple(self.whole), (start, stop)).boxes()
 
 
 def zero_part(flat: torch.Tensor, whole: torch.Size, interval: tuple[int, int]) -> ZeroPart:

@@ -1,0 +1,38 @@
+// Where an optimizer's state, sums and scratch come from: the device itself, or the program's own
+// allocator.
+#pragma once
+
+#include <utility>
+
+#include "base/backend.hpp"
+#include "shardstep/device.hpp"
+
+namespace shardstep {
+
+class Memory {
+ public:
+  Memory() = default;
+  explicit Memory(detail::Lender lender) : lender_(std::move(lender)) {}
+
+  // Borrowed memory is quick to take, and may go back as soon as its work is queued.
+  bool borrowed() const { return static_cast<bool>(lender_); }
+
+  // For work on `stream`.
+  Buffer allocate(Device device, std::int64_t bytes, Stream stream) const {
+    Backend& backend = backend_for(device);
+    if (!lender_) return backend.allocate(bytes);
+    return backend.apart_from_captures([&] { return lender_(device, bytes, stream); });
+  }
+
+  // The same, with its clearing queued.
+  Buffer zeros(Device device, std::int64_t bytes, Stream stream) const {
+    Buffer buffer = allocate(device, bytes, stream);
+    backend_for(device).clear(buffer.get(), bytes, stream);
+    return buffer;
+  }
+
+ private:
+  detail::Lender lender_;
+};
+
+}  // namespace shardstep

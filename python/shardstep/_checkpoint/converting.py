@@ -1,0 +1,59 @@
+"""Loads state that was saved with other `moments` or `master_bits`, one parameter at a time."""
+
+from collections.abc import Mapping
+
+from .. import _core
+from .._rules import PACKED, STEP, tail_of
+from .blocks import IoPool
+from .manifest import Record
+from .overlaps import carry, needs_of
+from .reader import Reader
+from .target import Member
+
+Arrays = Mapping[str, _core.Tensor]
+
+
+def as_saved(record: Record, held: Arrays) -> list[str]:
+    """Return the keys of the arrays that can be read straight into place."""
+    return [key for key, tensor in held.items() if record.arrays.get(key) == tensor.dtype]
+
+
+def check(reader: Reader, member: Member, record: Record, pool: IoPool) -> None:
+    """Raise if `fill` would: only packing can fail."""
+    if PACKED in member.state and PACKED not in record.arrays:
+        _read(reader, member, record, ["exp_avg", "exp_avg_sq"], [PACKED], pool)
+
+
+def fill(reader: Reader, member: Member, record: Record, held: Arrays, pool: IoPool) -> None:
+    """Write all of `held` but its step count and what is `as_saved`."""
+    ready = {STEP, "weight", *as_saved(record, held)}
+    if not (wanted := [key for key in held if key not in ready]):
+        return
+    others = [key for key in record.arrays if key not in ready]
+    found, region = _read(reader, member, record, others, wanted, pool), member.state_region
+    for key in wanted:
+        dtype = held[key].dtype
+        values = found[key].to(dtype=dtype) if key in found else _core.zeros((region.size,), dtype)
+        _core.copy_overlap(held[key], region, values, region)
+
+
+def _read(
+    reader: Reader, member: Member, record: Record, keys: list[str], wanted: list[str], pool: IoPool
+) -> Arrays:
+    region = member.state_region
+    state = {
+        key: _core.zeros((region.size, *tail_of(key)), "uint8" if key == PACKED else dtype)
+        for key, dtype in record.arrays.items()
+        if key in keys
+    }
+    reader.read(
+        [need for key in keys for need in needs_of(record, key, region, _values(state, key))],
+        carry,
+        pool,
+    )
+    state |= _core.convert_state("load", member.name, state, wanted)
+    return {key: _values(state, key) for key in state}
+
+
+def _values(state: Arrays, key: str) -> _core.Tensor:
+    return _core.as_codes(state[key]) if key == PACKED else state[key]
