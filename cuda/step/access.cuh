@@ -125,23 +125,6 @@ __device__ bool has_runs(const View& view) {
   return view.contiguous() && aligned(static_cast<const T*>(view.data));
 }
 
-// No state is wider than a float.
-__device__ inline bool state_has_runs(const TensorRow& row) {
-  const auto bits = [](const void* data) { return reinterpret_cast<std::uintptr_t>(data); };
-  const auto all =
-      bits(row.moments[0]) | bits(row.moments[1]) | bits(row.moments[2]) | bits(row.extra);
-  return all % sizeof(Quad<float>) == 0;
-}
-
-// Whether each quad is a quad of logical indices too.
-__device__ inline bool noise_has_runs(const TensorRow& row) {
-  const View& indices = row.indices;
-  std::int64_t offsets = row.origin | indices.first;
-  if (!indices.contiguous()) offsets |= indices.axes[0].stride == 1 ? indices.axes[0].size : 1;
-  for (int axis = 1; axis < indices.rank; ++axis) offsets |= indices.axes[axis].stride;
-  return offsets % 4 == 0;
-}
-
 // Calls `body` with a value of the type of place to use.
 template <class Body>
 __device__ auto dispatch_place(bool runs, Body body) {

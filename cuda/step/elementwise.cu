@@ -1,112 +1,113 @@
 // An element-wise rule over all its tensors of one format, in one launch.
 #include "rules/registry.hpp"
 #include "step/access.cuh"
-
-#ifndef TUNE_BLOCKS
-#define TUNE_BLOCKS 2
-#define TUNE_TOGETHER 2
-#define TUNE_RESIDENT 4
-#endif
+#include "tune.h"
 
 namespace shardstep::cuda {
 namespace {
 
-// How the threads share the work. Short blocks keep the card's accesses close together, and shorter
-// ones still would spend their time on the tables. With narrow state, a thread must load several
-// quads before it stores any to keep enough bytes in flight.
-template <class Format, class Codec>
-struct Tuning {
+template <class Traits, class Format, class Codec, int kArrays>
+struct Kernel {
   static constexpr bool kStochastic = Format::kStochastic || Codec::kStochastic;
-  static constexpr int kBlocksPerChunk = Codec::kStochastic ? TUNE_BLOCKS : 4;
-  static constexpr int kTogether = Codec::kStochastic ? TUNE_TOGETHER : 1;
-  static constexpr int kResidentBlocks = kStochastic ? TUNE_RESIDENT : 5;
-};
-
-// One quad of a tensor and its state, between a load and a store.
-template <class Traits, class Format, class Codec, class Place>
-class Elements {
- public:
-  Elements() = default;
-  __device__ Elements(const TensorRow& row, const Place& place) : weights_(row, place) {
-#pragma unroll
-    for (int i = 0; i < kMostArrays<Traits, Codec>; ++i) {
-      if (i < arrays(row)) stored_[i] = place.template load<Stored>(row.moments[i]);
-    }
-  }
-
-  __device__ const Place& place() const { return weights_.place(); }
-
-  __device__ void step(const Update& update, const TensorRow& row, const Quad<float>& gradient) {
-    Quad<Noise> noise{};
-    if constexpr (Tuning<Format, Codec>::kStochastic) noise = place().noise(row, update.noise_key);
-    auto& [a, b, c] = stored_;
-#pragma unroll
-    for (int lane = 0; lane < 4; ++lane) {
-      Moments moments = Codec::decode(a[lane], b[lane], c[lane], arrays(row));
-      const float weight = Traits::template apply<typename Codec::Math>(
-          update, update.gradient(gradient[lane]), weights_.get(lane), moments);
-      weights_.set(lane, weight, noise[lane]);
-      Codec::encode(moments, noise[lane], a[lane], b[lane], c[lane]);
-    }
-    weights_.store(row);
-#pragma unroll
-    for (int i = 0; i < kMostArrays<Traits, Codec>; ++i) {
-      if (i < arrays(row)) place().store(row.moments[i], stored_[i]);
-    }
-  }
-
- private:
+  // With wide state, short blocks keep the card's accesses close together. With narrow state they
+  // would spend their time on the tables, and a thread must load several quads before it stores any
+  // to keep enough bytes in flight.
+  static constexpr int kTune = kArrays == 1 ? TP : TB;
+  static constexpr int kBlocksPerChunk = kStochastic ? 1 : TW / 10;
+  static constexpr int kTogether = Codec::kStochastic ? kTune / 100 : 1;
+  static constexpr int kResidentBlocks = Codec::kStochastic ? kTune / 10 % 10
+                                         : kStochastic      ? 4
+                                                            : TW % 10;
+  static constexpr bool kAhead = Codec::kStochastic && kTune % 10;
   using Stored = typename Codec::Stored;
 
-  __device__ static int arrays(const TensorRow& row) {
-    return max(kFewestArrays<Traits, Codec>,
-               min(int{row.moments_kept}, kMostArrays<Traits, Codec>));
+  // One quad of a tensor and its state, between a load and a store.
+  template <class G, class Place>
+  struct Elements {
+    Quad<G> gradient;
+    Weights<Format, Place> weights;
+    Quad<Stored> stored[kMostMoments]{};
+  };
+
+  __device__ Kernel(const ElementwiseArgs& args, const Chunk& own)
+      : chunk(own),
+        update(args.tables.updates[own.item]),
+        row(args.tables.tensors[own.item]),
+        gradient(args.tables.gradients[own.item]) {}
+
+  template <class G, class Place>
+  __device__ Elements<G, Place> load(int quad) const {
+    const auto place = place_of<Place>(chunk, quad);
+    Elements<G, Place> own{place.in(gradient).template load<G>(gradient.data), {row, place}};
+#pragma unroll
+    for (int i = 0; i < kArrays; ++i) own.stored[i] = place.template load<Stored>(row.moments[i]);
+    return own;
   }
 
-  Weights<Format, Place> weights_;
-  Quad<Stored> stored_[kMostMoments]{};
+  template <class G, class Place>
+  __device__ void step(Elements<G, Place>& own) const {
+    auto& [raw, weights, stored] = own;
+    auto& [a, b, c] = stored;
+    Quad<Noise> noise{};
+    if constexpr (kStochastic) noise = weights.place().noise(row, update.noise_key);
+#pragma unroll
+    for (int lane = 0; lane < 4; ++lane) {
+      Moments moments = Codec::decode(a[lane], b[lane], c[lane], kArrays);
+      const float weight = Traits::template apply<typename Codec::Math>(
+          update, update.gradient(widen(raw[lane])), weights.get(lane), moments);
+      weights.set(lane, weight, noise[lane]);
+      Codec::encode(moments, noise[lane], a[lane], b[lane], c[lane]);
+    }
+    weights.store(row);
+#pragma unroll
+    for (int i = 0; i < kArrays; ++i) weights.place().store(row.moments[i], stored[i]);
+  }
+
+  template <class G, class Place, int kQuads>
+  __device__ void run() const {
+    const int start = static_cast<int>(blockIdx.x % kBlocksPerChunk) * kQuads;
+    if constexpr (kAhead && std::is_same_v<Place, Run>) {
+      Elements<G, Place> quads[kQuads];
+      Elements<G, Place> next[kQuads];
+#pragma unroll
+      for (int i = 0; i < kQuads; ++i) next[i] = load<G, Place>(start + i);
+#pragma unroll 1
+      for (int first = start; place_of<Place>(chunk, first).count > 0; first += kQuads) {
+#pragma unroll
+        for (int i = 0; i < kQuads; ++i) quads[i] = next[i];
+#pragma unroll
+        for (int i = 0; i < kQuads; ++i) next[i] = load<G, Place>(first + kQuads + i);
+#pragma unroll
+        for (int i = 0; i < kQuads; ++i) step(quads[i]);
+      }
+    } else {
+#pragma unroll 1
+      for (int first = start; first < kQuadsPerThread; first += kBlocksPerChunk * kQuads) {
+        if (place_of<Place>(chunk, first).count <= 0) break;
+        Elements<G, Place> quads[kQuads];
+#pragma unroll
+        for (int i = 0; i < kQuads; ++i) quads[i] = load<G, Place>(first + i);
+#pragma unroll
+        for (int i = 0; i < kQuads; ++i) step(quads[i]);
+      }
+    }
+  }
+
+  Chunk chunk;
+  Update update;
+  TensorRow row;
+  View gradient;
 };
 
-template <class Traits, class Format, class Codec, class Place>
-__device__ void step_chunk(const Chunk& chunk, const Update& update, const TensorRow& row,
-                           const View& gradient) {
-  constexpr int kBlocks = Tuning<Format, Codec>::kBlocksPerChunk;
-  constexpr int kTogether = std::is_same_v<Place, Run> ? Tuning<Format, Codec>::kTogether : 1;
-  const int start = static_cast<int>(blockIdx.x % kBlocks) * kTogether;
-#pragma unroll 1
-  for (int first = start; first < quads_in(chunk); first += kBlocks * kTogether) {
-    Elements<Traits, Format, Codec, Place> quads[kTogether];
-    Quad<float> values[kTogether];
-#pragma unroll
-    for (int i = 0; i < kTogether; ++i) quads[i] = {row, place_of<Place>(chunk, first + i)};
-    // These come last, since widening waits for them.
-    dispatch(gradient.scalar, [&]<class G>(G) {
-#pragma unroll
-      for (int i = 0; i < kTogether; ++i) {
-        const auto raw = quads[i].place().in(gradient).template load<G>(gradient.data);
-        values[i] = {widen(raw[0]), widen(raw[1]), widen(raw[2]), widen(raw[3])};
-      }
-    });
-#pragma unroll
-    for (int i = 0; i < kTogether; ++i) quads[i].step(update, row, values[i]);
-  }
-}
-
-template <class Traits, class Format, class Codec>
-__global__ __launch_bounds__(
-    kThreads,
-    Tuning<Format, Codec>::kResidentBlocks) void elementwise_kernel(ElementwiseArgs args) {
-  const Chunk chunk = args.chunks.list[blockIdx.x / Tuning<Format, Codec>::kBlocksPerChunk];
-  const Update update = args.tables.updates[chunk.item];
-  const TensorRow row = args.tables.tensors[chunk.item];
-  const View gradient = args.tables.gradients[chunk.item];
-  if (!update.active) return;
-  bool runs = has_runs(chunk) && has_runs<typename Format::Weight>(row.weight) &&
-              state_has_runs(row) &&
-              dispatch(gradient.scalar, [&]<class G>(G) { return has_runs<G>(gradient); });
-  if constexpr (Tuning<Format, Codec>::kStochastic) runs = runs && noise_has_runs(row);
-  dispatch_place(runs, [&]<class Place>(Place) {
-    step_chunk<Traits, Format, Codec, Place>(chunk, update, row, gradient);
+template <class Own, class Weight>
+__global__ __launch_bounds__(kThreads,
+                             Own::kResidentBlocks) void elementwise_kernel(ElementwiseArgs args) {
+  const Own own(args, args.chunks.list[blockIdx.x / Own::kBlocksPerChunk]);
+  if (!own.update.active) return;
+  dispatch(own.gradient.scalar, [&]<class G>(G) {
+    const bool runs = has_runs(own.chunk) && own.row.whole_quads && has_runs<G>(own.gradient) &&
+                      has_runs<Weight>(own.row.weight);
+    runs ? own.template run<G, Run, Own::kTogether>() : own.template run<G, Lanes, 1>();
   });
 }
 
@@ -115,9 +116,10 @@ __global__ __launch_bounds__(
 void CudaBackend::elementwise(const ElementwiseArgs& args, Stream stream) {
   with_elementwise(args.rule, [&]<class Traits>(Traits) {
     dispatch_master(args.format, [&]<class Format>(Format) {
-      dispatch_moments<Traits::kPacks>(args.format.moments, [&]<class Codec>(Codec) {
-        launch(elementwise_kernel<Traits, Format, Codec>,
-               args.chunks.count * Tuning<Format, Codec>::kBlocksPerChunk, args, stream);
+      dispatch_arrays<Traits>(args.format, [&]<class Codec, int kArrays>(Codec, Constant<kArrays>) {
+        using Own = Kernel<Traits, Format, Codec, kArrays>;
+        launch(elementwise_kernel<Own, typename Format::Weight>,
+               args.chunks.count * Own::kBlocksPerChunk, args, stream);
       });
     });
   });

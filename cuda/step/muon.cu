@@ -12,7 +12,7 @@ struct Portion : MuonChunk {
   // Calls `body` with the type of place to use for `view`, whose elements are T.
   template <class T, class Body>
   __device__ void dispatch_on(const View& view, Body body) const {
-    const bool runs = has_runs(chunk) && state_has_runs(row) && noise_has_runs(row) &&
+    const bool runs = has_runs(chunk) && row.whole_quads &&
                       (matrix.origin | matrix.scratch_origin | matrix.cols | matrix.pitch) % 4 == 0;
     dispatch_place(runs && has_runs<T>(view), body);
   }

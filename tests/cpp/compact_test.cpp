@@ -9,11 +9,9 @@ namespace {
 
 // From the format's description, in double precision.
 std::pair<double, double> meaning_of(std::uint32_t code) {
-  const int square_bits = static_cast<int>(code >> 5U & 0x3FFU);
-  const int ratio_bits = static_cast<int>(code & 0x1FU);
-  const double square = std::ldexp(1 + square_bits % 8 / 8.0, square_bits / 8 - 96);
-  const double ratio =
-      ratio_bits < 4 ? ratio_bits / 32.0 : std::ldexp(1 + ratio_bits % 4 / 4.0, ratio_bits / 4 - 4);
+  const auto [v, r] = std::div(static_cast<int>(code & 0x7FFFU), 48);
+  const double square = std::ldexp(1 + v % 5 / 5.0, v / 5 - 102);
+  const double ratio = r < 6 ? r / 48.0 : std::ldexp(1 + r % 6 / 6.0, r / 6 - 4);
   return {(code >> 15U != 0 ? -ratio : ratio) * std::sqrt(square), square};
 }
 
@@ -29,18 +27,18 @@ TEST(CompactTest, EveryPackedCodeMeansWhatTheFormatSaysAndIsItsOwnNearest) {
   for (std::uint32_t code = 0; code <= 0xFFFF; ++code) {
     const Moments moments = PackedMoments::decode(static_cast<std::uint16_t>(code));
     const auto [mean, square] = meaning_of(code);
-    ASSERT_EQ(moments.second, square);
-    ASSERT_NEAR(moments.first, mean, std::abs(mean) * 2e-7);
+    ASSERT_NEAR(moments.second, square, square * 2e-7);
+    ASSERT_NEAR(moments.first, mean, std::abs(mean) * 1e-6);
     ASSERT_EQ(PackedMoments::code_of(moments, kHalfway, kHalfway), code);
   }
 }
 
 TEST(CompactTest, PackingHasNoBiasBetweenAnyTwoCodes) {
-  for (std::uint32_t code = 0; code < 0x7FE0; code += 7) {
-    if ((code & 0x1FU) == 0x1FU) continue;
+  for (std::uint32_t code = 0; code < 0x7FFF - 48; code += 7) {
+    if (code % 48 == 47) continue;
     const auto [mean, square] = meaning_of(code);
     const double mean_step = meaning_of(code + 1).first - mean;
-    const double square_step = meaning_of(code + 32).second - square;
+    const double square_step = meaning_of(code + 48).second - square;
     const Moments between_means{static_cast<float>(-mean - 0.3 * mean_step),
                                 static_cast<float>(square), 0, 2};
     const Moments between_squares{0, static_cast<float>(square + 0.3 * square_step), 0, 2};

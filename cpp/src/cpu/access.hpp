@@ -60,7 +60,7 @@ void each_block(const Chunk& chunk, Body body) {
 // Calls `body(i, element)` for the span's elements.
 template <class T, class Body>
 void each_element(const View& view, Span span, Body body) {
-  T* __restrict data = static_cast<T*>(view.data);
+  T* data = static_cast<T*>(view.data);
   if (view.contiguous()) {
     for (int i = 0; i < span.count; ++i) body(i, data[span.begin + i]);
     return;
@@ -102,6 +102,20 @@ inline void write(const View& view, Span span, const float* values) {
 
 using NoiseBlock = std::array<Noise, kBlockSize>;
 
+// For `count` logical indices in a row.
+inline void draw_run(std::uint64_t key, std::int64_t index, std::int64_t count, Noise* noise) {
+  const std::int64_t head = std::min(-index & 3, count);
+  const auto quads = static_cast<std::uint32_t>((count - head) / 4);
+  const auto first = static_cast<std::uint32_t>((index + head) / 4);
+  for (std::int64_t i = 0; i < head; ++i) noise[i] = Noise::at(key, index + i);
+  Noise* lanes = noise + head;
+  for (std::uint32_t quad = 0; quad < quads; ++quad, lanes += 4) {
+    Noise own = Noise::of_quad(key, first + quad);
+    for (int lane = 0; lane < 4; ++lane, own = own.next()) lanes[lane].state = own.state;
+  }
+  for (std::int64_t i = lanes - noise; i < count; ++i) noise[i] = Noise::at(key, index + i);
+}
+
 // Fills `noise` for the span's elements, if the row rounds anything stochastically.
 inline void draw(const TensorRow& row, std::uint64_t key, Span span, NoiseBlock& noise) {
   for (int i = 0; row.format.stochastic() && i < span.count;) {
@@ -111,37 +125,43 @@ inline void draw(const TensorRow& row, std::uint64_t key, Span span, NoiseBlock&
       const std::int64_t in_row = inner.size - (row.indices.first + span.begin + i) % inner.size;
       left = inner.stride == 1 ? std::min(left, in_row) : 1;
     }
-    std::int64_t index = row.origin + row.indices.offset(span.begin + i);
-    for (const int end = i + static_cast<int>(left); i < end; ++i)
-      noise[i] = Noise::at(key, index++);
+    draw_run(key, row.origin + row.indices.offset(span.begin + i), left, &noise[i]);
+    i += static_cast<int>(left);
   }
+}
+
+// Calls `body(i, weight, extra)` for the span's elements. The lambdas copy what they use, since a
+// store of an int8 could change any other memory, and the loop would not vectorise.
+template <class Format, class Body>
+void each_weight(const TensorRow& row, Span span, Body body) {
+  using Weight = typename Format::Weight;
+  using Extra = typename Format::Extra;
+  Extra* extra = Format::kHasExtra ? static_cast<Extra*>(row.extra) + span.begin : nullptr;
+  each_element<Weight>(row.weight, span, [=](int i, Weight& weight) {
+    Extra none{};
+    body(i, weight, Format::kHasExtra ? extra[i] : none);
+  });
 }
 
 // Lets `body` change the span's master weights.
 template <class Body>
-void update_weights(const TensorRow& row, Span span, const NoiseBlock& noise, Body body) {
-  Block masters{};
-  const auto each_weight = [&](auto act) {
-    dispatch_master(row.format, [&]<class Format>(Format format) {
-      using W = typename Format::Weight;
-      typename Format::Extra none{};
-      // An int8 could otherwise be taken for any other memory, and the loop would not vectorise.
-      auto* __restrict extra = static_cast<decltype(none)*>(row.extra);
-      each_element<W>(row.weight, span, [&](int i, W& weight) {
-        act(format, i, weight, Format::kHasExtra ? extra[span.begin + i] : none);
-      });
-    });
-  };
+void update_weights(const TensorRow& row, Span span, const Noise* noise, Body body) {
+  Block buffer;
   const bool direct = usable_in_place(row.weight);
-  if (!direct) {
-    each_weight([&](auto format, int i, auto& weight, auto& extra) {
-      masters[i] = format.join(weight, extra);
+  float* masters = direct ? in_place(row.weight, span) : buffer.data();
+  const auto unless_direct = [&](auto convert) {
+    if (!direct) dispatch_master(row.format, convert);
+  };
+  unless_direct([&]<class Format>(Format) {
+    each_weight<Format>(row, span, [=](int i, auto weight, auto extra) {
+      masters[i] = Format::join(weight, extra);
     });
-  }
-  body(direct ? in_place(row.weight, span) : masters.data());
-  if (direct) return;
-  each_weight([&](auto format, int i, auto& weight, auto& extra) {
-    format.split(masters[i], weight, extra, format.kStochastic ? noise[i] : Noise{});
+  });
+  body(masters);
+  unless_direct([&]<class Format>(Format) {
+    each_weight<Format>(row, span, [=](int i, auto& weight, auto& extra) {
+      Format::split(masters[i], weight, extra, {Format::kStochastic ? noise[i].state : 0});
+    });
   });
 }
 

@@ -43,15 +43,6 @@ void update_block(const Update update, const Inputs& inputs, float* __restrict w
   }
 }
 
-template <class Traits, class Codec, int kArrays = kFewestArrays<Traits, Codec>>
-void update_span(const Update& update, const Inputs& inputs, float* weight) {
-  if constexpr (kArrays < kMostArrays<Traits, Codec>) {
-    if (inputs.row->moments_kept > kArrays)
-      return update_span<Traits, Codec, kArrays + 1>(update, inputs, weight);
-  }
-  update_block<Traits, Codec, kArrays>(update, inputs, weight);
-}
-
 SHARDSTEP_VECTORISED void update_chunk(const ElementwiseArgs& args, std::int64_t index) {
   const Chunk& chunk = args.chunks.list[index];
   const Update& update = args.tables.updates[chunk.item];
@@ -63,11 +54,12 @@ SHARDSTEP_VECTORISED void update_chunk(const ElementwiseArgs& args, std::int64_t
     const Inputs inputs{&row, span, read(args.tables.gradients[chunk.item], span, buffer),
                         noise.data()};
     draw(row, update.noise_key, span, noise);
-    update_weights(row, span, noise, [&](float* weight) {
+    update_weights(row, span, noise.data(), [&](float* weight) {
       with_elementwise(args.rule, [&]<class Traits>(Traits) {
-        dispatch_moments<Traits::kPacks>(args.format.moments, [&]<class Codec>(Codec) {
-          update_span<Traits, Codec>(update, inputs, weight);
-        });
+        dispatch_arrays<Traits>(args.format,
+                                [&]<class Codec, int kArrays>(Codec, Constant<kArrays>) {
+                                  update_block<Traits, Codec, kArrays>(update, inputs, weight);
+                                });
       });
     });
   });

@@ -72,7 +72,7 @@ SHARDSTEP_VECTORISED void apply_chunk(const MuonArgs& args, std::int64_t index) 
     NoiseBlock noise;
     if (portion.row.format.master_bits < 32)
       draw(portion.row, portion.update.noise_key, span, noise);
-    update_weights(portion.row, span, noise, [&](float* __restrict weight) {
+    update_weights(portion.row, span, noise.data(), [&](float* __restrict weight) {
       for (int i = 0; i < span.count; ++i) {
         weight[i] = muon_weight(portion.update, portion.matrix.lr_scale, weight[i], stored[i]);
       }

@@ -34,7 +34,7 @@ struct ExactMath {
 };
 
 // On a GPU each of these is one instruction or two. Roots and quotients are off by up to 2^-22, and
-// take a subnormal argument as zero. Exact ones would keep packed moments from the speed of memory.
+// take a subnormal argument as zero. Exact ones would keep narrow moments from the speed of memory.
 struct QuickMath : ExactMath {
 #ifdef __CUDA_ARCH__
   SHARDSTEP_INLINE static float root(float x) {
@@ -78,7 +78,7 @@ struct Float32Moments {
 
 struct BFloat16Moments {
   using Stored = BFloat16;
-  using Math = ExactMath;
+  using Math = QuickMath;
   static constexpr bool kStochastic = true;
   static constexpr int kMostArrays = 2;
   static constexpr float kGradientLimit = 1.8e19F;
@@ -100,45 +100,72 @@ struct BFloat16Moments {
   }
 };
 
-// A mean m and a mean square v in 16 bits. From the top: the sign of m, v as an unsigned float with
-// 7 + 3 bits, and |m| / sqrt(v) as one with 3 + 2 bits and subnormals.
+// The positive floats that cut each octave into `kSteps` equal parts, numbered in rising order.
+// Between two of them the bits of a float are linear in its value, so rounding has no bias.
+template <std::uint32_t kSteps>
+struct Ladder {
+  SHARDSTEP_INLINE static constexpr std::uint32_t rung_of_power(int exponent) {
+    return kSteps * static_cast<std::uint32_t>(127 + exponent);
+  }
+  // A GPU has the upper half of a product in one instruction. The CPU's forms give the same bits,
+  // and vectorise.
+  SHARDSTEP_INLINE static std::uint32_t rung(float x, std::uint32_t noise) {
+    const std::uint32_t bits = bits_of(x);
+#ifdef __CUDA_ARCH__
+    return static_cast<std::uint32_t>((std::uint64_t{bits} * (kSteps << 9U) + noise) >> 32U);
+#else
+    return (bits >> 23U) * kSteps + (((bits & 0x7FFFFFU) * kSteps + (noise >> 9U)) >> 23U);
+#endif
+  }
+
+  // Of a rung below 1024.
+  SHARDSTEP_INLINE static float value(std::uint32_t rung) {
+    constexpr auto kWidth = static_cast<std::uint32_t>((std::uint64_t{1} << 33U) / kSteps + 1);
+#ifdef __CUDA_ARCH__
+    return float_of(__umulhi(rung << 22U, kWidth));
+#else
+    return float_of(rung * (kWidth >> 10U) + (rung * (kWidth & 0x3FFU) >> 10U));
+#endif
+  }
+};
+
+// A mean m and a mean square v in 16 bits: the sign of m, and a number in which v counts 48 for
+// each of its steps and |m| / sqrt(v) one. Whole bits for each would leave one of the two too
+// coarse.
 struct PackedMoments {
   using Stored = std::uint16_t;
   using Math = QuickMath;
   static constexpr bool kStochastic = true;
   static constexpr int kMostArrays = 1;
-  static constexpr float kGradientLimit = 60000;
-  static constexpr float kLeastSquare = 0x1p-96F;
-  static constexpr float kLargestSquare = 0x1.Ep31F;
-  static constexpr float kLargestRatio = 14;
+  static constexpr float kGradientLimit = 1e5;
+  static constexpr float kLeastSquare = 0x1p-102F;
+  static constexpr float kLargestSquare = 0x1p34F;
+  static constexpr float kLargestRatio = 14.6666F;
 
   // v is never taken for less than kLeastSquare, so that no m is left over a v of zero.
   SHARDSTEP_INLINE static Moments decode(Stored code, Stored /*unused*/ = 0, Stored /*unused*/ = 0,
                                          int /*kept*/ = 2) {
-    const std::uint32_t bits = code;
-    const float square =
-        float_of(((bits & 0x7FE0U) << (kSquareDropped - kRatioBits)) + bits_of(kLeastSquare));
-    const float folded = float_of(((bits & 0x1FU) << kRatioDropped) + bits_of(kFold));
-    const float mean =
-        Math::smaller(folded, Math::line(2, folded, -2 * kFold)) * Math::root(square);
-    return {float_of(bits_of(mean) | (bits << 16U & ~kMagnitudeBits)), square, 0, 2};
+    const std::uint32_t number = code & 0x7FFFU;
+    // The quotient by kRatios, for any number of 15 bits.
+    const std::uint32_t steps = number * ((1U << 21U) / kRatios + 1) >> 21U;
+    const float square = Squares::value(steps + kFirstSquare);
+    const float folded = Ratios::value(number - steps * kRatios + kFirstRatio);
+    const float ratio = Math::smaller(folded, Math::line(2, folded, -2 * kFold));
+    const std::uint32_t sign = std::uint32_t{code} << 16U & ~kMagnitudeBits;
+    return {float_of(bits_of(ratio * Math::root(square)) | sign), square, 0, 2};
   }
 
   // The ratio is taken to v as it is stored, which leaves m without bias.
   SHARDSTEP_INLINE static Stored code_of(const Moments& moments, std::uint32_t first_noise,
                                          std::uint32_t second_noise) {
     const std::uint32_t square =
-        dithered<kSquareDropped>(Math::larger(moments.second, kLeastSquare), second_noise) &
-        ~0U << kSquareDropped;
+        Squares::rung(Math::larger(moments.second, kLeastSquare), second_noise);
     const float ratio =
-        Math::smaller(Math::over_root(fabsf(moments.first), float_of(square)), kLargestRatio);
+        Math::smaller(Math::over_root(fabsf(moments.first), Squares::value(square)), kLargestRatio);
     const float folded = Math::larger(ratio, Math::line(0.5F, ratio, kFold));
-    const auto joined = [](std::uint32_t high, std::uint32_t low) {
-      return (high >> (kSquareDropped - kRatioBits)) + (low >> kRatioDropped);
-    };
-    const std::uint32_t size = joined(square, dithered<kRatioDropped>(folded, first_noise)) -
-                               joined(bits_of(kLeastSquare), bits_of(kFold));
-    return static_cast<Stored>(size | (bits_of(moments.first) >> 16U & 0x8000U));
+    const std::uint32_t number =
+        (square - kFirstSquare) * kRatios + Ratios::rung(folded, first_noise) - kFirstRatio;
+    return static_cast<Stored>(number | (bits_of(moments.first) >> 16U & 0x8000U));
   }
 
   SHARDSTEP_INLINE static void encode(const Moments& moments, Noise noise, Stored& code,
@@ -147,11 +174,14 @@ struct PackedMoments {
   }
 
  private:
-  static constexpr unsigned kRatioBits = 5;
-  static constexpr unsigned kSquareDropped = 20;  // Of float32's 23 bits of mantissa.
-  static constexpr unsigned kRatioDropped = 21;
-  // The subnormal ratios, from 0 to twice this, are folded into the octave that begins here.
+  using Squares = Ladder<5>;
+  using Ratios = Ladder<6>;
+
+  // The ratios from 0 to twice this are evenly spaced, as if folded into the octave that it begins.
   static constexpr float kFold = 0x1p-4F;
+  static constexpr std::uint32_t kFirstRatio = Ratios::rung_of_power(-4);
+  static constexpr std::uint32_t kFirstSquare = Squares::rung_of_power(-102);
+  static constexpr std::uint32_t kRatios = 48;
 };
 
 }  // namespace shardstep

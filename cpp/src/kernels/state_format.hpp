@@ -14,6 +14,7 @@ struct StateFormat {
   Scalar weight = Scalar::kFloat32;
   std::uint8_t master_bits = 32;  // Less only for a bfloat16 weight.
   MomentFormat moments = MomentFormat::kFloat32;
+  std::uint8_t arrays = 0;  // That hold the moments.
 
   bool stochastic() const { return master_bits < 32 || moments != MomentFormat::kFloat32; }
   auto operator<=>(const StateFormat&) const = default;

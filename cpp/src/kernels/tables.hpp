@@ -16,7 +16,7 @@ struct TensorRow {
   std::int64_t* step = nullptr;
   std::int32_t group = 0;
   StateFormat format{};
-  std::uint8_t moments_kept = 0;
+  bool whole_quads = true;  // Its state and its logical indices both fall into aligned fours.
   // For Noise. Element i has the logical index origin + indices.offset(i).
   std::uint64_t seed = 0;
   std::int64_t origin = 0;

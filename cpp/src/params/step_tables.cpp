@@ -16,16 +16,22 @@ std::vector<std::size_t> first_axes(const ParamTable& params) {
   return first;
 }
 
+bool starts_a_quad(const void* data) {
+  return reinterpret_cast<std::uintptr_t>(data) % (4 * sizeof(float)) == 0;
+}
+
 // Everything but the weight and its indices.
 TensorRow row_for(const Param& param) {
   TensorRow row{.group = static_cast<std::int32_t>(param.group),
                 .format = param.format,
                 .seed = seed_of(param.name)};
+  int array = 0;
   for (const StateSlot& slot : param.slots) {
     void* data = param.state.at(slot.key).data();
     if (slot.kind == StateSlot::Kind::kStep) row.step = static_cast<std::int64_t*>(data);
     if (slot.kind == StateSlot::Kind::kMaster) row.extra = data;
-    if (slot.kind == StateSlot::Kind::kMoment) row.moments[row.moments_kept++] = data;
+    if (slot.kind == StateSlot::Kind::kMoment) row.moments[array++] = data;
+    if (slot.kind != StateSlot::Kind::kStep) row.whole_quads &= starts_a_quad(data);
   }
   return row;
 }
@@ -54,10 +60,16 @@ void StepTables::set_indices(const Param& param, TensorRow& row) {
   const Region region = param.region();
   const Box& box = region.box();
   const Shape strides = row_major_strides(region.shape());
-  row.indices = view_of({.shape = box.size, .strides = strides}, 0,
-                        first_axis_[param.row + 1] - box_axes(param));
+  const TensorView placed{.shape = box.size, .strides = strides};
+  row.indices = view_of(placed, 0, first_axis_[param.row + 1] - box_axes(param));
   row.origin = std::inner_product(strides.begin(), strides.end(), box.offset.begin(), row.origin);
   (row.indices.contiguous() ? row.origin : row.indices.first) += region.interval().start;
+
+  const std::vector<Axis> axes = axes_of(placed);
+  std::int64_t offsets = row.origin | row.indices.first;
+  if (!axes.empty()) offsets |= axes.front().stride == 1 ? axes.front().size : 1;
+  for (std::size_t axis = 1; axis < axes.size(); ++axis) offsets |= axes[axis].stride;
+  row.whole_quads &= offsets % 4 == 0;
 }
 
 View StepTables::view_of(const TensorView& tensor, std::int64_t start, std::size_t first_axis) {

@@ -43,6 +43,18 @@ bool flag_of(const Options& rule, std::string_view key) {
   return flag;
 }
 
+std::vector<StateSlot> own_slots(const Rule& rule) {
+  std::vector<StateSlot> slots;
+  with_traits(rule, [&]<class Traits>(Traits, const auto& options) {
+    static_assert(kMostMomentsOf<Traits> <= kMostMoments);
+    static_assert(kFewestMomentsOf<Traits> <= BFloat16Moments::kMostArrays);
+    for (const StateSlot& slot : Traits::kSlots) {
+      if (slot.option == nullptr || flag_of(options, slot.option)) slots.push_back(slot);
+    }
+  });
+  return slots;
+}
+
 template <class Traits>
 void check_format(const Scope& scope, const auto& rule) {
   const int bits = rule.master_bits;
@@ -102,19 +114,13 @@ StateFormat format_of(const Rule& rule, DType weight) {
     format.moments = options.moments;
     if (weight == kBFloat16) format.master_bits = static_cast<std::uint8_t>(options.master_bits);
   });
+  format.arrays = static_cast<std::uint8_t>(std::ranges::count(
+      slots_in(format, own_slots(rule)), StateSlot::Kind::kMoment, &StateSlot::kind));
   return format;
 }
 
 std::vector<StateSlot> slots_of(const Rule& rule, DType weight) {
-  std::vector<StateSlot> slots;
-  with_traits(rule, [&]<class Traits>(Traits, const auto& options) {
-    static_assert(kMostMomentsOf<Traits> <= kMostMoments);
-    static_assert(kFewestMomentsOf<Traits> <= BFloat16Moments::kMostArrays);
-    for (const StateSlot& slot : Traits::kSlots) {
-      if (slot.option == nullptr || flag_of(options, slot.option)) slots.push_back(slot);
-    }
-  });
-  return slots_in(format_of(rule, weight), slots);
+  return slots_in(format_of(rule, weight), own_slots(rule));
 }
 
 void check_same_format(const Scope& scope, const Rule& before, const Rule& now) {

@@ -124,10 +124,21 @@ inline constexpr int kFewestMomentsOf =
     kMostMomentsOf<Traits> -
     static_cast<int>(std::ranges::count_if(Traits::kSlots, &StateSlot::option));
 
-// How many arrays those take in a format.
-template <class Traits, class Codec>
-inline constexpr int kMostArrays = std::min(kMostMomentsOf<Traits>, Codec::kMostArrays);
-template <class Traits, class Codec>
-inline constexpr int kFewestArrays = std::min(kFewestMomentsOf<Traits>, Codec::kMostArrays);
+template <int kValue>
+using Constant = std::integral_constant<int, kValue>;
+
+// Calls `body` with the type that codes a rule's moments in a format, and their number of arrays.
+template <class Traits, class Body>
+void dispatch_arrays(StateFormat format, const Body& body) {
+  dispatch_moments<Traits::kPacks>(format.moments, [&]<class Codec>(Codec codec) {
+    constexpr int kFewest = std::min(kFewestMomentsOf<Traits>, Codec::kMostArrays);
+    constexpr int kMost = std::min(kMostMomentsOf<Traits>, Codec::kMostArrays);
+    static_assert(kMost <= kFewest + 1, "one moment at most may depend on an option");
+    if constexpr (kMost > kFewest) {
+      if (format.arrays == kMost) return body(codec, Constant<kMost>{});
+    }
+    body(codec, Constant<kFewest>{});
+  });
+}
 
 }  // namespace shardstep

@@ -117,9 +117,9 @@ def test_torchs_dict_is_packed_and_ours_is_unpacked(device, steps):
         *(each.parameters() for each in (model, narrow, wide)), strict=True
     ):
         (m, v), expected = moments(opt.state[second]), moments(theirs.state[first])
-        assert_close(v, expected[1], 1 / 16, 2e-29)
-        assert ((m - expected[0]).abs() <= expected[0].abs() / 8 + v.sqrt() / 64).all()
-        assert_close(torch.stack(moments(plain.state[third])), torch.stack([m, v]), 1e-6, 0)
+        assert_close(v, expected[1], 1 / 10, 2e-31)
+        assert ((m - expected[0]).abs() <= expected[0].abs() / 12 + v.sqrt() / 95).all()
+        assert_close(torch.stack(moments(plain.state[third])), torch.stack([m, v]), 2e-6, 0)
         assert opt.state[second]["step"] == plain.state[third]["step"] == 3
     assert not train(narrow, opt, 0).skipped
 

@@ -131,10 +131,10 @@ def test_a_load_converts_to_the_constructors_format(device, tmp_path, saved, own
     lost = 2.0 ** (9 - own[1]) if own[1] < saved[1] else 0
     assert_close(master(weight, after), master(weight, before), lost, 0)
     (m, v), expected = moments(after), moments(before)
-    error = {"float32": 1e-6, "bfloat16": 2**-8, "packed": 1 / 16}[own[0]]
+    error = {"float32": 1e-6, "bfloat16": 2**-8, "packed": 1 / 10}[own[0]]
     assert_close(v, expected[1], error, 0)
-    room = v.sqrt() / 64 * (own[0] == "packed")
-    assert ((m - expected[0]).abs() <= 2 * error * expected[0].abs() + room).all()
+    room = v.sqrt() / 95 * (own[0] == "packed")
+    assert ((m - expected[0]).abs() <= error * expected[0].abs() + room).all()
     assert not opt.step({"w": torch.ones(9, 11)}).skipped
 
 
@@ -149,7 +149,7 @@ def test_a_load_converts_alike_in_any_tiling(on_ranks, tmp_path):
         assert ("matrix", "step") not in alone or alone["matrix", "step"][1] == 0
 
 
-@pytest.mark.parametrize(("key", "value"), [("exp_avg_sq", 1e10), ("exp_avg", 1e3)])
+@pytest.mark.parametrize(("key", "value"), [("exp_avg_sq", 1e11), ("exp_avg", 1e3)])
 def test_moments_that_cannot_be_packed_are_refused_and_change_nothing(device, tmp_path, key, value):
     source, opt = stepped("float32", 32, 3)[0], stepped("packed", 24, 1)[0]
     state(source, "w")[key][4, 4] = value

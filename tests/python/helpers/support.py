@@ -36,9 +36,9 @@ def moments(entry):
         return entry["exp_avg"].double(), entry["exp_avg_sq"].double()
     low, high = entry["packed_moments"].long().unbind(-1)
     code = low + 256 * high
-    v, r = code // 32 % 1024, code % 32
-    square = torch.ldexp(1 + (v % 8).double() / 8, v // 8 - 96)
-    ratio = torch.where(r < 4, r / 32, torch.ldexp(1 + (r % 4).double() / 4, r // 4 - 4))
+    v, r = code % 32768 // 48, (code % 32768 % 48).double()
+    square = (1 + (v % 5).double() / 5) * 2 ** (v // 5 - 102).double()
+    ratio = torch.where(r < 6, r / 48, (1 + r % 6 / 6) * 2 ** (r // 6 - 4))
     return (1 - 2 * (code // 32768)) * ratio * square.sqrt(), square * (code != 0)
 
 

@@ -107,6 +107,17 @@ def test_the_torch_page():
     assert run("torch", 1, model=model)["opt"].param_groups[0]["split"] == [768] * 3
 
 
+def test_the_memory_page():
+    opt = run("memory", model=(model := nn.Linear(4, 4)))["opt"]
+    model(torch.ones(4).bfloat16()).sum().backward()
+    opt.step()
+    run("memory", 1, opt=opt)
+    opt.step()
+    for param, entry in opt.state.items():
+        assert sum(each.nbytes for each in entry.values()) == 5 * param.numel() + 8
+        assert entry["step"] == 2
+
+
 def test_each_group_gets_a_rate_of_its_own():
     model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 2))
     opt = run("torch", 2, model=model)["opt"]

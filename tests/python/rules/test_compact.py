@@ -81,10 +81,10 @@ def test_each_step_is_adamws_from_the_stored_state_in_any_layout(device, kind, m
             after = run(opt, gradient)
             places = master_bits - 9 if dtype == torch.bfloat16 and master_bits < 32 else 21
             assert_close(master(weight, after), 0.99 * old - 0.1 * update, 2**-places, 1e-6)
-            stored, step_of = moments(after), {"float32": 1e-6, "bfloat16": 2**-7, "packed": 1 / 8}
+            stored, step_of = moments(after), {"float32": 1e-6, "bfloat16": 2**-7, "packed": 1 / 5}
             assert_close(stored[1], v, step_of[kind], 1e-28)
-            room = stored[1].sqrt() / 32 if kind == "packed" else 1e-7
-            assert ((stored[0] - m).abs() <= 2 * step_of[kind] * m.abs() + room).all()
+            room = stored[1].sqrt() / 47 if kind == "packed" else 1e-7
+            assert ((stored[0] - m).abs() <= step_of[kind] * m.abs() + room).all()
             run(twin, gradient)
             assert all_bits(twin) == all_bits(opt)
 
@@ -129,7 +129,7 @@ def test_the_gradients_scale_does_not_matter(device, kind, steps):
 
 
 @pytest.mark.filterwarnings("ignore:shardstep skipped")
-@pytest.mark.parametrize(("kind", "limit"), [("bfloat16", 1.8e19), ("packed", 6e4)])
+@pytest.mark.parametrize(("kind", "limit"), [("bfloat16", 1.8e19), ("packed", 1e5)])
 def test_a_gradient_beyond_the_format_is_an_overflow_unless_clipped(device, kind, limit):
     opt = adamw(torch.ones(4000), betas=(0.5, 0.5), moments=kind)
     assert_close(
@@ -216,14 +216,12 @@ def test_the_gpu_draws_the_cpus_noise_and_reads_all_its_codes(kind, master_bits)
         opt = adamw(weight := start.to(device, copy=True), moments=kind, master_bits=master_bits)
         if kind == "packed":
             state(opt, "w")["packed_moments"].copy_(codes)
-        held = run(opt, gradient.to(device))
-        results.append(torch.stack([master(weight, held).double(), *moments(held)]).cpu())
-    # Only a GPU's roots of packed moments are not exact, which now and then rounds another way.
-    assert (results[0][1:] != results[1][1:]).double().mean() <= (0.001 if kind == "packed" else 0)
-    places = master_bits - 9 if master_bits < 32 else 20
-    assert_close(
-        results[1][0], results[0][0], 2**-places * (kind == "packed"), 1e-6 * (kind == "packed")
-    )
+        held = {key: each.cpu() for key, each in run(opt, gradient.to(device)).items()}
+        results.append((master(weight.cpu(), held), torch.stack(moments(held))))
+    # With narrow moments a GPU's arithmetic is not exact, which now and then rounds another way.
+    narrow, places = kind != "float32", master_bits - 9 if master_bits < 32 else 20
+    assert (results[0][1] != results[1][1]).double().mean() <= 0.001 * narrow
+    assert_close(results[1][0], results[0][0], 2**-places * narrow, 1e-5 * narrow)
 
 
 @pytest.mark.parametrize(
