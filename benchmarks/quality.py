@@ -147,8 +147,8 @@ def train(model: GPT, make: Make, phase: Phase, rows: Tensor, seed: int) -> floa
     order = torch.cat([torch.randperm(len(rest), device=rows.device) for _ in range(epochs)])
     opt = make(model, {"lr": phase.lr, "betas": (0.9, BETA2S[seed]), "weight_decay": 0.1})
     if ours := isinstance(opt, sst.AdamW | sst.Muon):
-        opt.max_grad_norm = 1.0  # type: ignore[attr-defined]
-    for step, chosen in enumerate(order.split(BATCH)[: phase.steps]):
+        opt.max_grad_norm = 1.0
+    for step, chosen in enumerate(torch.split(order, BATCH)[: phase.steps]):
         done = step / phase.steps
         for group in opt.param_groups:
             group["lr"] = phase.lr * min(10 * (done + 1 / phase.steps), (1 - done) / 0.9)
@@ -157,7 +157,7 @@ def train(model: GPT, make: Make, phase: Phase, rows: Tensor, seed: int) -> floa
             nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         opt.step()
         model.zero_grad()
-    return float(torch.stack([model(ids).detach() for ids in held.split(BATCH)]).mean())
+    return float(torch.stack([model(ids).detach() for ids in torch.split(held, BATCH)]).mean())
 
 
 def measure(model: GPT, text: dict[Phase, Tensor]) -> None:

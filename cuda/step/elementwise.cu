@@ -1,7 +1,7 @@
 // An element-wise rule over all its tensors of one format, in one launch.
 #include "rules/registry.hpp"
 #include "step/access.cuh"
-#include "tune.h"
+#include "tune.hpp"
 
 namespace shardstep::cuda {
 namespace {

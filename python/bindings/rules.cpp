@@ -65,6 +65,8 @@ struct Reader {
   void read(const char* key, int& value) const {
     const py::handle given = find(key);
     if (!given) return;
+    if (PyIndex_Check(given.ptr()) == 0 || py::hasattr(given, "__dlpack__"))
+      throw TypeError(complaint(key, given, "a whole number"));
     const std::int64_t wide = integer(key, given);
     if (!std::in_range<int>(wide)) throw ValueError(complaint(key, given, "a smaller number"));
     value = static_cast<int>(wide);

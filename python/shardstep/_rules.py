@@ -37,7 +37,8 @@ def options_among(arguments: Mapping[str, Any], algorithm: str) -> dict[str, Any
 
 
 def format_of(options: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: options.get(key, default) for key, default in FORMAT_OPTIONS.items()}
+    given = {key: options[key] for key in FORMAT_OPTIONS if options.get(key) is not None}
+    return FORMAT_OPTIONS | given
 
 
 def state_options(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -53,7 +54,7 @@ def slots_of(algorithm: str, dtype: str, options: Mapping[str, Any]) -> dict[str
 @functools.cache
 def may_keep(dtype: str) -> set[tuple[str, str]]:
     """Return the keys and dtypes of all the state that a weight has under any rule and format."""
-    formats = {}, {"moments": "bfloat16", "master_bits": 24}, {"moments": "packed"}
+    formats: list[dict[str, Any]] = [{}, {"moments": "packed", "master_bits": 24}]
     slots = {slot for options in formats for slot in slots_of("adamw", dtype, options).items()}
     return slots | {(key, held) for key in MOMENT_KEYS for held in ("float32", "bfloat16")}
 

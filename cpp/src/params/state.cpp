@@ -57,6 +57,7 @@ void sort_out(std::string_view call, Param& param, Device device, Stream stream,
       const std::string role = found->first + " of";
       check_memory({call, role, &param.name}, view);
       check_shape({call, role, &param.name}, view, shape_of(param, slot));
+      if (!scalar_of(slot.dtype)) check_dtype({call, role, &param.name}, view.dtype, {slot.dtype});
       if (usable_in_place(view, slot, device)) {
         param.state.insert(*found);
         continue;

@@ -18,7 +18,7 @@ from torch.distributed.checkpoint.state_dict import (
 )
 
 import shardstep.torch as sst
-from meshes import Model, everything, optimizer_for, spread, train
+from meshes import Model, batch, everything, optimizer_for, spread, train
 from runs import FORMAT_1
 from support import assert_close, bits, master, moments
 
@@ -254,3 +254,31 @@ def test_zero_moves_it_and_its_dicts_reshard(on_ranks, tmp_path):
     dcp.load(packed, checkpoint_id=tmp_path)
     set_optimizer_state_dict(model, opt, packed["opt"])
     assert everything(model, opt) == found[0] == found[1]
+
+
+def resumed_in_another_format(comm, saved, own, broadcast):
+    def built(options):
+        model, share = spread(Model().bfloat16(), "rows", dp=4)
+        if options is None:
+            return model, torch.optim.AdamW(model.named_parameters()), share
+        return model, optimizer_for(model, "adamw", **options), share
+
+    (model, opt, share), (other, resumed, _) = built(saved), built(own)
+    model(batch(0)[share]).float().mean().backward()
+    opt.step()
+    options = StateDictOptions(True, cpu_offload=broadcast, broadcast_from_rank0=broadcast)
+    packed = get_optimizer_state_dict(model, opt, options=options)
+    try:
+        set_optimizer_state_dict(other, resumed, packed, options=options)
+    except (ValueError, KeyError) as error:  # The second is torch's, for a group's key.
+        assert not any(entry["step"] for entry in resumed.state.values())
+        return str(error)
+
+
+@pytest.mark.parametrize("broadcast", [False, True])
+def test_a_full_dict_in_another_format_is_not_taken_for_zeros(on_ranks, broadcast):
+    for saved, own in ({}, PACKED), (PACKED, {}), ({"master_bits": 24}, PACKED), (None, PACKED):
+        errors = on_ranks(4, resumed_in_another_format, saved, own, broadcast)
+        # Only rank 0 sees torch's own keys in a broadcast.
+        for error in errors[:1] if saved is None else errors:
+            assert "other moments or master_bits" in error or error.startswith("'param_groups.0.")

@@ -81,6 +81,13 @@ def test_a_storage_that_is_emptied_is_an_error_until_it_is_filled_again(device):
     assert loop.bits() == plain.bits()
 
 
+def test_state_that_was_cast_is_named(device):
+    entry = (loop := Loop()).opt.state[loop.params[1]]
+    entry["packed_moments"] = entry["packed_moments"].float()
+    with pytest.raises(TypeError, match=r'packed_moments of "group1\.param0" has dtype float32'):
+        loop.opt.step()
+
+
 def test_a_load_without_conversion_writes_in_place(device, tmp_path):
     loop = Loop()
     addresses = [entry[key].data_ptr() for entry, key in loop.entries()]

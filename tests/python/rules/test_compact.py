@@ -231,6 +231,7 @@ def test_the_gpu_draws_the_cpus_noise_and_reads_all_its_codes(kind, master_bits)
         (ss.AdamW(moments=torch.bfloat16), "moments is torch.bfloat16, expected 'float32'"),
         (ss.AdamW(master_bits=8), "master_bits is 8, expected 32, 24 or 16"),
         (ss.Muon(master_bits=2**32 + 24), "master_bits is 4294967320"),
+        (ss.Muon(master_bits=torch.tensor(24, device="cpu")), "expected a whole number"),
         (ss.Muon(master_bits="24"), "master_bits is '24'"),
         (ss.AdamW(amsgrad=True, moments="bfloat16"), 'amsgrad needs moments="float32"'),
         (ss.AdamW(amsgrad=True, moments="packed"), 'amsgrad needs moments="float32"'),

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 from ..._core import BadValueError
 from ..._guarded import fits_dynamic_scale
-from ..._rules import FORMAT_OPTIONS
 
 _KEYS = "shardstep_format", "skipped_steps", "bad_steps_in_a_row", "loss_scale"
 _LINK = "shardstep_counters"
@@ -17,6 +16,7 @@ class Counters(NamedTuple):
     skips: tuple[int, int]
     loss_scale: float | None
     good_steps: int | None  # Of a dynamic scale.
+    version: int | None  # Of the dict. torch's own have none.
     lost: bool = False  # They were there, and did not arrive.
 
 
@@ -24,8 +24,7 @@ def add_counters(groups: Sequence[dict[str, Any]], counters: Counters) -> None:
     scale, good_steps = counters.loss_scale, counters.good_steps
     # Under one key, as torch.distributed.checkpoint loads only those that the target has.
     scaler = float(scale or 1) if good_steps is None else (scale, good_steps)
-    version = 2 if any(group.keys() & FORMAT_OPTIONS for group in groups) else 1
-    groups[0].update(zip(_KEYS, (version, *counters.skips, scaler), strict=True))
+    groups[0].update(zip(_KEYS, (counters.version, *counters.skips, scaler), strict=True))
     # torch's `set_state_dict` drops an empty group's keys, so another group leads to them. They
     # cannot move there: its `load` refuses a key that an earlier checkpoint lacks. An empty mapping
     # adds no key, and this kind keeps an attribute when it is copied or pickled.
@@ -41,7 +40,7 @@ def take_counters(groups: Sequence[dict[str, Any]]) -> Counters:
     for index, group in enumerate(groups):
         if index == 0 or _KEYS[0] in group:
             found |= {key: group.pop(key) for key in _KEYS if key in group}
-    if (version := found.get("shardstep_format", 1)) not in (1, 2):
+    if (version := found.get("shardstep_format")) not in (None, 1, 2):
         raise refusal(f"the format is {version!r}, expected 1 or 2; upgrade shardstep")
     skips = found.get("skipped_steps", 0), found.get("bad_steps_in_a_row", 0)
     if not all(isinstance(count, int) and 0 <= count < 2**63 for count in skips):
@@ -49,7 +48,7 @@ def take_counters(groups: Sequence[dict[str, Any]]) -> Counters:
     # Names as keys show that torch has handled it. It may fill the gap with the present counters.
     handled = any(isinstance(key, str) for group in groups for key in group["params"])
     lost = handled and not groups[0]["params"] and not (links and found)
-    return Counters(skips, *_scaler_of(found.get("loss_scale")), lost)
+    return Counters(skips, *_scaler_of(found.get("loss_scale")), version, lost)
 
 
 def refusal(problem: str) -> BadValueError:

@@ -1,24 +1,70 @@
 """`moments` and `master_bits`, which say how a parameter's state is stored."""
 
-from collections.abc import Iterable, Mapping
+import json
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from typing import Any
 
+import numpy as np
 import torch
 
 from ... import _core
 from ..._core import BadValueError
-from ..._rules import FORMAT_OPTIONS, STATE_KEYS, STEP, format_of
+from ..._rules import FORMAT_OPTIONS, PACKED, STATE_KEYS, STEP, format_of
+from .counters import refusal
 from .members import Rules
+
+_ALTERNATIVES = {"exp_avg", PACKED}, {"master_remainder", "master_remainder8"}
+
+# In each group of a state dict in format 2: its `moments` and `master_bits`, defaults included.
+STORED = "shardstep_stored"
 
 
 def drop_defaults(group: dict[str, Any]) -> None:
     """torch.distributed.checkpoint refuses a stored run that lacks one of a group's keys."""
+    if isinstance(group.get("master_bits"), np.integer):  # `torch.load` would refuse it.
+        group["master_bits"] = int(group["master_bits"])
     for key, default in FORMAT_OPTIONS.items():
         if type(group.get(key)) is type(default) and group[key] == default:
             del group[key]
 
 
-def converted(name: str, entry: dict[str, Any], slots: Mapping[str, str]) -> dict[str, Any]:
+def mark(groups: Sequence[dict[str, Any]]) -> int:
+    """Say in a state dict's groups how its state is stored, and return the dict's version."""
+    if all(format_of(group) == FORMAT_OPTIONS for group in groups):
+        return 1
+    for group in groups:
+        group[STORED] = tuple(format_of(group).values())
+    return 2
+
+
+def refuse_mixture(
+    name: str,
+    keys: Set[str],
+    slots: Callable[[Mapping[str, Any]], Set[str]],
+    saved: Mapping[str, Any],
+    version: int | None,
+) -> None:
+    """torch's `set_state_dict` fills a full dict up with this optimizer's own entries.
+
+    One that was saved in another format then shows our zeros beside its step count. `slots` gives
+    the keys of the parameter's state, under this optimizer's options with some changed.
+    """
+    stored = saved.get(STORED) if version == 2 else FORMAT_OPTIONS.values()
+    if version is None:
+        added: Set[str] = set()
+    elif stored is None:
+        added = keys
+    else:
+        added = (keys & slots({})) - slots(dict(zip(FORMAT_OPTIONS, stored, strict=True)))
+    if added - {STEP} or any(keys >= both for both in _ALTERNATIVES):
+        raise refusal(
+            f"the state of {json.dumps(name)} was saved with other moments or master_bits, which "
+            "torch.distributed.checkpoint cannot convert; resume with the saved ones, and change "
+            "them through save and load"
+        )
+
+
+def converted(name: str, entry: dict[str, Any], slots: Set[str]) -> dict[str, Any]:
     """Return a loaded entry with the keys of `slots`. Copying it changes a moment's dtype."""
     arrays = {key: entry[key] for key in STATE_KEYS if key in entry and key != STEP}
     if not (foreign := {key: each for key, each in arrays.items() if key not in slots}):

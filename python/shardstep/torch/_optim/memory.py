@@ -1,5 +1,6 @@
 """State and scratch from torch's allocator. The core only borrows them."""
 
+import contextlib
 import weakref
 from collections.abc import Iterator, Sequence
 
@@ -18,11 +19,13 @@ class Allocator:
         self._lent = weakref.WeakValueDictionary[int, torch.UntypedStorage]()
 
     def __call__(self, device: str, size: int, stream: int) -> tuple[int, object]:
-        if device == "cpu" or torch.cuda.current_stream(device).cuda_stream == stream:
-            storage = torch.UntypedStorage(size, device=device)
-        else:  # torch hands memory that is freed to later work on the stream that took it.
-            with torch.cuda.stream(torch.cuda.get_stream_from_external(stream, device)):
-                storage = torch.UntypedStorage(size, device=device)
+        with contextlib.ExitStack() as stack:
+            # torch hands memory that is freed to later work on the stream that took it.
+            if device != "cpu" and torch.cuda.current_stream(device).cuda_stream != stream:
+                stack.enter_context(
+                    torch.cuda.stream(torch.cuda.get_stream_from_external(stream, device))
+                )
+            storage = torch.UntypedStorage(size, device=device)  # type: ignore[no-untyped-call]
         self._lent[storage.data_ptr()] = storage
         return storage.data_ptr(), storage
 
@@ -33,13 +36,13 @@ class Allocator:
         if isinstance(held, torch.Tensor) and _place(held) == _place(view):
             if type(held) is torch.Tensor and not held.is_inference():
                 return held
-            return view.new_empty(0).set_(held.untyped_storage(), held.storage_offset(), view.shape)
+            return _moved(view, held.untyped_storage(), int(held.storage_offset()))
         if view.numel() == 0:
             return torch.empty_like(view)
         storage = self._lent.get(view.data_ptr())
         if storage is None or storage.data_ptr() != view.data_ptr():
             return view  # The core was given it.
-        return view.new_empty(0).set_(storage, 0, view.shape)
+        return _moved(view, storage, 0)
 
 
 class LentState:
@@ -73,6 +76,10 @@ class LentState:
     def _tensors(self, state: State) -> Iterator[torch.Tensor]:
         entries = map(state.__getitem__, self._weights)
         return (entry[key] for entry in entries for key in STATE_KEYS if key in entry)
+
+
+def _moved(view: torch.Tensor, storage: torch.UntypedStorage, offset: int) -> torch.Tensor:
+    return view.new_empty(0).set_(storage, offset, view.shape, view.stride())
 
 
 def _place(tensor: torch.Tensor) -> tuple[object, ...]:

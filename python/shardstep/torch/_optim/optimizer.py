@@ -19,8 +19,8 @@ from ..._types import LossScale, NonFinite, StreamLike
 from ..._window import count_of
 from .._communicator import Comm, device_of
 from .._names import listed_once
+from . import formats, zero_layout
 from . import state_dict as _state_dict
-from . import zero_layout
 from .checkpoint_target import TorchTarget
 from .core_sync import Call, CoreSync, Keepers, outside_capture
 from .counters import Counters, add_counters
@@ -282,7 +282,8 @@ class GuardedOptimizer(Checkpointed, GroupedOptimizer):
         for group in packed["param_groups"]:
             if "param_names" in group:  # The dict's order stays as it is now.
                 group["param_names"] = copy.copy(group["param_names"])
-        add_counters(packed["param_groups"], Counters(counts, *self._scaler()))
+        version = formats.mark(packed["param_groups"])
+        add_counters(packed["param_groups"], Counters(counts, *self._scaler(), version))
         return packed
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]

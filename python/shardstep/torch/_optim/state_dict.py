@@ -1,6 +1,7 @@
 """Loads state dicts in torch's layout. docs/torch.md describes the format."""
 
 import copy
+import functools
 import json
 import math
 from collections.abc import Mapping, Sequence
@@ -16,9 +17,9 @@ from ..._shard import flat_region
 from .._compat import local
 from .._dtensor import is_dtensor, region_of, shape_of
 from .._names import names_of
+from . import formats
 from .blank import Blank
 from .counters import Counters, refusal, take_counters
-from .formats import converted
 from .matching import displaced, matched
 from .members import Interval, State, flat
 from .zero_part import ZeroPart
@@ -26,7 +27,7 @@ from .zero_part import ZeroPart
 Intervals = dict[torch.Tensor, Interval]
 
 # torch's AdamW overrules the third too.
-_NOT_TAKEN = "params", "param_names", "decoupled_weight_decay", *FORMAT_OPTIONS
+_NOT_TAKEN = "params", "param_names", "decoupled_weight_decay", formats.STORED, *FORMAT_OPTIONS
 # What a master may come as, with all its bits. See `gatherable`.
 _EXACT = {"float32": [torch.float32], "int16": [torch.int16, torch.int32], "int8": [torch.int8]}
 
@@ -69,15 +70,21 @@ def read(
             required = list(slots_of(own, "float32", {"moments": "packed"} if packs else {}))
             if entry and not _is_untouched(entry, required):
                 checked = _checked(json.dumps(name), entry, param, required, intervals)
-                dtype = str(param.dtype).removeprefix("torch.")
-                slots = slots_of(own, dtype, result.groups[-1])
-                result.entries[param] = converted(name, checked, slots)
+                slots = functools.partial(_slots, own, param, result.groups[-1])
+                formats.refuse_mixture(name, entry.keys(), slots, saved, result.counters.version)
+                result.entries[param] = formats.converted(name, checked, slots({}))
     if moved := displaced(saved_groups, groups):
         _warnings.warn(
             "load_state_dict: not all names are the saved ones, so parameters are matched by "
             f"position, and {json.dumps(moved)} gets another's state; rename them in param_names"
         )
     return result
+
+
+def _slots(
+    algorithm: str, param: torch.Tensor, group: dict[str, Any], changed: Mapping[str, Any]
+) -> set[str]:
+    return set(slots_of(algorithm, str(param.dtype).removeprefix("torch."), {**group, **changed}))
 
 
 def _is_untouched(entry: Mapping[str, Any], required: Sequence[str]) -> bool:
