@@ -23,8 +23,8 @@ def ours(options: dict[str, Any]) -> Make:
     return lambda params: sst.AdamW(params, LR, max_grad_norm=1.0, **options)
 
 
-def measure(make: Make, clips: bool) -> tuple[float, float, int]:
-    """Return a step's milliseconds, the bytes of state for an element, and the elements."""
+def measure(make: Make, clips: bool) -> tuple[float, float, float, int]:
+    """Return a step's ms in all and on the GPU, bytes of state an element, and elements."""
     model = Model(WORKLOADS["llama1b"].shapes, torch.bfloat16, "cuda")
     masters = [param.detach().float() for param in model.params]
     for master, param in zip(masters, model.params, strict=True):
@@ -42,21 +42,39 @@ def measure(make: Make, clips: bool) -> tuple[float, float, int]:
     step()
     state = (torch.cuda.memory_allocated() - before) / model.elements
     check("a weight", model.params, masters, torch.finfo(torch.bfloat16).eps / 2)
-    return model.time(step)[1], state, model.elements
+    return model.time(step)[1], model.time_on_device(step), state, model.elements
 
 
 def table() -> None:
     header(
-        "llama1b, ms", "bytes a parameter", "step", "floor", "over floor", "lead over flashoptim"
+        "llama1b, ms",
+        "bytes a parameter",
+        "step",
+        "floor",
+        "over floor",
+        "lead over flashoptim",
+        "device",
+        "over floor",
     )
     peer = None
     if importlib.util.find_spec("flashoptim"):
         flash = importlib.import_module("flashoptim").FlashAdamW
-        peer, state, _ = measure(lambda params: flash(params, LR), clips=False)
-        row("flashoptim", 4 + state, peer, "", "", "")
+        peer, device, state, _ = measure(lambda params: flash(params, LR), clips=False)
+        row("flashoptim", 4 + state, peer, "", "", "", device, "")
     for moments, bits in FORMATS:
-        wall, state, elements = measure(ours({"moments": moments, "master_bits": bits}), clips=True)
+        wall, device, state, elements = measure(
+            ours({"moments": moments, "master_bits": bits}), clips=True
+        )
         # The gradient is read twice. The master and the moments are read and written.
         floor = (4 + 2 * (bits // 8 + MOMENT_BYTES[moments])) * elements / bytes_per_ms()
         lead = f"{peer / wall:.2f}x" if peer else ""
-        row(f"{moments}, {bits}", 4 + state, wall, floor, f"{wall / floor:.3f}", lead)
+        row(
+            f"{moments}, {bits}",
+            4 + state,
+            wall,
+            floor,
+            f"{wall / floor:.3f}",
+            lead,
+            device,
+            f"{device / floor:.3f}",
+        )
