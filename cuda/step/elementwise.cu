@@ -1,7 +1,6 @@
 // An element-wise rule over all its tensors of one format, in one launch.
 #include "rules/registry.hpp"
 #include "step/access.cuh"
-#include "tune.hpp"
 
 namespace shardstep::cuda {
 namespace {
@@ -9,16 +8,14 @@ namespace {
 template <class Traits, class Format, class Codec, int kArrays>
 struct Kernel {
   static constexpr bool kStochastic = Format::kStochastic || Codec::kStochastic;
+  static constexpr bool kPacked = std::is_same_v<Codec, PackedMoments>;
   // With wide state, short blocks keep the card's accesses close together. With narrow state they
   // would spend their time on the tables, and a thread must load several quads before it stores any
   // to keep enough bytes in flight.
-  static constexpr int kTune = kArrays == 1 ? TP : TB;
-  static constexpr int kBlocksPerChunk = kStochastic ? 1 : TW / 10;
-  static constexpr int kTogether = Codec::kStochastic ? kTune / 100 : 1;
-  static constexpr int kResidentBlocks = Codec::kStochastic ? kTune / 10 % 10
-                                         : kStochastic      ? 4
-                                                            : TW % 10;
-  static constexpr bool kAhead = Codec::kStochastic && kTune % 10;
+  static constexpr int kBlocksPerChunk = kStochastic ? 1 : 4;
+  static constexpr int kTogether = kPacked ? 2 : Codec::kStochastic ? 4 : 1;
+  // What the registers for those allow.
+  static constexpr int kResidentBlocks = kPacked || !kStochastic ? 5 : Codec::kStochastic ? 3 : 4;
   using Stored = typename Codec::Stored;
 
   // One quad of a tensor and its state, between a load and a store.
@@ -66,30 +63,14 @@ struct Kernel {
   template <class G, class Place, int kQuads>
   __device__ void run() const {
     const int start = static_cast<int>(blockIdx.x % kBlocksPerChunk) * kQuads;
-    if constexpr (kAhead && std::is_same_v<Place, Run>) {
+#pragma unroll 1
+    for (int first = start; first < kQuadsPerThread; first += kBlocksPerChunk * kQuads) {
+      if (place_of<Place>(chunk, first).count <= 0) break;
       Elements<G, Place> quads[kQuads];
-      Elements<G, Place> next[kQuads];
 #pragma unroll
-      for (int i = 0; i < kQuads; ++i) next[i] = load<G, Place>(start + i);
-#pragma unroll 1
-      for (int first = start; place_of<Place>(chunk, first).count > 0; first += kQuads) {
+      for (int i = 0; i < kQuads; ++i) quads[i] = load<G, Place>(first + i);
 #pragma unroll
-        for (int i = 0; i < kQuads; ++i) quads[i] = next[i];
-#pragma unroll
-        for (int i = 0; i < kQuads; ++i) next[i] = load<G, Place>(first + kQuads + i);
-#pragma unroll
-        for (int i = 0; i < kQuads; ++i) step(quads[i]);
-      }
-    } else {
-#pragma unroll 1
-      for (int first = start; first < kQuadsPerThread; first += kBlocksPerChunk * kQuads) {
-        if (place_of<Place>(chunk, first).count <= 0) break;
-        Elements<G, Place> quads[kQuads];
-#pragma unroll
-        for (int i = 0; i < kQuads; ++i) quads[i] = load<G, Place>(first + i);
-#pragma unroll
-        for (int i = 0; i < kQuads; ++i) step(quads[i]);
-      }
+      for (int i = 0; i < kQuads; ++i) step(quads[i]);
     }
   }
 
