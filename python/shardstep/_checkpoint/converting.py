@@ -4,11 +4,12 @@ from collections.abc import Mapping
 
 from .. import _core
 from .._rules import PACKED, STEP, tail_of
+from . import dtypes
 from .blocks import IoPool
 from .manifest import Record
 from .overlaps import carry, needs_of
 from .reader import Reader
-from .target import Member
+from .target import Member, as_arrays
 
 Arrays = Mapping[str, _core.Tensor]
 
@@ -42,18 +43,11 @@ def _read(
 ) -> Arrays:
     region = member.state_region
     state = {
-        key: _core.zeros((region.size, *tail_of(key)), "uint8" if key == PACKED else dtype)
-        for key, dtype in record.arrays.items()
-        if key in keys
+        key: _core.zeros((region.size, *tail_of(key)), dtypes.of_entry(key, record.arrays[key]))
+        for key in keys
     }
-    reader.read(
-        [need for key in keys for need in needs_of(record, key, region, _values(state, key))],
-        carry,
-        pool,
-    )
-    state |= _core.convert_state("load", member.name, state, wanted)
-    return {key: _values(state, key) for key in state}
-
-
-def _values(state: Arrays, key: str) -> _core.Tensor:
-    return _core.as_codes(state[key]) if key == PACKED else state[key]
+    needs = [
+        n for key, each in as_arrays(state).items() for n in needs_of(record, key, region, each)
+    ]
+    reader.read(needs, carry, pool)
+    return as_arrays(state | _core.convert_state("load", member.name, state, wanted))

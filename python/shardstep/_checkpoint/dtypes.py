@@ -34,6 +34,11 @@ def of_array(key: str, dtype: str) -> str:
     return "uint16" if key == PACKED else dtype
 
 
+def of_entry(key: str, dtype: str) -> str:
+    """The reverse of `of_array`."""
+    return "uint8" if key == PACKED else dtype
+
+
 def is_named(dtype: str) -> bool:
     return dtype in _KNOWN
 

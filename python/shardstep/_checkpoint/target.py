@@ -79,9 +79,7 @@ class CheckpointTarget(ABC):
         )
 
     def arrays(self, name: str, state: Mapping[str, TensorLike]) -> dict[str, _core.Tensor]:
-        """Return the state with one value for each element, as it is stored."""
-        held = {key: self.elements(name, tensor) for key, tensor in state.items()}
-        return held | {key: _core.as_codes(held[key]) for key in held.keys() & {PACKED}}
+        return as_arrays({key: self.elements(name, tensor) for key, tensor in state.items()})
 
     @abstractmethod
     def groups(self) -> Groups:
@@ -135,6 +133,11 @@ class CheckpointTarget(ABC):
     def make_room(self, member: Member, record: Record) -> None:
         """Give a frozen member new state for the record's, if this optimizer can keep any."""
         member.state = {}
+
+
+def as_arrays(state: Mapping[str, _core.Tensor]) -> dict[str, _core.Tensor]:
+    """Return views of the state with one value for each element, as it is stored."""
+    return {key: _core.as_codes(each) if key == PACKED else each for key, each in state.items()}
 
 
 def device_of(members: Sequence[Member]) -> str:

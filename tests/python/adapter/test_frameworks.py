@@ -18,6 +18,7 @@ from frameworks import (
     trainer_arguments,
     weights_of,
 )
+from lightning_module import LanguageModule
 from support import assert_close
 
 
@@ -62,14 +63,7 @@ def with_accelerate(model, kind, device, folder, resume=False):
             accelerator.wait_for_everyone()
 
 
-class Module(lightning.LightningModule):
-    def __init__(self, model, kind):
-        super().__init__()
-        self.model, self.kind = model, kind
-
-    def training_step(self, ids):
-        return self.model(ids, labels=ids).loss
-
+class Module(LanguageModule):
     def configure_optimizers(self):
         opt = optimizer_for(self.model, self.kind)
         return [opt], [{"scheduler": decay(opt), "interval": "step"}]

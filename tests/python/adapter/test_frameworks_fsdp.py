@@ -24,6 +24,7 @@ from frameworks import (
     tiny_llama,
     trainer_arguments,
 )
+from lightning_module import LanguageModule
 from networks import whole
 from support import assert_close
 
@@ -68,17 +69,10 @@ def with_accelerate(model, kind, device, folder, full, resume):
             accelerator.wait_for_everyone()
 
 
-class Module(lightning.LightningModule):
-    def __init__(self, model, kind):
-        super().__init__()
-        self.model, self.kind = model, kind
-
+class Module(LanguageModule):
     def configure_model(self):
         for module in *self.model.model.layers, self.model:
             fully_shard(module, mesh=self.device_mesh["data_parallel"])
-
-    def training_step(self, ids):
-        return self.model(ids, labels=ids).loss
 
     def on_before_optimizer_step(self, _):
         if self.kind == "torch":

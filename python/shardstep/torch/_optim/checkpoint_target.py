@@ -6,11 +6,12 @@ from typing import Any
 import torch
 
 from ... import _warnings
+from ..._checkpoint import dtypes
 from ..._checkpoint.errors import quoted
 from ..._checkpoint.manifest import Record
 from ..._checkpoint.target import CheckpointTarget, Groups, Member
 from ..._core import BadValueError
-from ..._rules import PACKED, STATE_KEYS, STEP, tail_of
+from ..._rules import STATE_KEYS, STEP, tail_of
 from ..._shard import FlatLayout
 from ..._types import StreamLike
 from .._communicator import device_of, is_distributed, resolve
@@ -109,7 +110,7 @@ class TorchTarget(CheckpointTarget):
             member.interval = FlatLayout(member.shape, ranks.comm.world_size).range(ranks.comm.rank)
         shape = (member.state_region.size,) if member.interval or member.shard else member.shape
         member.state = {
-            key: self.empty(shape + tail_of(key), "uint8" if key == PACKED else dtype, device)
+            key: self.empty(shape + tail_of(key), dtypes.of_entry(key, dtype), device)
             for key, dtype in record.arrays.items()
             if key != "weight"
         }

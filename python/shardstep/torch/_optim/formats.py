@@ -1,7 +1,7 @@
 """`moments` and `master_bits`, which say how a parameter's state is stored."""
 
 import json
-from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import Any
 
 import numpy as np
@@ -37,25 +37,24 @@ def mark(groups: Sequence[dict[str, Any]]) -> int:
     return 2
 
 
-def refuse_mixture(
-    name: str,
-    keys: Set[str],
-    slots: Callable[[Mapping[str, Any]], Set[str]],
-    saved: Mapping[str, Any],
-    version: int | None,
-) -> None:
+def stated_in(saved: Mapping[str, Any], version: int | None) -> Mapping[str, Any] | None:
+    """Return the options under which a saved group kept its state, or None if they were lost.
+
+    torch's own dicts state none.
+    """
+    if version != 2:
+        return FORMAT_OPTIONS if version == 1 else {}
+    stored = saved.get(STORED)
+    return None if stored is None else dict(zip(FORMAT_OPTIONS, stored, strict=True))
+
+
+def refuse_mixture(name: str, keys: Set[str], own: Set[str], stated: Set[str] | None) -> None:
     """torch's `set_state_dict` fills a full dict up with this optimizer's own entries.
 
-    One that was saved in another format then shows our zeros beside its step count. `slots` gives
-    the keys of the parameter's state, under this optimizer's options with some changed.
+    One that was saved in another format then shows our zeros beside its step count. The entry has
+    `keys`. Our format has `own`, and the one that the dict states has `stated`.
     """
-    stored = saved.get(STORED) if version == 2 else FORMAT_OPTIONS.values()
-    if version is None:
-        added: Set[str] = set()
-    elif stored is None:
-        added = keys
-    else:
-        added = (keys & slots({})) - slots(dict(zip(FORMAT_OPTIONS, stored, strict=True)))
+    added = keys if stated is None else (keys & own) - stated
     if added - {STEP} or any(keys >= both for both in _ALTERNATIVES):
         raise refusal(
             f"the state of {json.dumps(name)} was saved with other moments or master_bits, which "
@@ -79,7 +78,9 @@ class Formats:
     """Those of the parameters that have state, which must not change under it."""
 
     def __init__(self, rules: Rules = (), params: Iterable[torch.Tensor] = ()) -> None:
-        listed = {id(p): (name, format_of(group)) for name, group in rules for p in group["params"]}
+        listed: dict[int, tuple[str, dict[str, Any]]] = {}
+        for algorithm, group in rules:
+            listed |= dict.fromkeys(map(id, group["params"]), (algorithm, format_of(group)))
         self._known = {id(param): listed[id(param)] for param in params if id(param) in listed}
 
     def check(self, rules: Rules) -> None:

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import torch
 
 from ... import _core
-from ..._rules import MASTER_DTYPES, STATE_KEYS, STEP, tail_of
+from ..._rules import MASTER_DTYPES, STATE_KEYS, STEP, slots_of, tail_of
 from .._compat import local
 from .._dtensor import part_of, shape_of
 from .._names import is_position, listed_once
@@ -97,6 +97,10 @@ def specs_of(
             (name, weight, given, part, intervals.get(param), is_position(name))
         )
     return list(zip(rules, specs, strict=True))
+
+
+def slots_for(param: torch.Tensor, algorithm: str, options: Mapping[str, Any]) -> dict[str, str]:
+    return slots_of(algorithm, str(param.dtype).removeprefix("torch."), options)
 
 
 def flat(key: str, value: torch.Tensor) -> torch.Tensor:

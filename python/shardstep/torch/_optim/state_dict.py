@@ -1,7 +1,6 @@
 """Loads state dicts in torch's layout. docs/torch.md describes the format."""
 
 import copy
-import functools
 import json
 import math
 from collections.abc import Mapping, Sequence
@@ -21,7 +20,7 @@ from . import formats
 from .blank import Blank
 from .counters import Counters, refusal, take_counters
 from .matching import displaced, matched
-from .members import Interval, State, flat
+from .members import Interval, State, flat, slots_for
 from .zero_part import ZeroPart
 
 Intervals = dict[torch.Tensor, Interval]
@@ -63,28 +62,26 @@ def read(
         # torch.distributed.checkpoint leaves an empty group no options.
         if theirs != own and saved.keys() != {"params"}:
             raise refusal(f"group {index} was saved by {theirs!r}, expected {own!r}")
-        result.groups.append(group | {k: v for k, v in saved.items() if k not in _NOT_TAKEN})
+        result.groups.append(
+            taken := group | {k: v for k, v in saved.items() if k not in _NOT_TAKEN}
+        )
+        stated = formats.stated_in(saved, result.counters.version)
         for key, param, name in zip(keys, group["params"], names, strict=True):
             entry = packed["state"].get(key) or {}
             packs = PACKED in entry and own == "adamw"
             required = list(slots_of(own, "float32", {"moments": "packed"} if packs else {}))
             if entry and not _is_untouched(entry, required):
                 checked = _checked(json.dumps(name), entry, param, required, intervals)
-                slots = functools.partial(_slots, own, param, result.groups[-1])
-                formats.refuse_mixture(name, entry.keys(), slots, saved, result.counters.version)
-                result.entries[param] = formats.converted(name, checked, slots({}))
+                slots = slots_for(param, own, taken).keys()
+                was = None if stated is None else slots_for(param, own, {**taken, **stated}).keys()
+                formats.refuse_mixture(name, entry.keys(), slots, was)
+                result.entries[param] = formats.converted(name, checked, slots)
     if moved := displaced(saved_groups, groups):
         _warnings.warn(
             "load_state_dict: not all names are the saved ones, so parameters are matched by "
             f"position, and {json.dumps(moved)} gets another's state; rename them in param_names"
         )
     return result
-
-
-def _slots(
-    algorithm: str, param: torch.Tensor, group: dict[str, Any], changed: Mapping[str, Any]
-) -> set[str]:
-    return set(slots_of(algorithm, str(param.dtype).removeprefix("torch."), {**group, **changed}))
 
 
 def _is_untouched(entry: Mapping[str, Any], required: Sequence[str]) -> bool:
@@ -104,13 +101,12 @@ def _checked(
     if missing := [key for key in required if key not in entry]:
         raise refusal(f"the state of {name} lacks {missing[0]!r}")
     result = dict(entry)
-    saved = result.pop("interval", None)
+    saved, whole = result.pop("interval", None), shape_of(param) + tail_of(required[-1])
     if isinstance(moment := entry[required[-1]], ZeroPart):
         # torch.distributed.checkpoint fills each rank's own part, but keeps one rank's key.
         saved = moment.interval
-    elif getattr(moment, "shape", None) == shape_of(param) + tail_of(required[-1]):
-        # It leaves the key beside a whole tensor too.
-        saved = saved if _is_all_of(param, saved) else None
+    elif getattr(moment, "shape", None) == whole and not _is_all_of(param, saved):
+        saved = None  # It leaves the key beside a whole tensor too.
     shape = shape_of(param) if saved is None else (saved[1] - saved[0],)
     wanted = (intervals or {}).get(param)
     shard, keeps = region_of(name, param), intervals is None or not param.requires_grad

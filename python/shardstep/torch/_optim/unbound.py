@@ -15,7 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ... import _core
 from ..._communicator import Communicator, refusing
 from ..._core import BadValueError
-from ..._rules import MASTER_DTYPES, STATE_KEYS, STEP, slots_of, tail_of
+from ..._rules import MASTER_DTYPES, STATE_KEYS, STEP, tail_of
 from .._communicator import Comm
 from .._compat import local, spec_of
 from .._dtensor import part_of, region_of, shape_of
@@ -33,6 +33,7 @@ from .members import (
     is_blank,
     is_trained,
     members_of,
+    slots_for,
     specs_of,
 )
 from .ranks import Ranks, choose_ranks, with_own_nccl
@@ -213,10 +214,7 @@ class Unbound:
 
     def _slots(self, rules: Rules, state: State) -> list[tuple[torch.Tensor, dict[str, str]]]:
         return [
-            (
-                param,
-                slots_of(rules[index][0], str(param.dtype).removeprefix("torch."), rules[index][1]),
-            )
+            (param, slots_for(param, *rules[index]))
             for param, index in listed_once([group for _, group in rules]).values()
             if is_trained(param, state, self.ranks)
         ]
