@@ -21,8 +21,9 @@ def as_saved(record: Record, held: Arrays) -> list[str]:
 
 def check(reader: Reader, member: Member, record: Record, pool: IoPool) -> None:
     """Raise if `fill` would: only packing can fail."""
-    if PACKED in member.state and PACKED not in record.arrays:
-        _read(reader, member, record, ["exp_avg", "exp_avg_sq"], [PACKED], pool)
+    moments = ["exp_avg", "exp_avg_sq"]
+    if PACKED in member.state and record.arrays.keys() >= set(moments):
+        _read(reader, member, record, moments, [PACKED], pool)
 
 
 def fill(reader: Reader, member: Member, record: Record, held: Arrays, pool: IoPool) -> None:

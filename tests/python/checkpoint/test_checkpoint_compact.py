@@ -206,3 +206,9 @@ def test_a_manifest_whose_format_does_not_fit_its_arrays_is_refused(tmp_path, op
     rewrite(shutil.copytree(SAMPLE, tmp_path / "copy"), change)
     with pytest.raises(ss.CheckpointError, match=cause):
         BoxRun(None, [*SPECS, MUON]).opt.load(tmp_path / "copy")
+
+
+def test_a_checkpoint_of_another_rule_is_refused_as_such(tmp_path):
+    ss.Optimizer([ss.Group({"w": torch.ones(9, 11).bfloat16()}, ss.Muon())]).save(tmp_path)
+    with pytest.raises(ss.CheckpointError, match='"w" has the rule muon there, but adamw here'):
+        stepped("packed", 24, 1)[0].load(tmp_path)
