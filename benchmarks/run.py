@@ -7,6 +7,7 @@ import torch
 import adamw
 import checkpoint
 import compact
+import head
 import loss
 import muon
 import quality
@@ -36,6 +37,7 @@ def main() -> None:
             "quality": quality.table,
             "training": training.table,
             "vocab": vocab.table,
+            "head": head.table,
             "scale": scale.table,
             "ranks": sharding.real_table,
             **tables,

@@ -1,4 +1,4 @@
-"""Fine-tune a pretrained language model in bfloat16, with Hugging Face's Trainer and Muon."""
+"""Fine-tune a pretrained language model in bfloat16, with Trainer, Muon and a fused head."""
 
 import argparse
 from pathlib import Path
@@ -33,6 +33,9 @@ def arguments() -> argparse.Namespace:
         "--output", default="runs/finetune", metavar="DIR", help="save there, and resume from there"
     )
     parser.add_argument("--save-every", type=int, default=50, metavar="STEPS")
+    parser.add_argument(
+        "--no-fuse", dest="fuse", action="store_false", help="hold the logits, as the model does"
+    )
     args = parser.parse_args()
     if min(args.steps, args.batch, args.save_every, args.context - 1) < 1:
         parser.error("--steps, --batch and --save-every must be at least 1, and --context 2")
@@ -64,6 +67,11 @@ def main() -> None:
     ]
     held_out = min(32, len(samples) // 10 + 1)
 
+    if args.fuse:
+        try:
+            sst.fuse_head(model)
+        except ValueError as error:
+            raise SystemExit(f"{error}; here, give --no-fuse") from None
     # This scale gives Muon's updates the size of AdamW's, so one rate serves both.
     opt = sst.Muon.for_model(
         model, lr=args.lr, adjust_lr_fn="match_rms_adamw", adamw={"lr": args.lr}, max_grad_norm=1.0
@@ -89,7 +97,12 @@ def main() -> None:
         optimizers=(opt, None),
     )
     before = trainer.evaluate()["eval_loss"]
+    on_gpu = model.device.type == "cuda"
+    if on_gpu:
+        torch.cuda.reset_peak_memory_stats()
     trainer.train(last)
+    if on_gpu:
+        print(f"peak memory in training: {torch.cuda.max_memory_allocated() / 2**30:.2f} GiB")
     after = trainer.evaluate()["eval_loss"]
     trainer.save_model()
     print(f"held-out loss: {before:.3f} pretrained, {after:.3f} tuned")

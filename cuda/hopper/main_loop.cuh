@@ -1,8 +1,10 @@
 // The two roles in a block: one thread fills the ring of stages, and two warpgroups multiply.
-// kAcrossA and kAcrossB say that k counts an operand's rows in memory.
+// kAcrossA and kAcrossB say that k counts an operand's rows in memory. A job has the operands' maps
+// `a` and `b`, its `steps` along k, `reuses_b(tile)`, `prefetch_maps()` and an overload of
+// `each_tile`.
 #pragma once
 
-#include "hopper/epilogue.cuh"
+#include "hopper/stages.cuh"
 #include "hopper/wgmma.cuh"
 
 namespace shardstep::cuda::hopper {
@@ -13,7 +15,7 @@ __device__ Corner corner_of(int position, int step, int matrix) {
 }
 
 // Both blocks need all of b's boxes, so each fetches half of them for both.
-template <bool kAcrossA, bool kAcrossB>
+template <bool kAcrossA, bool kAcrossB, class Job>
 __device__ void produce(const Job& job, Shared shared) {
   Turn turn;
   each_tile(job, [&](const Tile& tile) {
@@ -37,58 +39,39 @@ __device__ void produce(const Job& job, Shared shared) {
   });
 }
 
-template <bool kAcrossA, bool kAcrossB>
-class Consumer {
+// A warpgroup's products, of 16-bit operands of type T.
+template <class T, bool kAcrossA, bool kAcrossB>
+class MainLoop {
  public:
-  __device__ Consumer(const Job& job, Shared shared, int index)
-      : job_(job), shared_(shared), index_(index), epilogue_(job, shared, index) {}
+  __device__ explicit MainLoop(Shared shared) : shared_(shared) {}
 
-  __device__ __forceinline__ void run() {
-    each_tile(job_, [&](const Tile& tile) {
-      const int strip = strip_of(index_);
-      const int needed = job_.symmetric && tile.row == tile.col ? strip + 1 : kTileBoxes;
-      const Corner corner{tile.col * kTile, tile.row * kTile + strip * kBox, tile.matrix};
-      a_ = job_.reuses_b(tile) ? kConsumers + strip : index_;
-      switch (min(needed, job_.cols - tile.col * kTileBoxes)) {
-        case 1:
-          return compute<1>(corner);
-        case 2:
-          return compute<2>(corner);
-        case 3:
-          return compute<3>(corner);
-        default:
-          return compute<4>(corner);
-      }
-    });
-    epilogue_.finish();
+  // Starts that step of a strip. `a` says which of a stage's boxes is the strip's part of a.
+  template <int kBoxes>
+  __device__ __forceinline__ void step(int index, int a) {
+    const int stage = turn_.stage();
+    shared_.filled(stage).wait(turn_.parity());
+    begin_products();
+#pragma unroll
+    for (int slice = 0; slice < kBox / 16; ++slice) {
+      multiply<T, kAcrossA, kAcrossB, kBoxes>(sums_, describe<kAcrossA>(shared_.a(stage, a), slice),
+                                              describe<kAcrossB>(shared_.b(stage), slice),
+                                              index + slice);
+    }
+    end_products();
+    wait_for_products<1>();
+    if (index > 0) release_previous_stage();
+    ++turn_.count;
   }
 
- private:
-  template <int kBoxes>
-  __device__ __forceinline__ void compute(Corner corner) {
-    const Strip strip{corner, kBoxes};
-#pragma unroll 1
-    for (int step = 0; step < job_.steps; ++step, ++turn_.count) {
-      const int stage = turn_.stage();
-      shared_.filled(stage).wait(turn_.parity());
-      begin_products();
-#pragma unroll
-      for (int slice = 0; slice < kBox / 16; ++slice) {
-        multiply<kAcrossA, kAcrossB, kBoxes>(sums_, describe<kAcrossA>(shared_.a(stage, a_), slice),
-                                             describe<kAcrossB>(shared_.b(stage), slice),
-                                             step + slice);
-      }
-      end_products();
-      wait_for_products<1>();
-      if (step > 0) release_previous_stage();
-      epilogue_.advance(step, strip);
-    }
+  // After a strip's last step. The sums may be changed.
+  __device__ __forceinline__ StripSums& sums() {
     wait_for_products<0>();
     pin(sums_);
     release_previous_stage();
-    epilogue_.hold<kBoxes>(sums_, strip);
+    return sums_;
   }
 
+ private:
   // Both producers write to it, so each warp tells both.
   __device__ void release_previous_stage() const {
     const auto lane = static_cast<int>(threadIdx.x % 32);
@@ -96,13 +79,42 @@ class Consumer {
     __syncwarp();
   }
 
-  const Job& job_;
   Shared shared_;
-  int index_;
-  int a_ = 0;  // Which of a stage's boxes is this strip's part of a.
   Turn turn_;
-  GradAccumulator sums_{};
-  Epilogue epilogue_;
+  StripSums sums_{};
 };
+
+// A kernel's body. Each of the warpgroups that multiply calls `consume(shared, its index)`.
+template <bool kAcrossA, bool kAcrossB, class Job, class Consume>
+__device__ __forceinline__ void run_roles(const Job& job, Consume consume) {
+  extern __shared__ char memory[];
+  const auto start = static_cast<Address>(__cvta_generic_to_shared(memory));
+  const Shared shared{(start + Shared::kAlignment - 1) / Shared::kAlignment * Shared::kAlignment};
+  if (threadIdx.x == 0) {
+    for (int stage = 0; stage < kStages; ++stage) {
+      shared.filled(stage).init(1);
+      shared.emptied(stage).init(kClusterBlocks * kConsumers * 4);
+    }
+    for (int consumer = 0; consumer < kConsumers; ++consumer) shared.fetched(consumer).init(1);
+    Barrier::publish_inits();
+  }
+  if (threadIdx.x == 32) job.prefetch_maps();
+  sync_cluster();
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+
+  // The shuffle tells the compiler that a warp agrees on it.
+  const int group = __shfl_sync(~0U, static_cast<int>(threadIdx.x / 128), 0);
+  if (group == kConsumers) {
+    shrink_registers<40>();
+    if (threadIdx.x % 128 == 0) produce<kAcrossA, kAcrossB>(job, shared);
+    __syncwarp();
+    sync_cluster();  // Neither block may leave while the other can still reach its memory.
+  } else {
+    grow_registers<232>();
+    consume(shared, group);
+    sync_cluster();
+  }
+}
 
 }  // namespace shardstep::cuda::hopper

@@ -1,68 +1,70 @@
-// The kernel, which stays on every multiprocessor until its tiles are done, and its launcher.
+// Muon's product: the kernel and its launcher.
 #include <map>
 #include <mutex>
 #include <tuple>
 
-#include "base/library.hpp"
 #include "base/table.hpp"
-#include "base/text.hpp"
+#include "hopper/epilogue.cuh"
+#include "hopper/launch.hpp"
 #include "hopper/main_loop.cuh"
 #include "hopper/product.hpp"
 #include "hopper/schedule.hpp"
 #include "runtime/cuda_backend.hpp"
-#include "shardstep/error.hpp"
 
 namespace shardstep::cuda::hopper {
 namespace {
 
-constexpr int kBlockThreads = 128 * (kConsumers + 1);
+template <bool kAcrossA, bool kAcrossB>
+class Consumer {
+ public:
+  __device__ Consumer(const Job& job, Shared shared, int index)
+      : job_(job), index_(index), loop_(shared), epilogue_(job, shared, index) {}
 
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-#define SHARDSTEP_HOPPER true
-#else
-#define SHARDSTEP_HOPPER false
-#endif
+  __device__ __forceinline__ void run() {
+    each_tile(job_, [&](const Tile& tile) {
+      const int strip = strip_of(index_);
+      const int needed = job_.symmetric && tile.row == tile.col ? strip + 1 : kTileBoxes;
+      const Corner corner{tile.col * kTile, tile.row * kTile + strip * kBox, tile.matrix};
+      const int a = job_.reuses_b(tile) ? kConsumers + strip : index_;
+      switch (min(needed, job_.cols - tile.col * kTileBoxes)) {
+        case 1:
+          return compute<1>(corner, a);
+        case 2:
+          return compute<2>(corner, a);
+        case 3:
+          return compute<3>(corner, a);
+        default:
+          return compute<4>(corner, a);
+      }
+    });
+    epilogue_.finish();
+  }
 
-// Says whether the code that a device has loaded is sm_90a's.
-__device__ bool has_kernel = SHARDSTEP_HOPPER;
+ private:
+  template <int kBoxes>
+  __device__ __forceinline__ void compute(Corner corner, int a) {
+    const Strip strip{corner, kBoxes};
+#pragma unroll 1
+    for (int step = 0; step < job_.steps; ++step) {
+      loop_.template step<kBoxes>(step, a);
+      epilogue_.advance(step, strip);
+    }
+    epilogue_.hold<kBoxes>(loop_.sums(), strip);
+  }
+
+  const Job& job_;
+  int index_;
+  MainLoop<Float16, kAcrossA, kAcrossB> loop_;
+  Epilogue epilogue_;
+};
 
 template <bool kAcrossA, bool kAcrossB>
 __global__ __launch_bounds__(kBlockThreads,
                              1) void product_kernel(const __grid_constant__ Job job) {
 #if SHARDSTEP_HOPPER
-  extern __shared__ char memory[];
-  const auto start = static_cast<Address>(__cvta_generic_to_shared(memory));
-  const Shared shared{(start + Shared::kAlignment - 1) / Shared::kAlignment * Shared::kAlignment};
-  if (threadIdx.x == 0) {
-    for (int stage = 0; stage < kStages; ++stage) {
-      shared.filled(stage).init(1);
-      shared.emptied(stage).init(kClusterBlocks * kConsumers * 4);
-    }
-    for (int consumer = 0; consumer < kConsumers; ++consumer) shared.fetched(consumer).init(1);
-    Barrier::publish_inits();
-  }
-  if (threadIdx.x == 32) {
-    prefetch_map(job.a);
-    prefetch_map(job.b);
-    prefetch_map(job.c);
-    prefetch_map(job.d);
-  }
-  sync_cluster();
-  wait_for_previous_kernel();
-  let_next_kernel_start();
-
-  // The shuffle tells the compiler that a warp agrees on it.
-  const int group = __shfl_sync(~0U, static_cast<int>(threadIdx.x / 128), 0);
-  if (group == kConsumers) {
-    shrink_registers<40>();
-    if (threadIdx.x % 128 == 0) produce<kAcrossA, kAcrossB>(job, shared);
-    __syncwarp();
-    sync_cluster();  // Neither block may leave while the other can still reach its memory.
-  } else {
-    grow_registers<232>();
-    Consumer<kAcrossA, kAcrossB>(job, shared, group).run();
-    sync_cluster();
-  }
+  run_roles<kAcrossA, kAcrossB>(job, [&](Shared shared, int index) {
+    Consumer<kAcrossA, kAcrossB>(job, shared, index).run();
+  });
 #endif
 }
 
@@ -74,30 +76,10 @@ Kernel kernel_for(const Product& product) {
   return product.a.transposed ? product_kernel<true, true> : product_kernel<false, true>;
 }
 
-CUtensorMap map_of(const void* data, std::int64_t rows, std::int64_t cols, std::int64_t batch) {
-  static auto* const encode =
-      driver().get<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
-  const auto wide = [](std::int64_t value) { return static_cast<cuuint64_t>(value); };
-  const cuuint64_t sizes[]{wide(cols), wide(rows), wide(batch)};
-  const cuuint64_t pitches[]{wide(2 * cols), wide(2 * cols * rows)};
-  const cuuint32_t box[]{kBox, kBox, 1};
-  const cuuint32_t dense[]{1, 1, 1};
-  CUtensorMap map;
-  const CUresult status =
-      encode(&map, CU_TENSOR_MAP_DATA_TYPE_FLOAT16, 3, const_cast<void*>(data), sizes, pitches, box,
-             dense, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-             CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  if (status != CUDA_SUCCESS) {
-    throw Error(cat("CUDA failed with code ", static_cast<int>(status), " while describing ", batch,
-                    " matrices of ", rows, " by ", cols));
-  }
-  return map;
-}
-
-CUtensorMap map_of(Product::Operand operand, std::int64_t rows, std::int64_t cols,
-                   std::int64_t batch) {
-  return operand.transposed ? map_of(operand.data, cols, rows, batch)
-                            : map_of(operand.data, rows, cols, batch);
+CUtensorMap dense_map(Product::Operand operand, std::int64_t rows, std::int64_t cols,
+                      std::int64_t batch) {
+  if (operand.transposed) std::swap(rows, cols);
+  return map_of(operand.data, rows, cols, cols, batch);
 }
 
 // Most of an iteration's products have the same tiles.
@@ -122,21 +104,10 @@ std::shared_ptr<const DeviceArray<Tile>> shared_schedule(int device, const Produ
 class HopperProduct final : public PlannedProduct {
  public:
   HopperProduct(int device, const Product& product)
-      : device_(device), product_(product), kernel_(kernel_for(product)) {
-    check(
-        cudaFuncSetAttribute(kernel_, cudaFuncAttributeMaxDynamicSharedMemorySize, Shared::kBytes),
-        "asking for shared memory");
-    attributes_[0].id = cudaLaunchAttributeClusterDimension;
-    attributes_[0].val.clusterDim = {kClusterBlocks, 1, 1};
-    attributes_[1].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    attributes_[1].val.programmaticStreamSerializationAllowed = 1;
-    config_ = {kClusterBlocks, kBlockThreads, Shared::kBytes, nullptr, attributes_, 2};
-    int clusters = 0;
-    check(cudaOccupancyMaxActiveClusters(&clusters, kernel_, &config_), "counting clusters");
-    clusters = std::max(clusters, 1);
-    config_.gridDim.x = kClusterBlocks * clusters;
-    tiles_ = shared_schedule(device, product, clusters);
-
+      : device_(device),
+        product_(product),
+        launcher_(reinterpret_cast<const void*>(kernel_for(product))),
+        tiles_(shared_schedule(device, product, launcher_.clusters())) {
     const auto boxes = [](std::int64_t size) { return static_cast<int>((size + kBox - 1) / kBox); };
     const auto& [a, b, c, d, m, n, k, batch, alpha, beta, symmetric, backwards] = product;
     job_ = {.a = {},
@@ -155,8 +126,7 @@ class HopperProduct final : public PlannedProduct {
 
   void run(Stream stream) override {
     const DeviceScope scope(device_);
-    config_.stream = native(stream);
-    check(cudaLaunchKernelEx(&config_, kernel_, job_), "launching a product");
+    launcher_.launch(&job_, stream);
   }
 
   void shift(std::intptr_t bytes) override {
@@ -168,18 +138,16 @@ class HopperProduct final : public PlannedProduct {
  private:
   void map_matrices() {
     const auto& [a, b, c, d, m, n, k, batch, alpha, beta, symmetric, backwards] = product_;
-    job_.a = map_of(a, m, k, batch);
-    job_.b = map_of(b, k, n, batch);
-    job_.c = map_of(beta != 0 ? c : d, m, n, batch);
-    job_.d = map_of(d, m, n, batch);
+    job_.a = dense_map(a, m, k, batch);
+    job_.b = dense_map(b, k, n, batch);
+    job_.c = dense_map({beta != 0 ? c : d}, m, n, batch);
+    job_.d = dense_map({d}, m, n, batch);
   }
 
   Job job_{};
   int device_;
   Product product_;
-  Kernel kernel_;
-  cudaLaunchAttribute attributes_[2]{};
-  cudaLaunchConfig_t config_{};
+  Launcher launcher_;
   std::shared_ptr<const DeviceArray<Tile>> tiles_;
 };
 
@@ -187,11 +155,9 @@ class HopperProduct final : public PlannedProduct {
 
 std::unique_ptr<PlannedProduct> plan(int device, const Product& product) {
   const DeviceScope scope(device);
-  bool present = false;
-  check(cudaMemcpyFromSymbol(&present, has_kernel, sizeof present), "looking for a kernel");
   const bool fits = std::max(product.m, product.n) < std::int64_t{INT16_MAX} * kTile &&
                     product.k < INT32_MAX - kBox;
-  if (!present || !fits || kernel_for(product) == nullptr) return nullptr;
+  if (!is_present(device) || !fits || kernel_for(product) == nullptr) return nullptr;
   return std::make_unique<HopperProduct>(device, product);
 }
 

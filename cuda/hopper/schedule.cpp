@@ -6,8 +6,6 @@
 namespace shardstep::cuda::hopper {
 namespace {
 
-// The clusters that run together then cover a square, and share its operands in the cache.
-constexpr int kBandRows = 8;
 // A tile on the diagonal has 5/8 of the sums to make, but as much to wait for.
 constexpr int kWholeCost = 4;
 constexpr int kDiagonalCost = 3;

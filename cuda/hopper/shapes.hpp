@@ -10,7 +10,7 @@
 
 namespace shardstep::cuda::hopper {
 
-// A box is what the copy engine moves at once: a square of float16 with rows of 128 bytes.
+// A box is what the copy engine moves at once: a square of 16-bit elements with rows of 128 bytes.
 inline constexpr int kBox = 64;
 inline constexpr int kRowBytes = 2 * kBox;
 inline constexpr int kBoxBytes = kBox * kRowBytes;
@@ -19,6 +19,11 @@ inline constexpr int kTileBoxes = 4;
 inline constexpr int kTile = kTileBoxes * kBox;
 inline constexpr int kClusterBlocks = 2;
 inline constexpr int kConsumers = 2;
+inline constexpr int kBlockThreads = 128 * (kConsumers + 1);
+
+// Tiles are taken down bands of this many rows. The clusters that run together then cover a square,
+// and share its operands in the cache.
+inline constexpr int kBandRows = 8;
 
 // Rows and columns count tiles.
 struct alignas(8) Tile {

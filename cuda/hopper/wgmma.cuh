@@ -1,13 +1,16 @@
 // The tensor cores: a warpgroup adds a 64-by-16 times a 16-by-N matrix to sums in its registers.
 #pragma once
 
+#include <type_traits>
+
 #include "hopper/ptx.cuh"
 #include "hopper/shapes.hpp"
+#include "kernels/scalar.hpp"
 
 namespace shardstep::cuda::hopper {
 
 // A thread has 32 for each box of columns.
-using GradAccumulator = float[32 * kTileBoxes];
+using StripSums = float[32 * kTileBoxes];
 
 // Describes the `slice`-th 16 along k of boxes that lie one after another, in the copy engine's
 // 128-byte swizzle. With `kAcross`, k counts a box's rows, and otherwise its columns.
@@ -30,7 +33,7 @@ __device__ void wait_for_products() {
 }
 
 // Keeps the compiler from moving a use of the sums above the wait for them.
-__device__ inline void pin(GradAccumulator& sums) {
+__device__ inline void pin(StripSums& sums) {
 #pragma unroll
   for (float& sum : sums) asm volatile("" : "+f"(sum)::"memory");
 }
@@ -53,26 +56,34 @@ __device__ inline void pin(GradAccumulator& sums) {
 #define SHARDSTEP_SIXTEEN(i) \
   SHARDSTEP_FOUR(i), SHARDSTEP_FOUR(i + 4), SHARDSTEP_FOUR(i + 8), SHARDSTEP_FOUR(i + 12)
 #define SHARDSTEP_SUMS(box) SHARDSTEP_SIXTEEN(32 * box), SHARDSTEP_SIXTEEN(32 * box + 16)
-#define SHARDSTEP_WGMMA(n, names, flags, ...)                                      \
+#define SHARDSTEP_WGMMA(n, type, names, flags, ...)                                \
   asm volatile("{\n.reg .pred keep;\nsetp.ne.b32 keep, %2, 0;\n"                   \
-               "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32.f16.f16 {" names    \
+               "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." #type "." #type   \
+               " {" names                                                          \
                "}, %0, %1, keep, 1, 1, " flags ";\n}"                              \
                : "+l"(a), "+l"(b), "+r"(keep), __VA_ARGS__                         \
                : "n"(int{kAcrossA}), "n"(int{kAcrossB}))
 
 // sums = a b, plus the sums if `keep`.
-template <bool kAcrossA, bool kAcrossB, int kBoxes>
-__device__ void multiply(GradAccumulator& sums, std::uint64_t a, std::uint64_t b, int keep) {
-  if constexpr (kBoxes == 1) {
-    SHARDSTEP_WGMMA(64, SHARDSTEP_NAMES_0, "%35, %36", SHARDSTEP_SUMS(0));
+template <class T, bool kAcrossA, bool kAcrossB, int kBoxes>
+__device__ void multiply(StripSums& sums, std::uint64_t a, std::uint64_t b, int keep) {
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    static_assert(kBoxes == kTileBoxes);
+    SHARDSTEP_WGMMA(256, bf16,
+                    SHARDSTEP_NAMES_0 SHARDSTEP_NAMES_1 SHARDSTEP_NAMES_2 SHARDSTEP_NAMES_3,
+                    "%131, %132",
+                    SHARDSTEP_SUMS(0), SHARDSTEP_SUMS(1), SHARDSTEP_SUMS(2), SHARDSTEP_SUMS(3));
+  } else if constexpr (kBoxes == 1) {
+    SHARDSTEP_WGMMA(64, f16, SHARDSTEP_NAMES_0, "%35, %36", SHARDSTEP_SUMS(0));
   } else if constexpr (kBoxes == 2) {
-    SHARDSTEP_WGMMA(128, SHARDSTEP_NAMES_0 SHARDSTEP_NAMES_1, "%67, %68",
+    SHARDSTEP_WGMMA(128, f16, SHARDSTEP_NAMES_0 SHARDSTEP_NAMES_1, "%67, %68",
                     SHARDSTEP_SUMS(0), SHARDSTEP_SUMS(1));
   } else if constexpr (kBoxes == 3) {
-    SHARDSTEP_WGMMA(192, SHARDSTEP_NAMES_0 SHARDSTEP_NAMES_1 SHARDSTEP_NAMES_2, "%99, %100",
+    SHARDSTEP_WGMMA(192, f16, SHARDSTEP_NAMES_0 SHARDSTEP_NAMES_1 SHARDSTEP_NAMES_2, "%99, %100",
                     SHARDSTEP_SUMS(0), SHARDSTEP_SUMS(1), SHARDSTEP_SUMS(2));
   } else {
-    SHARDSTEP_WGMMA(256, SHARDSTEP_NAMES_0 SHARDSTEP_NAMES_1 SHARDSTEP_NAMES_2 SHARDSTEP_NAMES_3,
+    SHARDSTEP_WGMMA(256, f16,
+                    SHARDSTEP_NAMES_0 SHARDSTEP_NAMES_1 SHARDSTEP_NAMES_2 SHARDSTEP_NAMES_3,
                     "%131, %132",
                     SHARDSTEP_SUMS(0), SHARDSTEP_SUMS(1), SHARDSTEP_SUMS(2), SHARDSTEP_SUMS(3));
   }

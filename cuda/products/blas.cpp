@@ -22,7 +22,7 @@ struct Blas {
   static constexpr int kMajor = CUDART_VERSION / 1000;
   Library library{"cublasLt",
                   {cat("libcublasLt.so.", kMajor)},
-                  cat("Muon on a GPU needs cuBLAS for CUDA ", kMajor,
+                  cat("matrix products on a GPU need cuBLAS for CUDA ", kMajor,
                       "; install shardstep's extra [cu", kMajor, "]")};
   SHARDSTEP_IMPORT(cublasLt, Create);
   SHARDSTEP_IMPORT(cublasLt, GetStatusString);
@@ -42,7 +42,7 @@ struct Blas {
 void check(cublasStatus_t status) {
   if (status == CUBLAS_STATUS_SUCCESS) return;
   const std::string message =
-      cat("cuBLASLt failed in Muon's products: ", Blas::get().GetStatusString(status));
+      cat("cuBLASLt failed in a matrix product: ", Blas::get().GetStatusString(status));
   if (status == CUBLAS_STATUS_ALLOC_FAILED) throw OutOfMemoryError(message);
   throw Error(message);
 }
@@ -68,49 +68,72 @@ cublasLtHandle_t handle_for(int index) {
   return handle;
 }
 
+// A batch of row-major matrices, one after another, as they lie in memory.
+struct Matrices {
+  cudaDataType type;
+  std::int64_t rows;
+  std::int64_t cols;
+  std::int64_t pitch;
+  std::uint32_t alignment;  // In bytes.
+  bool transposed = false;
+};
+
+// d = alpha op(a) op(b) + beta c, with c laid out as d.
+struct Problem {
+  Matrices a;
+  Matrices b;
+  Matrices d;
+  std::int64_t batch;
+  cublasComputeType_t arithmetic;
+  std::size_t workspace_bytes;
+};
+
 // cuBLASLt is column-major, so it is asked for d^T = op(b)^T op(a)^T.
-class LtProduct final : public PlannedProduct {
+class Algorithm {
  public:
-  LtProduct(int index, const Product& product, void* workspace, std::size_t workspace_bytes)
-      : index_(index), product_(product), workspace_(workspace), workspace_bytes_(workspace_bytes) {
+  struct Arguments {
+    const void* a;
+    const void* b;
+    const void* c;
+    void* d;
+    float alpha;
+    float beta;
+    void* workspace;
+  };
+
+  Algorithm(int index, const Problem& problem) : index_(index), problem_(problem) {
     const DeviceScope scope(index_);
     handle_ = handle_for(index_);
     operation_ =
-        create(blas_->MatmulDescCreate, blas_->MatmulDescDestroy, CUBLAS_COMPUTE_32F, CUDA_R_32F);
+        create(blas_->MatmulDescCreate, blas_->MatmulDescDestroy, problem.arithmetic, CUDA_R_32F);
     set(blas_->MatmulDescSetAttribute, operation_, CUBLASLT_MATMUL_DESC_TRANSA,
-        product.b.transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
+        problem.b.transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
     set(blas_->MatmulDescSetAttribute, operation_, CUBLASLT_MATMUL_DESC_TRANSB,
-        product.a.transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
-    a_ = describe(product.m, product.k, product.a.transposed);
-    b_ = describe(product.k, product.n, product.b.transposed);
-    d_ = describe(product.m, product.n, false);
+        problem.a.transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
+    a_ = describe(problem.a);
+    b_ = describe(problem.b);
+    d_ = describe(problem.d);
     choose();
   }
 
-  void run(Stream stream) override {
+  void run(const Arguments& given, Stream stream) const {
     const DeviceScope scope(index_);
-    check(blas_->Matmul(handle_, operation_.get(), &product_.alpha, product_.b.data, b_.get(),
-                        product_.a.data, a_.get(), &product_.beta,
-                        product_.beta != 0 ? product_.c : product_.d, d_.get(), product_.d,
-                        d_.get(), &choice_.algo, workspace_, workspace_bytes_, native(stream)));
-  }
-
-  void shift(std::intptr_t bytes) override {
-    product_.shift(bytes);
-    workspace_ = shifted(workspace_, bytes);
+    check(blas_->Matmul(handle_, operation_.get(), &given.alpha, given.b, b_.get(), given.a,
+                        a_.get(), &given.beta, given.beta != 0 ? given.c : given.d, d_.get(),
+                        given.d, d_.get(), &choice_.algo, given.workspace, problem_.workspace_bytes,
+                        native(stream)));
   }
 
  private:
   using Layout = std::shared_ptr<cublasLtMatrixLayoutOpaque_t>;
 
-  Layout describe(std::int64_t rows, std::int64_t cols, bool transposed) const {
-    if (transposed) std::swap(rows, cols);
-    Layout layout =
-        create(blas_->MatrixLayoutCreate, blas_->MatrixLayoutDestroy, CUDA_R_16F, cols, rows, cols);
+  Layout describe(const Matrices& matrices) const {
+    Layout layout = create(blas_->MatrixLayoutCreate, blas_->MatrixLayoutDestroy, matrices.type,
+                           matrices.cols, matrices.rows, matrices.pitch);
     set(blas_->MatrixLayoutSetAttribute, layout, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT,
-        static_cast<std::int32_t>(product_.batch));
+        static_cast<std::int32_t>(problem_.batch));
     set(blas_->MatrixLayoutSetAttribute, layout, CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET,
-        rows * cols);
+        matrices.rows * matrices.pitch);
     return layout;
   }
 
@@ -119,29 +142,28 @@ class LtProduct final : public PlannedProduct {
     const auto wish = [&](auto attribute, auto value) {
       set(blas_->MatmulPreferenceSetAttribute, wishes, attribute, value);
     };
-    wish(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, std::uint64_t{workspace_bytes_});
-    // The other schemes keep partial sums in float16.
+    wish(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, std::uint64_t{problem_.workspace_bytes});
+    // The other schemes keep partial sums in the result's type.
     wish(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
          std::uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
-    for (const auto operand :
-         {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES,
-          CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES}) {
-      wish(operand, std::uint32_t{128});  // Sides are multiples of 8.
-    }
+    wish(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, problem_.b.alignment);
+    wish(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, problem_.a.alignment);
+    wish(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, problem_.d.alignment);
+    wish(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, problem_.d.alignment);
     int found = 0;
     check(blas_->MatmulAlgoGetHeuristic(handle_, operation_.get(), b_.get(), a_.get(), d_.get(),
                                         d_.get(), wishes.get(), 1, &choice_, &found));
     if (found == 0) {
-      throw Error(cat("cuBLASLt has no kernel for ", product_.batch, " products of ", product_.m,
-                      " by ", product_.k, " by ", product_.n));
+      const Matrices& a = problem_.a;
+      throw Error(cat("cuBLASLt has no kernel for ", problem_.batch, " products of ",
+                      problem_.d.rows, " by ", a.transposed ? a.rows : a.cols, " by ",
+                      problem_.d.cols));
     }
   }
 
   const Blas* blas_ = &Blas::get();
   int index_;
-  Product product_;
-  void* workspace_;
-  std::size_t workspace_bytes_;
+  Problem problem_;
   cublasLtHandle_t handle_ = nullptr;
   std::shared_ptr<cublasLtMatmulDescOpaque_t> operation_;
   Layout a_;
@@ -150,11 +172,67 @@ class LtProduct final : public PlannedProduct {
   cublasLtMatmulHeuristicResult_t choice_{};
 };
 
+class LtProduct final : public PlannedProduct {
+ public:
+  LtProduct(int index, const Product& product, void* workspace, std::size_t workspace_bytes)
+      : product_(product),
+        workspace_(workspace),
+        algorithm_(index, {dense(product.m, product.k, product.a.transposed),
+                           dense(product.k, product.n, product.b.transposed),
+                           dense(product.m, product.n, false), product.batch, CUBLAS_COMPUTE_32F,
+                           workspace_bytes}) {}
+
+  void run(Stream stream) override {
+    algorithm_.run({product_.a.data, product_.b.data, product_.c, product_.d, product_.alpha,
+                    product_.beta, workspace_},
+                   stream);
+  }
+
+  void shift(std::intptr_t bytes) override {
+    product_.shift(bytes);
+    workspace_ = shifted(workspace_, bytes);
+  }
+
+ private:
+  static Matrices dense(std::int64_t rows, std::int64_t cols, bool transposed) {
+    if (transposed) std::swap(rows, cols);
+    return {CUDA_R_16F, rows, cols, cols, 128, transposed};  // Sides are multiples of 8.
+  }
+
+  Product product_;
+  void* workspace_;
+  Algorithm algorithm_;
+};
+
+cudaDataType type_of(Scalar scalar) {
+  if (scalar == Scalar::kFloat32) return CUDA_R_32F;
+  return scalar == Scalar::kBFloat16 ? CUDA_R_16BF : CUDA_R_16F;
+}
+
 }  // namespace
 
 std::unique_ptr<PlannedProduct> plan_with_blas(int index, const Product& product, void* workspace,
                                                std::int64_t workspace_bytes) {
   return std::make_unique<LtProduct>(index, product, workspace, workspace_bytes);
+}
+
+void multiply_with_blas(int index, const Multiplication& product, const Flat& workspace,
+                        Stream stream) {
+  const auto& [a, b, scalar, d, pitch, m, n, k, adds, tf32] = product;
+  const auto operand = [&](const Multiplication::Operand& of, std::int64_t rows,
+                           std::int64_t cols) {
+    if (of.transposed) std::swap(rows, cols);
+    return Matrices{type_of(product.scalar), rows, cols, of.pitch, 16, of.transposed};
+  };
+  const bool aligned = reinterpret_cast<std::uintptr_t>(d) % 16 == 0 && pitch % 4 == 0;
+  const bool rounds = tf32 && scalar == Scalar::kFloat32;
+  const Algorithm algorithm(index, {operand(a, m, k),
+                                    operand(b, k, n),
+                                    {CUDA_R_32F, m, n, pitch, aligned ? 16U : 4U},
+                                    1,
+                                    rounds ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F,
+                                    static_cast<std::size_t>(workspace.bytes())});
+  algorithm.run({a.data, b.data, d, d, 1, adds ? 1.0F : 0.0F, workspace.data}, stream);
 }
 
 std::string blas_path() { return Blas::get().library.path_of("cublasLtMatmul"); }

@@ -4,6 +4,8 @@
 #include <cstdlib>
 
 #include "base/text.hpp"
+#include "hopper/launch.hpp"
+#include "hopper/logits.hpp"
 #include "hopper/schedule.hpp"
 #include "runtime/cuda_backend.hpp"
 #include "shardstep/error.hpp"
@@ -18,21 +20,66 @@ bool ours_is_faster(const Product& product) {
          hopper::tile_count(product) >= 32;
 }
 
-bool wants_ours(const Product& product) {
+bool wants_ours(bool is_faster) {
   const char* setting = std::getenv("SHARDSTEP_PRODUCTS");  // NOLINT(concurrency-mt-unsafe)
   const std::string_view choice = setting != nullptr && *setting != '\0' ? setting : "auto";
-  if (choice == "auto") return ours_is_faster(product);
+  if (choice == "auto") return is_faster;
   if (choice == "cublas" || choice == "hopper") return choice == "hopper";
   throw ValueError(
       cat("SHARDSTEP_PRODUCTS is ", quote(choice), ", expected auto, cublas or hopper"));
 }
 
+// cuBLAS's fast kernels want sides that are multiples of 8. So a long side that is none gives up
+// its last few, which this returns as a product of their own.
+std::optional<Multiplication> split_ragged(Multiplication& body) {
+  constexpr std::int64_t kLong = 1024;
+  const auto skip = [&](Multiplication::Operand& operand, bool rows, std::int64_t count) {
+    const std::int64_t elements = count * (rows != operand.transposed ? operand.pitch : 1);
+    operand.data = shifted(operand.data, elements * scalar_bytes(body.scalar));
+  };
+  for (const auto side : {&Multiplication::m, &Multiplication::n, &Multiplication::k}) {
+    if (body.*side < kLong || body.*side % 8 == 0) continue;
+    Multiplication rest = body;
+    rest.*side %= 8;
+    const std::int64_t done = body.*side -= rest.*side;
+    if (side == &Multiplication::m) {
+      skip(rest.a, true, done);
+      rest.d += done * rest.pitch;
+    } else if (side == &Multiplication::n) {
+      skip(rest.b, false, done);
+      rest.d += done;
+    } else {
+      skip(rest.a, false, done);
+      skip(rest.b, true, done);
+      rest.adds = true;
+    }
+    return rest;
+  }
+  return std::nullopt;
+}
+
 }  // namespace
 
 std::unique_ptr<PlannedProduct> CudaBackend::plan_product(const Product& product, void* workspace) {
-  auto ours = wants_ours(product) ? hopper::plan(index_, product) : nullptr;
+  auto ours = wants_ours(ours_is_faster(product)) ? hopper::plan(index_, product) : nullptr;
   return ours ? std::move(ours)
               : plan_with_blas(index_, product, workspace, traits().workspace_bytes);
+}
+
+void CudaBackend::multiply(const Multiplication& product, const Flat& workspace, Stream stream) {
+  Multiplication body = product;
+  const auto rest = split_ragged(body);
+  if (!rest) return multiply_with_blas(index_, product, workspace, stream);
+  multiply(body, workspace, stream);
+  multiply(*rest, workspace, stream);
+}
+
+bool CudaBackend::fuses_logits(Scalar scalar) {
+  return scalar != Scalar::kFloat32 && wants_ours(true) && hopper::is_present(index_);
+}
+
+void CudaBackend::fused_logits(const FusedLogits& args, Stream stream) {
+  hopper::fused_logits(index_, args, stream);
 }
 
 }  // namespace shardstep::cuda

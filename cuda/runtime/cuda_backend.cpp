@@ -133,7 +133,7 @@ DeviceScope::~DeviceScope() {
 }
 
 // With the workspace and the tables, that stays under 2 GiB.
-Backend::Traits CudaBackend::traits() const { return {kFloat16, 1920 << 20, 32 << 20}; }
+Backend::Traits CudaBackend::traits() const { return {kFloat16, 1920 << 20, 32 << 20, 512 << 20}; }
 
 Buffer CudaBackend::allocate(std::int64_t bytes) {
   if (bytes == 0) return {};

@@ -61,12 +61,24 @@ class CudaBackend final : public Backend {
   void add_diagonal(const DiagonalArgs& args, Stream stream) override;
   std::unique_ptr<PlannedProduct> plan_product(const Product& product, void* workspace) override;
 
+  void fingerprint(const FingerprintArgs& args, Stream stream) override;
   void lookup(const LookupArgs& args, Stream stream) override;
   std::int64_t vocab_scratch_bytes(std::int64_t tokens, std::int64_t width) override;
   void vocab_gradient(const VocabGradientArgs& args, Stream stream) override;
   void summarise_logits(const CrossEntropyArgs& args, Stream stream) override;
   void cross_entropy(const CrossEntropyArgs& args, Stream stream) override;
   void logit_gradient(const LogitGradientArgs& args, Stream stream) override;
+
+  void convert(const ConvertArgs& args, Stream stream) override;
+  void multiply(const Multiplication& product, const Flat& workspace, Stream stream) override;
+  bool fuses_logits(Scalar scalar) override;
+  void fused_logits(const FusedLogits& args, Stream stream) override;
+  void summarise_block(const LogitBlock& block, Stream stream) override;
+  void differentiate_block(const LogitBlock& block, Stream stream) override;
+  void count_targets(const CountTargetsArgs& args, Stream stream) override;
+  void conclude_tokens(const ConcludeArgs& args, Stream stream) override;
+  void reduce_loss(const ReduceLossArgs& args, Stream stream) override;
+  void find_slopes(const SlopeArgs& args, Stream stream) override;
 
  private:
   // Runs `blocks` blocks of kThreads threads, if there are any.
@@ -85,6 +97,8 @@ const Library& driver();
 
 std::unique_ptr<PlannedProduct> plan_with_blas(int index, const Product& product, void* workspace,
                                                std::int64_t workspace_bytes);
+void multiply_with_blas(int index, const Multiplication& product, const Flat& workspace,
+                        Stream stream);
 
 // These open the library, or throw.
 std::string blas_path();

@@ -12,13 +12,6 @@ constexpr int kTurnsPerBlock = 4;
 template <class T>
 constexpr int kBlocksPerSm = sizeof(T) == 2 ? 5 : 4;
 
-// exp(x) for x <= 0, in two instructions.
-__device__ float decay(float x) {
-  float result;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x * 1.44269504F));
-  return result;
-}
-
 // A token's logits: a few loose ones, whole packs, and a few more. The packs are those that a
 // contiguous tensor has aligned, at any width, so that addresses never change the order of a sum.
 template <class T>

@@ -26,6 +26,7 @@ void bind_rules(py::module_& module);
 void bind_optimizer(py::module_& module);
 void bind_checkpoint(py::module_& module);
 void bind_vocab(py::module_& module);
+void bind_head(py::module_& module);
 void bind_fingerprint(py::module_& module);
 void bind_interrupt(py::module_& module);
 

@@ -13,6 +13,7 @@ PYBIND11_MODULE(_core, module) {
   bind_optimizer(module);
   bind_checkpoint(module);
   bind_vocab(module);
+  bind_head(module);
   bind_fingerprint(module);
   bind_interrupt(module);
 }

@@ -136,9 +136,10 @@ void logit_gradient(const VocabRows& rows, const LossSpec& spec, const py::objec
 void bind_vocab(py::module_& module) {
   py::class_<VocabRows>(module, "VocabRows", py::release_gil_before_calling_cpp_dtor())
       .def(py::init([](const TableSpec& spec, const std::optional<Communicator>& comm,
-                       std::optional<std::int64_t> padding_idx) {
+                       std::optional<std::int64_t> padding_idx, bool compares) {
         return without_gil([&] {
-          return std::make_unique<VocabRows>(table_of(spec), VocabOptions{comm, padding_idx});
+          return std::make_unique<VocabRows>(table_of(spec), VocabOptions{comm, padding_idx},
+                                             compares);
         });
       }))
       .def("start", &VocabRows::start)

@@ -40,7 +40,7 @@ class VocabEmbedding:
             padding = padding_of(padding_idx)
         table = held.shape, held.dtype, held.device, size, start
         _core.agree_on_vocab(table, ranks, padding)
-        self._rows, self._comm = _core.VocabRows(table, ranks, padding), comm
+        self._rows, self._comm = _core.VocabRows(table, ranks, padding, False), comm
         width = held.shape[1]
         self._weight = Shard(
             weight_shard, (size, width), self.vocab_start * width, self.vocab_end * width

@@ -70,6 +70,43 @@ TEST_P(VocabTest, EqualLogitsGiveTheLogarithmOfTheVocabulary) {
   }
 }
 
+TEST_P(VocabTest, TheHeadGivesTheSameGradientsInThreeProductsOrFour) {
+  const Tensor target = ids_on(GetParam(), {3, -100});
+  const Tensor loss = Tensor::empty({}, kFloat32, GetParam());
+  LinearCrossEntropy head({.z_loss = 0.1});
+  for (const DType dtype : {kFloat32, kBFloat16}) {
+    const Tensor input = make({1, 5}, {2, 1}).to(GetParam(), dtype);
+    const Tensor weight = make({0, 1, 2, 3}, {4, 1});
+    const HeadInputs inputs{input.view(), weight.view(), target.view()};
+    const Tensor by_input = Tensor::empty({2, 1}, dtype, GetParam());
+    const Tensor by_weight = Tensor::empty({4, 1}, kFloat32, GetParam());
+    const auto expect_gradients = [&](float factor) {
+      const float slack = dtype == kFloat32 ? 1e-5F : 0.02F;
+      EXPECT_NEAR(read(by_weight)[3] / factor, 0.086952, slack);
+      EXPECT_NEAR(read(by_input)[0] / factor, 1.207693, slack);
+      EXPECT_EQ(read(by_input)[1], 0);
+    };
+    head.forward(inputs, {loss.view()}, {by_input.view(), by_weight.view()});
+    EXPECT_NEAR(read(loss)[0], 1.623680, 1e-5);
+    expect_gradients(1);
+    head.backward(inputs, {make({-2}, {}).view()}, {by_input.view(), by_weight.view()});
+    expect_gradients(-2);
+  }
+}
+
+TEST_P(VocabTest, TheHeadRefusesWhatItCannotDo) {
+  const Tensor ones = make({1, 1}, {2, 1});
+  const Tensor losses = make({0, 0}, {2});
+  const Tensor gradient = make({0, 0}, {2, 1});
+  const Tensor target = ids_on(GetParam(), {0, 2});
+  const HeadInputs inputs{ones.view(), ones.view(), target.view()};
+  EXPECT_THROW(LinearCrossEntropy({.temperature = 0}), ValueError);
+  LinearCrossEntropy head({.reduction = LossReduction::kNone});
+  EXPECT_THROW(head.backward(inputs, {losses.view()}, {gradient.view()}), ValueError);
+  EXPECT_THROW(head.forward(inputs, {losses.view()}, {gradient.view()}), ValueError);
+  EXPECT_THROW((head.forward(inputs, {losses.view()}), head.check()), IndexError);
+}
+
 TEST_P(VocabTest, ABadIdIsAnIndexError) {
   VocabEmbedding embedding(make({1, 2}, {2, 1}), 2, 0);
   const Tensor ids = ids_on(GetParam(), {2});

@@ -65,6 +65,17 @@ def device(request):
         yield request.param
 
 
+@pytest.fixture(
+    params=["cpu", *(pytest.param(each, marks=pytest.mark.gpu) for each in ("auto", "cublas"))]
+)
+def products(request, monkeypatch):
+    """As `device`, and on a GPU also without our own matrix kernels."""
+    if request.param != "cpu":
+        monkeypatch.setenv("SHARDSTEP_PRODUCTS", request.param)
+    with torch.device("cpu" if request.param == "cpu" else "cuda") as device:
+        yield device.type
+
+
 @pytest.fixture
 def cuda():
     with torch.device("cuda"):

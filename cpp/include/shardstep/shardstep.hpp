@@ -8,6 +8,7 @@
 #include "shardstep/dtype.hpp"
 #include "shardstep/error.hpp"
 #include "shardstep/guard.hpp"
+#include "shardstep/linear_cross_entropy.hpp"
 #include "shardstep/muon.hpp"
 #include "shardstep/optimizer.hpp"
 #include "shardstep/shard.hpp"

@@ -3,15 +3,19 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <utility>
 
+#include "shardstep/linear_cross_entropy.hpp"
 #include "shardstep/vocab.hpp"
 
 namespace shardstep {
 class IdWatch;
-}
+class Kept;
+struct Ids;
+}  // namespace shardstep
 
 namespace shardstep::detail {
 
@@ -39,7 +43,7 @@ struct GradientOptions {
   std::optional<Flat> scratch{};
 };
 
-enum class LossReduction : std::uint8_t { kNone, kMean, kSum };
+using shardstep::LossReduction;
 
 // `logits` has this rank's columns in its last axis, and `target` its other axes.
 struct LossInputs {
@@ -51,9 +55,30 @@ struct LossInputs {
   Flat saved;  // saved_floats, written by the loss and read by its gradient.
 };
 
+// The head and its loss, over this rank's rows of the weight and the bias.
+struct HeadCall {
+  static constexpr std::int64_t kSavedPerToken = 4;
+
+  HeadInputs inputs;
+  LossOptions options;
+  // Float32 that the forward pass writes for the backward pass: kSavedPerToken, and one number.
+  TensorView saved;
+  TensorView divisor;
+  // Called once, for so many bytes on the inputs' device that are aligned to 256.
+  std::function<void*(std::int64_t)> scratch;
+  Stream stream;
+};
+
+// Turns float32 sums that VocabRows::head left into the gradient. Without `grad_loss` it is one.
+void scale_head_sums(const LossOptions& options, const TensorView& divisor,
+                     const std::optional<TensorView>& grad_loss, const TensorView& sums,
+                     const TensorView& gradient, Stream stream);
+
 class VocabRows {
  public:
-  VocabRows(const VocabTable& table, const VocabOptions& options);
+  // With `compares`, one more small all-reduce in each call makes ids that differ between ranks
+  // bad.
+  VocabRows(const VocabTable& table, const VocabOptions& options, bool compares = false);
   ~VocabRows();
 
   std::int64_t start() const { return start_; }
@@ -74,8 +99,15 @@ class VocabRows {
                               const TensorView& gradient, Stream stream) const;
   std::int64_t saved_floats(std::int64_t tokens) const;
 
+  // Both are collective. The first also fills those of the `sums` that are given, for
+  // scale_head_sums, and then the second is not needed.
+  void head(const HeadCall& call, const HeadResults& results, const HeadGradients& sums);
+  void head_backward(const HeadCall& call, const HeadResults& incoming,
+                     const HeadGradients& gradients) const;
+
  private:
-  Flat own_scratch(std::int64_t bytes, Stream stream);
+  // Collective, if it compares. The ids may then be read until the next call.
+  void compare(Ids& ids, Stream stream);
 
   Device device_;
   std::int64_t vocab_size_;
@@ -85,7 +117,8 @@ class VocabRows {
   std::int64_t padding_;              // Negative if there is none.
   std::optional<Communicator> comm_;  // Only with several ranks.
   std::unique_ptr<IdWatch> watch_;
-  std::optional<Tensor> scratch_;
+  std::optional<Tensor> fingerprints_;  // If it compares.
+  std::unique_ptr<Kept> scratch_;
 };
 
 }  // namespace shardstep::detail

@@ -9,6 +9,7 @@
 #include "kernels/copy.hpp"
 #include "kernels/cross_entropy.hpp"
 #include "kernels/guard.hpp"
+#include "kernels/head.hpp"
 #include "kernels/move.hpp"
 #include "kernels/muon.hpp"
 #include "kernels/norms.hpp"
@@ -88,12 +89,43 @@ class PlannedProduct : NonCopyable {
   virtual void shift(std::intptr_t bytes) = 0;
 };
 
+// d = op(a) op(b), plus d if `adds`, for one set of row-major matrices whose rows lie a pitch
+// apart. d and the sums are float32.
+struct Multiplication {
+  struct Operand {
+    const void* data;  // Aligned to 16 bytes, as is each row.
+    std::int64_t pitch;
+    bool transposed = false;
+  };
+
+  Operand a;
+  Operand b;
+  Scalar scalar;  // Of a and b. The CPU takes only float32.
+  float* d;
+  std::int64_t pitch;
+  std::int64_t m;  // None of the three is zero.
+  std::int64_t n;
+  std::int64_t k;
+  bool adds = false;
+  bool tf32 = false;  // A GPU may round float32 operands for its tensor cores.
+};
+
+// The product of a block's tokens with its rows of the weight, which also makes the logits. It then
+// summarises them, or if the block has slopes, stores their gradient.
+struct FusedLogits {
+  Multiplication::Operand input;
+  Multiplication::Operand weight;
+  std::int64_t width;
+  LogitBlock block;
+};
+
 class Backend : NonCopyable {
  public:
   struct Traits {
     DType scratch_dtype;
     std::int64_t scratch_budget;   // Muon's matrices, in bytes, unless one alone needs more.
     std::int64_t workspace_bytes;  // What plan_product is to be given.
+    std::int64_t logit_budget;     // A head's largest block, in bytes.
   };
 
   virtual ~Backend() = default;
@@ -128,12 +160,26 @@ class Backend : NonCopyable {
   virtual void add_diagonal(const DiagonalArgs& args, Stream stream) = 0;
   virtual std::unique_ptr<PlannedProduct> plan_product(const Product& product, void* workspace) = 0;
 
+  virtual void fingerprint(const FingerprintArgs& args, Stream stream) = 0;
   virtual void lookup(const LookupArgs& args, Stream stream) = 0;
   virtual std::int64_t vocab_scratch_bytes(std::int64_t tokens, std::int64_t width) = 0;
   virtual void vocab_gradient(const VocabGradientArgs& args, Stream stream) = 0;
   virtual void summarise_logits(const CrossEntropyArgs& args, Stream stream) = 0;
   virtual void cross_entropy(const CrossEntropyArgs& args, Stream stream) = 0;
   virtual void logit_gradient(const LogitGradientArgs& args, Stream stream) = 0;
+
+  virtual void convert(const ConvertArgs& args, Stream stream) = 0;
+  // `workspace` is bytes, aligned to 256.
+  virtual void multiply(const Multiplication& product, const Flat& workspace, Stream stream) = 0;
+  // Whether fused_logits takes operands of this type. It takes a weight of fewer than 2^23 rows.
+  virtual bool fuses_logits(Scalar /*scalar*/) { return false; }
+  virtual void fused_logits(const FusedLogits& /*args*/, Stream /*stream*/) {}
+  virtual void summarise_block(const LogitBlock& block, Stream stream) = 0;
+  virtual void differentiate_block(const LogitBlock& block, Stream stream) = 0;
+  virtual void count_targets(const CountTargetsArgs& args, Stream stream) = 0;
+  virtual void conclude_tokens(const ConcludeArgs& args, Stream stream) = 0;
+  virtual void reduce_loss(const ReduceLossArgs& args, Stream stream) = 0;
+  virtual void find_slopes(const SlopeArgs& args, Stream stream) = 0;
 };
 
 // Back ends live as long as the process, and any thread may use them.

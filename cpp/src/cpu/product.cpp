@@ -42,7 +42,7 @@ struct Blas {
   Library library{
       "openblas",
       {"libscipy_openblas.so", "libopenblas.so.0"},
-      "Muon on the CPU needs OpenBLAS; install scipy-openblas32 or the system's package"};
+      "matrix products on the CPU need OpenBLAS; install scipy-openblas32 or the system's package"};
   std::string prefix = library.has("scipy_cblas_sgemm") ? "scipy_" : "";
   Sgemm* sgemm = library.get<Sgemm>(prefix + "cblas_sgemm");
 
@@ -61,39 +61,74 @@ struct Blas {
                                                         : prefix + "openblas_set_num_threads");
 };
 
+struct Tile {
+  std::int64_t row;
+  std::int64_t col;
+  std::int64_t rows;
+  std::int64_t cols;
+};
+
+std::vector<Tile> tiles_of(std::int64_t m, std::int64_t n, bool lower_triangle) {
+  std::vector<Tile> tiles;
+  for (std::int64_t row = 0; row < m; row += kTile) {
+    for (std::int64_t col = 0; col < (lower_triangle ? row + 1 : n); col += kTile)
+      tiles.push_back({row, col, std::min(kTile, m - row), std::min(kTile, n - col)});
+  }
+  return tiles;
+}
+
+// Calls `body(matrix, tile)` for each tile of each matrix, where BLAS takes one thread.
+template <class Body>
+void each_tile(const std::vector<Tile>& tiles, std::int64_t batch, std::int64_t k, Body body) {
+  const Blas& blas = Blas::get();
+  const std::scoped_lock lock(turn);
+  const int threads = blas.get_threads();
+  blas.set_threads(1);
+  const auto each = static_cast<std::int64_t>(tiles.size());
+  const std::int64_t work = tiles.front().rows * tiles.front().cols * k;
+  const std::int64_t tasks = batch * each;
+  parallel_for(tasks, blas.reentrant ? 1 + (1 << 21) / work : tasks, [&](std::int64_t task) {
+    if (blas.counts_each_thread) blas.set_threads(1);
+    body(task / each, tiles[task % each]);
+  });
+  blas.set_threads(threads);
+}
+
+// That tile of d = alpha op(a) op(b) + beta d.
+void multiply_tile(const Multiplication& product, const Tile& tile, float alpha, float beta) {
+  const auto& a = product.a;
+  const auto& b = product.b;
+  Blas::get().sgemm(Blas::kRowMajor, a.transposed ? Blas::kTransposed : Blas::kAsIs,
+                    b.transposed ? Blas::kTransposed : Blas::kAsIs, static_cast<int>(tile.rows),
+                    static_cast<int>(tile.cols), static_cast<int>(product.k), alpha,
+                    static_cast<const float*>(a.data) + tile.row * (a.transposed ? 1 : a.pitch),
+                    static_cast<int>(a.pitch),
+                    static_cast<const float*>(b.data) + tile.col * (b.transposed ? b.pitch : 1),
+                    static_cast<int>(b.pitch), beta,
+                    product.d + tile.row * product.pitch + tile.col,
+                    static_cast<int>(product.pitch));
+}
+
+void check_sides(std::initializer_list<std::int64_t> sides) {
+  if (const std::int64_t longest = std::max(sides); longest > std::numeric_limits<int>::max())
+    throw ValueError(cat("a matrix has a side of ", longest, ", expected less than 2^31"));
+}
+
 class TiledProduct final : public PlannedProduct {
  public:
-  explicit TiledProduct(const Product& product) : product_(product) {
-    for (std::int64_t row = 0; row < product.m; row += kTile) {
-      for (std::int64_t col = 0; col < (product.symmetric ? row + 1 : product.n); col += kTile) {
-        tiles_.push_back(
-            {row, col, std::min(kTile, product.m - row), std::min(kTile, product.n - col)});
-      }
-    }
+  explicit TiledProduct(const Product& product)
+      : product_(product), tiles_(tiles_of(product.m, product.n, product.symmetric)) {
+    Blas::get();  // So that a missing library is told before a step begins.
   }
 
   void run(Stream /*stream*/) override {
-    const std::scoped_lock lock(turn);
-    const int threads = blas_->get_threads();
-    blas_->set_threads(1);
-    const auto each = static_cast<std::int64_t>(tiles_.size());
-    const std::int64_t work = tiles_.front().rows * tiles_.front().cols * product_.k;
-    const std::int64_t tasks = product_.batch * each;
-    parallel_for(tasks, blas_->reentrant ? 1 + (1 << 21) / work : tasks,
-                 [&](std::int64_t task) { compute(task / each, tiles_[task % each]); });
-    blas_->set_threads(threads);
+    each_tile(tiles_, product_.batch, product_.k,
+              [&](std::int64_t matrix, const Tile& tile) { compute(matrix, tile); });
   }
 
   void shift(std::intptr_t bytes) override { product_.shift(bytes); }
 
  private:
-  struct Tile {
-    std::int64_t row;
-    std::int64_t col;
-    std::int64_t rows;
-    std::int64_t cols;
-  };
-
   void compute(std::int64_t matrix, const Tile& tile) const {
     const auto& [a, b, c, d, m, n, k, batch, alpha, beta, symmetric, backwards] = product_;
     const float* left = static_cast<const float*>(a.data) + matrix * m * k;
@@ -104,13 +139,15 @@ class TiledProduct final : public PlannedProduct {
       const float* added = static_cast<const float*>(c) + matrix * m * n;
       std::copy_n(added + corner + i * n, tile.cols, whole + corner + i * n);
     }
-    if (blas_->counts_each_thread) blas_->set_threads(1);
-    blas_->sgemm(Blas::kRowMajor, a.transposed ? Blas::kTransposed : Blas::kAsIs,
-                 b.transposed ? Blas::kTransposed : Blas::kAsIs, static_cast<int>(tile.rows),
-                 static_cast<int>(tile.cols), static_cast<int>(k), alpha,
-                 left + tile.row * (a.transposed ? 1 : k), static_cast<int>(a.transposed ? m : k),
-                 right + tile.col * (b.transposed ? k : 1), static_cast<int>(b.transposed ? k : n),
-                 beta, whole + corner, static_cast<int>(n));
+    multiply_tile({{left, a.transposed ? m : k, a.transposed},
+                   {right, b.transposed ? k : n, b.transposed},
+                   Scalar::kFloat32,
+                   whole,
+                   n,
+                   m,
+                   n,
+                   k},
+                  tile, alpha, beta);
     if (symmetric && tile.row != tile.col) mirror(whole, tile);
   }
 
@@ -126,7 +163,6 @@ class TiledProduct final : public PlannedProduct {
     }
   }
 
-  const Blas* blas_ = &Blas::get();
   Product product_;
   std::vector<Tile> tiles_;
 };
@@ -135,11 +171,17 @@ class TiledProduct final : public PlannedProduct {
 
 std::unique_ptr<PlannedProduct> CpuBackend::plan_product(const Product& product,
                                                          void* /*workspace*/) {
-  const std::int64_t longest = std::max({product.m, product.n, product.k});
-  if (longest > std::numeric_limits<int>::max()) {
-    throw ValueError(cat("Muon: a matrix has a side of ", longest, ", expected less than 2^31"));
-  }
+  check_sides({product.m, product.n, product.k});
   return std::make_unique<TiledProduct>(product);
+}
+
+void CpuBackend::multiply(const Multiplication& product, const Flat& /*workspace*/,
+                          Stream /*stream*/) {
+  check_sides({product.m, product.k, product.a.pitch, product.b.pitch, product.pitch});
+  each_tile(tiles_of(product.m, product.n, false), 1, product.k,
+            [&](std::int64_t /*matrix*/, const Tile& tile) {
+              multiply_tile(product, tile, 1, product.adds ? 1 : 0);
+            });
 }
 
 std::string blas_path() { return Blas::get().library.path_of(Blas::get().prefix + "cblas_sgemm"); }

@@ -35,6 +35,12 @@ SHARDSTEP_VECTORISED void sum_uses(const VocabGradientArgs& args, std::span<cons
 
 }  // namespace
 
+void CpuBackend::fingerprint(const FingerprintArgs& args, Stream /*stream*/) {
+  std::uint64_t sum = 0;
+  for (std::int64_t i = 0; i < args.ids.count; ++i) sum += args.share(i);
+  args.conclude(sum);
+}
+
 void CpuBackend::lookup(const LookupArgs& args, Stream /*stream*/) {
   if (args.width == 0) return;
   dispatch(args.table.scalar, [&]<class T>(T) {

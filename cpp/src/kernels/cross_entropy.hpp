@@ -5,13 +5,13 @@
 #include <cmath>
 #include <cstdint>
 
+#include "kernels/decay.hpp"
 #include "kernels/vocab.hpp"
 
 namespace shardstep {
 
 struct alignas(16) Summary {
-  // Finite, so that a logit of minus infinity adds zero and not NaN.
-  float peak = -3.4028234663852886e38F;
+  float peak = kLowestPeak;
   float exponentials = 0;  // Of the logits less the peak.
   float total = 0;         // Of the logits.
   float target = 0;        // Its logit, on the rank that has it.
@@ -45,21 +45,18 @@ struct CrossEntropyArgs {
   SHARDSTEP_INLINE bool counts(std::int64_t token) const { return target[token] != ignore_index; }
 };
 
-SHARDSTEP_INLINE float not_a_number() { return float_of(0x7FC00000U); }
-
 SHARDSTEP_INLINE void conclude_token(const CrossEntropyArgs& args, std::int64_t token) {
   Summary whole = args.all[token];
   for (int rank = 1; rank < args.ranks; ++rank)
     whole.merge(args.all[rank * args.target.count + token]);
+  if (!args.range.knows(args.target[token])) whole.exponentials = not_a_number();
   args.all[token] = whole;
   const double peak = whole.peak;
   const double smoothing = args.smoothing;
   double loss = log(double{whole.exponentials}) + (1 - smoothing) * (peak - whole.target);
   if (smoothing > 0)
     loss += smoothing * (peak - whole.total / static_cast<double>(args.range.size));
-  const float known =
-      args.range.knows(args.target[token]) ? static_cast<float>(loss) : not_a_number();
-  args.losses[token] = args.counts(token) ? known : 0;
+  args.losses[token] = args.counts(token) ? static_cast<float>(loss) : 0;
 }
 
 SHARDSTEP_INLINE void conclude_loss(const CrossEntropyArgs& args, double sum, double count) {
@@ -87,8 +84,7 @@ struct Slope {
     const std::int64_t id = loss.target[token];
     const float upstream = *args.grad_loss.row<const float>(token) * *loss.weight;
     const Summary whole = loss.all[token];
-    const bool known = loss.range.knows(id);
-    return {whole.peak, known ? upstream / whole.exponentials : not_a_number(),
+    return {whole.peak, upstream / whole.exponentials,
             upstream * loss.smoothing / static_cast<float>(loss.range.size),
             upstream * (1 - loss.smoothing), loss.range.owns(id) ? id - loss.range.start : -1};
   }

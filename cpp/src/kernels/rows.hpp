@@ -33,13 +33,23 @@ struct Rows {
   }
 };
 
-struct Ids {
-  Rows places;  // Each row is one id.
-  std::int64_t count;
-  bool wide;
+// Copies rows to a row-major matrix of another type, and scales them. They may be the same memory.
+struct ConvertArgs {
+  Rows from;           // Without data, every element is one.
+  std::int64_t first;  // Of its rows.
+  void* to;
+  Scalar scalar;
+  std::int64_t pitch;
+  std::int64_t rows;
+  std::int64_t width;
+  Scalar through = Scalar::kFloat32;  // Values are rounded to this on the way.
+  double factor = 1;
+  const float* times = nullptr;  // A further factor, on the device.
+  const float* over = nullptr;   // A count to divide by, on the device, unless it is zero.
 
-  SHARDSTEP_INLINE std::int64_t operator[](std::int64_t index) const {
-    return wide ? *places.row<const std::int64_t>(index) : *places.row<const std::int32_t>(index);
+  SHARDSTEP_INLINE Factor scale() const {
+    const double count = over != nullptr && *over != 0 ? *over : 1;
+    return Factor::of(factor * (times != nullptr ? *times : 1) / count);
   }
 };
 

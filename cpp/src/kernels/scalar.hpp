@@ -15,6 +15,9 @@ namespace shardstep {
 
 enum class Scalar : std::uint8_t { kFloat32, kBFloat16, kFloat16, kFloat64 };
 
+// Of a weight's or gradient's type.
+SHARDSTEP_INLINE int scalar_bytes(Scalar scalar) { return scalar == Scalar::kFloat32 ? 4 : 2; }
+
 struct BFloat16 {
   std::uint16_t bits;
 };
@@ -36,6 +39,8 @@ SHARDSTEP_INLINE To cast_bits(From from) {
 
 SHARDSTEP_INLINE std::uint32_t bits_of(float x) { return cast_bits<std::uint32_t>(x); }
 SHARDSTEP_INLINE float float_of(std::uint32_t bits) { return cast_bits<float>(bits); }
+
+SHARDSTEP_INLINE float not_a_number() { return float_of(0x7FC00000U); }
 
 // NOLINTNEXTLINE(misc-redundant-expression): one instruction on every device.
 SHARDSTEP_INLINE bool is_nan(float x) { return x != x; }
@@ -116,7 +121,8 @@ struct Factor {
   float power = 1;
 
   SHARDSTEP_INLINE static Factor of(double value) {
-    const float power = value > 0x1p60 ? 0x1p60F : value < 0x1p-60 ? 0x1p-60F : 1.0F;
+    const double size = value < 0 ? -value : value;
+    const float power = size > 0x1p60 ? 0x1p60F : size < 0x1p-60 ? 0x1p-60F : 1.0F;
     return {static_cast<float>(value / power), power};
   }
 

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "kernels/rows.hpp"
+#include "kernels/ids.hpp"
 
 namespace shardstep {
 
@@ -47,7 +47,7 @@ struct VocabGradientArgs {
   Alarm alarm;
 
   SHARDSTEP_INLINE std::int64_t into_bytes() const {
-    return (range.stop - range.start) * width * (into.scalar == Scalar::kFloat32 ? 4 : 2);
+    return (range.stop - range.start) * width * scalar_bytes(into.scalar);
   }
   SHARDSTEP_INLINE bool takes(std::int64_t id) const { return range.owns(id) && id != padding; }
 };

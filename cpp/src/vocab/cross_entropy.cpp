@@ -17,10 +17,7 @@ std::int64_t floats_for(std::int64_t tokens, int ranks) {
 
 CrossEntropyArgs args_of(const LossInputs& inputs, const VocabRange& range, Device device,
                          int ranks) {
-  if (!(inputs.label_smoothing >= 0 && inputs.label_smoothing <= 1)) {
-    throw ValueError(
-        cat(kCall, ": label_smoothing is ", inputs.label_smoothing, ", expected 0 to 1"));
-  }
+  check_smoothing(kCall, inputs.label_smoothing);
   const Ids target = ids_of({kCall, "target"}, inputs.target, device);
   const Rows logits = rows_of({kCall, "logits"}, inputs.logits, device, inputs.target.shape,
                               range.stop - range.start);
@@ -69,6 +66,7 @@ void VocabRows::cross_entropy(const LossInputs& inputs, const TensorView& loss, 
   if (comm_) comm_->check_reach(kCall, device_);
 
   Backend& backend = backend_for(device_);
+  compare(args.target, stream);
   watch_->watch({IdWatch::Kind::kLoss, &args.target, args.ignore_index, stream}, [&](Alarm alarm) {
     args.alarm = alarm;
     backend.summarise_logits(args, stream);

@@ -18,6 +18,7 @@ IdWatch::IdWatch(Device device, std::int64_t vocab_size)
 std::optional<std::size_t> IdWatch::begin(const Call& call) {
   const auto kind = static_cast<std::size_t>(call.kind);
   if (!device_.is_cuda()) {
+    if (call.ids->ranks != nullptr && call.ids->ranks->differ()) fail(call.kind, Ids::kDiffering);
     std::uint64_t worst = 0;
     for (std::int64_t i = 0; i < call.ids->count; ++i) {
       const std::int64_t id = (*call.ids)[i];
@@ -58,8 +59,14 @@ void IdWatch::drain() {
 }
 
 void IdWatch::fail(Kind kind, std::int64_t id) const {
-  constexpr std::array kSubjects{"forward: an id", "backward: an id", "cross_entropy: a target"};
-  throw IndexError(cat(kSubjects.at(static_cast<std::size_t>(kind)), " is ", id, ", expected 0 to ",
+  constexpr std::array kCalls{"forward", "backward", "cross_entropy", "linear_cross_entropy"};
+  const char* call = kCalls.at(static_cast<std::size_t>(kind));
+  const bool targets = kind == Kind::kLoss || kind == Kind::kHead;
+  if (id == Ids::kDiffering) {
+    throw IndexError(cat(call, ": the ranks were given different ", targets ? "targets" : "ids",
+                         ", expected the same batch on all that share the vocabulary"));
+  }
+  throw IndexError(cat(call, targets ? ": a target is " : ": an id is ", id, ", expected 0 to ",
                        vocab_size_ - 1));
 }
 

@@ -14,7 +14,7 @@ namespace shardstep {
 
 class IdWatch : NonCopyable {
  public:
-  enum class Kind : std::uint8_t { kForward, kBackward, kLoss };
+  enum class Kind : std::uint8_t { kForward, kBackward, kLoss, kHead };
 
   struct Call {
     Kind kind;
@@ -41,7 +41,7 @@ class IdWatch : NonCopyable {
   void check();
 
  private:
-  static constexpr std::size_t kKinds = 3;
+  static constexpr std::size_t kKinds = 4;
   // A call waits behind at most one of each kind. After the ring comes a slot for each kind that
   // CUDA graphs share, and only `check` reads.
   static constexpr std::size_t kRing = 8;

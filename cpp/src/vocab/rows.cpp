@@ -67,9 +67,21 @@ void check_output(const ErrorLabel& label, const TensorView& tensor, DType dtype
     throw ValueError(cat(label, " is read-only or strided, expected writable, contiguous memory"));
 }
 
+float* floats_of(const ErrorLabel& label, const TensorView& tensor, Device device,
+                 std::span<const std::int64_t> shape) {
+  scalars_of(label, tensor, device, shape);
+  check_output(label, tensor, kFloat32);
+  return static_cast<float*>(tensor.data);
+}
+
 void check_apart(const ErrorLabel& label, const TensorView& written, const TensorView& read) {
   if (extent_of(written).overlaps(extent_of(read)))
     throw ValueError(cat(label, " overlaps an input, expected memory of its own"));
+}
+
+void check_smoothing(std::string_view call, double label_smoothing) {
+  if (!(label_smoothing >= 0 && label_smoothing <= 1))
+    throw ValueError(cat(call, ": label_smoothing is ", label_smoothing, ", expected 0 to 1"));
 }
 
 }  // namespace shardstep

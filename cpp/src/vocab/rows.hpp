@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/checks.hpp"
-#include "kernels/rows.hpp"
+#include "kernels/ids.hpp"
 
 namespace shardstep {
 
@@ -17,6 +17,10 @@ Rows scalars_of(const ErrorLabel& label, const TensorView& tensor, Device device
 
 // Of that dtype, writable and row-major.
 void check_output(const ErrorLabel& label, const TensorView& tensor, DType dtype);
+// The elements of such a float32 tensor, of that shape and on `device`.
+float* floats_of(const ErrorLabel& label, const TensorView& tensor, Device device,
+                 std::span<const std::int64_t> shape);
 void check_apart(const ErrorLabel& label, const TensorView& written, const TensorView& read);
+void check_smoothing(std::string_view call, double label_smoothing);
 
 }  // namespace shardstep

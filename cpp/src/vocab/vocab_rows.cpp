@@ -3,11 +3,12 @@
 
 #include "shardstep/error.hpp"
 #include "vocab/id_watch.hpp"
+#include "vocab/kept.hpp"
 #include "vocab/rows.hpp"
 
 namespace shardstep::detail {
 
-VocabRows::VocabRows(const VocabTable& table, const VocabOptions& options)
+VocabRows::VocabRows(const VocabTable& table, const VocabOptions& options, bool compares)
     : device_(table.device),
       vocab_size_(table.vocab_size),
       start_(std::min(table.vocab_start, vocab_size_)),
@@ -15,9 +16,20 @@ VocabRows::VocabRows(const VocabTable& table, const VocabOptions& options)
       width_(table.shape.at(1)),
       padding_(options.padding_idx ? (*options.padding_idx + vocab_size_) % vocab_size_ : -1),
       comm_(options.comm && options.comm->world_size() > 1 ? options.comm : std::nullopt),
-      watch_(std::make_unique<IdWatch>(device_, vocab_size_)) {}
+      watch_(std::make_unique<IdWatch>(device_, vocab_size_)),
+      scratch_(std::make_unique<Kept>()) {
+  if (comm_ && compares) fingerprints_ = Tensor::empty({2}, kInt64, device_);
+}
 
 VocabRows::~VocabRows() = default;
+
+void VocabRows::compare(Ids& ids, Stream stream) {
+  if (!comm_ || !fingerprints_) return;
+  auto* ranks = static_cast<Fingerprints*>(fingerprints_->data());
+  backend_for(device_).fingerprint({ids, ranks}, stream);
+  comm_->all_reduce({ranks, fingerprints_->size(), kInt64, device_}, Reduction::kMax, stream);
+  ids.ranks = ranks;
+}
 
 void VocabRows::forward(const TensorView& weight, const TensorView& ids, const TensorView& out,
                         Stream stream) {
@@ -35,6 +47,7 @@ void VocabRows::forward(const TensorView& weight, const TensorView& ids, const T
   check_apart(label, out, ids);
   if (comm_) comm_->check_reach("forward", device_);
 
+  compare(args.ids, stream);
   watch_->watch({IdWatch::Kind::kForward, &args.ids, std::nullopt, stream}, [&](Alarm alarm) {
     args.alarm = alarm;
     backend_for(device_).lookup(args, stream);
@@ -61,7 +74,9 @@ void VocabRows::backward(const TensorView& ids, const TensorView& grad_out, cons
   check_apart(label, into, grad_out);
   check_apart(label, into, ids);
   const std::int64_t needed = scratch_bytes(args.ids.count);
-  const Flat scratch = options.scratch ? *options.scratch : own_scratch(needed, stream);
+  const Flat scratch = options.scratch
+                           ? *options.scratch
+                           : Flat{scratch_->take(needed, device_, stream), needed, kUInt8, device_};
   if (scratch.bytes() < needed || scratch.device != device_)
     throw ValueError(cat("backward: expected ", needed, " bytes of scratch on the ids' device"));
   args.scratch = scratch.data;
@@ -75,19 +90,11 @@ void VocabRows::backward(const TensorView& ids, const TensorView& grad_out, cons
   } else {
     launch({});
   }
-  if (!options.scratch && scratch_) scratch_->record_write(stream);
+  if (!options.scratch) scratch_->used(device_, stream);
 }
 
 std::int64_t VocabRows::scratch_bytes(std::int64_t tokens) const {
   return backend_for(device_).vocab_scratch_bytes(tokens, width_);
-}
-
-Flat VocabRows::own_scratch(std::int64_t bytes, Stream stream) {
-  // It grows by half again, so that batches of rising sizes seldom wait for an allocation.
-  if (!scratch_ || scratch_->size() < bytes)
-    scratch_ = Tensor::empty({scratch_ ? bytes + bytes / 2 : bytes}, kUInt8, device_);
-  scratch_->order_before(stream);
-  return {scratch_->data(), scratch_->size(), kUInt8, device_};
 }
 
 void VocabRows::check() {

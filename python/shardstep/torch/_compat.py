@@ -105,6 +105,16 @@ def metadata_of(state_dict: object) -> Any:
     return getattr(state_dict, "_metadata", None)
 
 
+def register_container(kind: type) -> None:
+    """Let torch find the tensors in a dataclass of this kind."""
+    torch.utils._pytree.register_dataclass(kind)
+
+
+def is_fsdp_module(module: torch.nn.Module) -> bool:
+    """Whether it went through `fully_shard` itself."""
+    return hasattr(type(module), "_get_fsdp_state")
+
+
 def fsdp_modules() -> Iterator[tuple[Any, list[torch.Tensor]]]:
     """Yield each module that went through `fully_shard`, with its sharded parameters."""
     for module, owned in _fsdp_records():
@@ -120,7 +130,7 @@ def fsdp_gathered_ids() -> set[int]:
 def _fsdp_records() -> Iterator[tuple[Any, list[Any]]]:
     registry: Any = sys.modules.get("torch.distributed._composable_state")
     for module in list(registry._module_state_mapping) if registry else ():
-        if hasattr(module, "_get_fsdp_state"):
+        if is_fsdp_module(module):
             state = module._get_fsdp_state()
             groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
             yield module, [each for group in groups if group for each in group.fsdp_params]

@@ -96,3 +96,22 @@ class Muon:
         direction = (1 - mu) * gradient + mu * self.buffer if self.nesterov else self.buffer
         update = self.lr * self.scale * orthogonalize(direction, self.schedule)
         self.weight = (1 - self.lr * self.weight_decay) * self.weight - update
+
+
+def head(input, weight, target, bias=None, *, softcap=None, z_loss=0, temperature=1, **options):
+    """Return the loss of float64 tensors, and each token's entropy."""
+    logits = torch.nn.functional.linear(input, weight, bias) / temperature
+    if softcap is not None:
+        logits = softcap * torch.tanh(logits / softcap)
+    reduction, counts = (
+        options.pop("reduction", "mean"),
+        target != options.get("ignore_index", -100),
+    )
+    losses = torch.nn.functional.cross_entropy(
+        logits.reshape(-1, len(weight)), target.flatten().long(), reduction="none", **options
+    ).view(target.shape)
+    losses = losses + z_loss * logits.logsumexp(-1).square() * counts
+    entropy = torch.distributions.Categorical(logits=logits, validate_args=False).entropy() * counts
+    if reduction == "none":
+        return losses, entropy
+    return losses.sum() / (counts.sum() if reduction == "mean" else 1), entropy

@@ -55,6 +55,19 @@ def all_bits(opt):
     }
 
 
+def laid_out(tensor, how):
+    """The same values in other memory."""
+    if how == "offset":
+        return tensor.new_empty(tensor.numel() + 1)[1:].view(tensor.shape).copy_(tensor)
+    if how == "reversed":
+        axes = tuple(range(tensor.ndim))[::-1]
+        return tensor.permute(axes).contiguous().permute(axes)
+    if how == "padded":
+        room = tensor.new_empty([size + 8 for size in tensor.shape])
+        return room[tuple(map(slice, tensor.shape))].copy_(tensor)
+    return tensor.clone()
+
+
 def assert_close(actual, expected, rtol=1e-6, atol=1e-7):
     actual = torch.as_tensor(actual).detach().double()
     expected = torch.as_tensor(expected, dtype=torch.float64, device=actual.device).detach()

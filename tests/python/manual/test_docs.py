@@ -92,6 +92,15 @@ def test_checkpoints(tmp_path, monkeypatch):
     assert run("checkpoints", opt=opt, scheduler=scheduler, step=7)["extra"]["step"] == 7
 
 
+def test_the_head_page():
+    names = run("head")
+    assert names["hidden"].grad.any()
+    names["hidden"].grad = None
+    run("head", 2, **names, old_log_probs=-11, advantages=torch.randn(4, 32))
+    assert names["hidden"].grad.any()
+    assert run("head", 1, model=tiny_gpt2(), ids=TOKENS)["output"].logits is None
+
+
 def test_the_guard_page():
     model = nn.Linear(1, 1, bias=False)
     assert run("guard", model=model, loss=3 * model.weight.sum())["opt"].report.grad_norm == 3

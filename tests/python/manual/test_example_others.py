@@ -41,6 +41,7 @@ def test_fine_tuning_learns_and_resumes_to_the_same_bits(device, tmp_path):
         printed = run_example(EXAMPLES / "finetune.py", *flags, env=env)
         before, after = map(float, re.search(r"(\S+) pretrained, (\S+) tuned", printed).groups())
         assert after < 0.7 * before
+        assert ("peak memory" in printed) == (device == "cuda")
         return load_file(tmp_path / "model.safetensors"), printed.count("'loss'")
 
     whole, logged = tuned()

@@ -16,24 +16,11 @@ from torch.nn import functional as F
 
 import shardstep as ss
 import shardstep.torch as sst
-from support import DTYPES, assert_close, bits, plain_adamw
+from support import DTYPES, assert_close, bits, laid_out, plain_adamw
 
 Embedding = sst.VocabParallelEmbedding
 WIDTHS = st.sampled_from([0, 1, 3, 8, 24, 257, 2056, 8200])
 LAYOUTS = st.sampled_from(["plain", "offset", "reversed", "padded"])
-
-
-def laid_out(tensor, how):
-    """The same values in other memory."""
-    if how == "offset":
-        return tensor.new_empty(tensor.numel() + 1)[1:].view(tensor.shape).copy_(tensor)
-    if how == "reversed":
-        axes = tuple(range(tensor.ndim))[::-1]
-        return tensor.permute(axes).contiguous().permute(axes)
-    if how == "padded":
-        room = tensor.new_empty([size + 8 for size in tensor.shape])
-        return room[tuple(map(slice, tensor.shape))].copy_(tensor)
-    return tensor.clone()
 
 
 def assert_rounded(actual, exact, slack):

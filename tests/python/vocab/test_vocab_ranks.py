@@ -121,7 +121,9 @@ def follows_torch(comm, native):
         assert torch.equal(hidden.double(), exact_hidden)
         sent = module._ranks.comm.stats()["bytes_sent"]
         loss = module.cross_entropy(module.logits(hidden), target, label_smoothing=0.1)
-        assert module._ranks.comm.stats()["bytes_sent"] - sent == 16 * 300 * (comm.world_size - 1)
+        fingerprints = 2 * 16 * (comm.world_size - 1) // comm.world_size
+        sent = module._ranks.comm.stats()["bytes_sent"] - sent
+        assert sent == 16 * 300 * (comm.world_size - 1) + fingerprints
         logits = (exact_hidden @ exact.T).flatten(0, 1)
         expected = F.cross_entropy(logits, target.flatten(), label_smoothing=0.1)
         eps = torch.finfo(dtype).eps

@@ -7,36 +7,40 @@ from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from ..._arguments import integer
 from ..._communicator import refusing
-from ..._core import BadTypeError, BadValueError
+from ..._core import BadValueError
 from ..._vocab import padding_of
 from .._communicator import Comm
 from .._compat import is_tracing, local, metadata_of
 from .._dtensor import is_dtensor, part_of
-from .autograd import CrossEntropy, Lookup, SumGradient
+from . import handles
+from .arguments import number, operands, plain, reduction_number
+from .cross_entropy import cross_entropy
+from .head import LossOptions, autocast_dtype, head_loss
+from .logits import GatherColumns, SumGradient, product
+from .lookup import Lookup, lookup, rows_of
 from .ranks import VocabRanks
 
 Self = TypeVar("Self", bound="VocabParallelEmbedding")
 Method = TypeVar("Method", bound=Callable[..., Tensor])
 
 _NAME = "VocabParallelEmbedding"
-_REDUCTIONS = ("none", "mean", "sum")
 _DRAWN_AT_ONCE = 1 << 20
 
 
-def _outside_graphs(method: Method) -> Method:
+def _collective(method: Method) -> Method:
     """A compiler may reorder collectives, and differently on ranks whose shards differ in size."""
 
     @functools.wraps(method)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
-            return torch.compiler.disable(method)(*args, **kwargs)  # type: ignore[no-untyped-call]
-        if is_tracing():
-            raise BadValueError(f"{_NAME}: a trace cannot record its kernels; use torch.compile")
-        return method(*args, **kwargs)
+    def call(self: "VocabParallelEmbedding", *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            if is_tracing():
+                raise BadValueError(f"{_NAME}: a trace cannot record it; use torch.compile")
+        elif self._ranks.several:
+            return torch.compiler.disable(method)(self, *args, **kwargs)  # type: ignore[no-untyped-call]
+        return method(self, *args, **kwargs)
 
     return cast(Method, call)
 
@@ -143,36 +147,38 @@ class VocabParallelEmbedding(nn.Module):
         if self.padding_idx is not None and start <= self.padding_idx < stop:
             rows[self.padding_idx - start] = 0
 
-    @_outside_graphs
+    @_collective
     def forward(self, ids: Tensor) -> Tensor:
         """Return the rows of int32 or int64 ids of any shape, whole on every rank."""
-        weight = self.weight
-        rows = local(weight)
+        rows, ids = local(self.weight), plain("forward: ids", ids)
+        if self._compiles():
+            self._ranks.check_rows(rows)
+            out: Tensor = lookup(self._tracked_rows(), ids, self.padding_idx)
+            return out
         handle = self._ranks.handle(rows, self.padding_idx)
-        out = rows.new_empty((*_tensor("forward: ids", ids).shape, rows.shape[1]))
-        handle.forward(rows, ids, out, None)
+        out = rows_of(handle, rows, ids)
         if torch.is_grad_enabled():
             out = Lookup.apply(self._tracked_rows(), ids, (handle, out))  # type: ignore[no-untyped-call]
         return out
 
-    @_outside_graphs
-    def logits(self, hidden: Tensor) -> Tensor:
-        """Return this rank's columns of the tied output head, `vocab_start` to `vocab_end`."""
-        if _tensor("logits: hidden", hidden).shape[-1:] != (self.embedding_dim,):
+    @_collective
+    def logits(self, hidden: Tensor, gather: bool = False) -> Tensor:
+        """Return the tied output head's columns: this rank's, or with `gather` all of them."""
+        if plain("logits: hidden", hidden).shape[-1:] != (self.embedding_dim,):
             raise BadValueError(
                 f"logits: hidden has shape {tuple(hidden.shape)}, "
                 f"expected a last axis of {self.embedding_dim}"
             )
-        if self._ranks.several:
-            hidden = SumGradient.apply(hidden, self._ranks.comm)  # type: ignore[no-untyped-call]
-        rows = self._tracked_rows()
-        self._ranks.check_rows(rows)
-        # FSDP2's mixed precision narrows the hidden states, but not a table that it ignores.
-        return F.linear(
-            hidden, rows if torch.is_autocast_enabled(rows.device.type) else rows.to(hidden.dtype)
-        )
+        ranks, rows = self._ranks, self._tracked_rows()
+        ranks.check_rows(rows)
+        if ranks.several:
+            hidden = SumGradient.apply(hidden, ranks.comm)  # type: ignore[no-untyped-call]
+        own = product(hidden, rows)
+        if ranks.several and gather:
+            own = GatherColumns.apply(own, ranks.comm, self.num_embeddings)  # type: ignore[no-untyped-call]
+        return own
 
-    @_outside_graphs
+    @_collective
     def cross_entropy(
         self,
         logits: Tensor,
@@ -185,34 +191,55 @@ class VocabParallelEmbedding(nn.Module):
 
         `logits` has this rank's columns in its last axis, and `target` has its other axes.
         """
-        if reduction not in _REDUCTIONS:
-            raise BadValueError(
-                f"cross_entropy: reduction is {reduction!r}, expected 'none', 'mean' or 'sum'"
-            )
-        if not hasattr(label_smoothing, "__float__"):
-            raise BadTypeError(
-                f"cross_entropy: label_smoothing is {label_smoothing!r}, expected a number"
-            )
         options = (
             integer("cross_entropy: ignore_index", ignore_index, 63),
-            _REDUCTIONS.index(reduction),
-            float(label_smoothing),
+            reduction_number("cross_entropy", reduction),
+            number("cross_entropy: label_smoothing", label_smoothing),
         )
-        rows, device = local(self.weight), _tensor("cross_entropy: logits", logits).device
+        operands("cross_entropy", {"logits": logits, "target": target})
+        rows, count = local(self.weight), self.vocab_end - self.vocab_start
+        if logits.shape[-1:] != (count,):
+            raise BadValueError(
+                f"cross_entropy: logits has shape {tuple(logits.shape)}, "
+                f"expected {(*target.shape, count)}"
+            )
         if is_dtensor(self.weight) and self.weight.device_mesh.ndim > 1:
             # FSDP2 has cut the rows again, and only their number counts here.
-            count = self.vocab_end - self.vocab_start
-            rows = rows.new_empty((), device=device).expand(count, self.embedding_dim)
-        loss: Tensor = CrossEntropy.apply(  # type: ignore[no-untyped-call]
-            logits,
-            _tensor("cross_entropy: target", target),
-            self._ranks.handle(rows, self.padding_idx),
-            options,
-        )
+            rows = rows.new_empty((), device=logits.device).expand(count, self.embedding_dim)
+        loss: Tensor = cross_entropy(logits, target, self._key(rows), *options)[0]
         return loss
 
+    @_collective
+    def linear_cross_entropy(
+        self,
+        hidden: Tensor,
+        target: Tensor,
+        *,
+        linear_bias: Tensor | None = None,
+        reduction: str = "mean",
+        ignore_index: int = -100,
+        label_smoothing: float = 0.0,
+        softcap: float | None = None,
+        z_loss: float = 0.0,
+        temperature: float = 1.0,
+        return_entropy: bool = False,
+    ) -> Any:
+        """Return `shardstep.torch.linear_cross_entropy` of the tied head, alike on every rank.
+
+        `linear_bias` is this rank's part, from `vocab_start` to `vocab_end`.
+        """
+        rows = self._tracked_rows()
+        key = self._key(rows)
+        dtype = autocast_dtype(plain("linear_cross_entropy: hidden", hidden))
+        if rows.dtype != torch.float32 and dtype.is_floating_point:
+            rows = rows.to(dtype)
+        options = LossOptions(
+            reduction, ignore_index, label_smoothing, softcap, z_loss, temperature, return_entropy
+        )
+        return head_loss(hidden, rows, target, linear_bias, key, options)
+
     def check(self) -> None:
-        """Wait for the calls so far, and raise an `IndexError` if a GPU met an id out of range."""
+        """Wait for the calls so far, and raise an `IndexError` if a GPU met a bad id."""
         self._ranks.check()
 
     def extra_repr(self) -> str:
@@ -236,6 +263,15 @@ class VocabParallelEmbedding(nn.Module):
         self.num_embeddings, self.embedding_dim = self._ranks.size, rows.shape[1]
         self.padding_idx = None if padding is None else padding % self.num_embeddings
         self.weight = nn.Parameter(self._ranks.placed(rows))
+
+    def _compiles(self) -> bool:
+        return torch.compiler.is_compiling() and not self._ranks.several
+
+    def _key(self, rows: Tensor) -> int:
+        if self._compiles():
+            self._ranks.check_rows(rows)
+            return handles.SHARED
+        return handles.key_of(self._ranks.handle(rows, self.padding_idx))
 
     def _tracked_rows(self) -> Tensor:
         weight: Tensor = self.weight
@@ -286,14 +322,8 @@ def _destination(device: torch.device | str | int | None, weight: object = None)
     return weight.device if isinstance(weight, Tensor) else torch.get_default_device()
 
 
-def _tensor(subject: str, given: Tensor) -> Tensor:
-    if not isinstance(given, Tensor) or is_dtensor(given):
-        raise BadTypeError(f"{subject} is a {type(given).__name__}, expected a plain torch tensor")
-    return given
-
-
 def _matrix(weight: Tensor) -> Tensor:
-    if _tensor(f"{_NAME}: the weight", weight).ndim != 2:
+    if plain(f"{_NAME}: the weight", weight).ndim != 2:
         raise BadValueError(
             f"{_NAME}: the weight has shape {tuple(weight.shape)}, expected two axes"
         )

@@ -11,6 +11,7 @@ from ..._communicator import Communicator
 from ..._core import BadTypeError, BadValueError
 from ..._shard import FlatLayout
 from .._communicator import Comm, group_under, is_distributed, is_mesh, resolve
+from .handles import check_shared
 
 
 class VocabRanks:
@@ -69,13 +70,15 @@ class VocabRanks:
                     "VocabParallelEmbedding: the weight is on meta, expected its rows in memory"
                 )
             table = self._table(rows, str(rows.device))
-            found = _core.VocabRows(table, self._core_comm(), padding_idx)
+            found = _core.VocabRows(table, self._core_comm(), padding_idx, True)
             self._handles[key] = found
         return found
 
     def check(self) -> None:
         for handle in self._handles.values():
             handle.check()
+        if not self.several:
+            check_shared(self.size)
 
     def placed(self, rows: Tensor) -> Tensor:
         """Return this rank's rows as the whole table: on several ranks, a DTensor."""

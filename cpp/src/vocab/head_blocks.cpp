@@ -1,0 +1,211 @@
+#include "vocab/head_blocks.hpp"
+
+#include <utility>
+
+namespace shardstep {
+namespace {
+
+// A block of whole rows reads and writes all of the weight's sums, which fewer tokens than the
+// least would not hide. More than the most gain nothing.
+constexpr std::int64_t kLeastTokens = 256;
+constexpr std::int64_t kMostTokens = 4096;
+// Any other block has this many columns, and this share of the budget.
+constexpr std::int64_t kBlockColumns = 4096;
+constexpr std::int64_t kBudgetShare = 8;
+constexpr std::int64_t kMostWorkspace = 16 << 20;
+
+std::int64_t padded_columns(std::int64_t columns) {
+  return round_up(std::max<std::int64_t>(columns, 1), LogitBlock::kPartColumns);
+}
+
+}  // namespace
+
+HeadBlocks::HeadBlocks(const HeadProblem& problem, Pass pass, int ranks, Scratch& scratch,
+                       Stream stream)
+    : problem_(&problem),
+      backend_(&backend_for(problem.device)),
+      stream_(stream),
+      pass_(pass),
+      scalar_(problem.device.is_cuda() ? problem.input.scalar : Scalar::kFloat32),
+      fused_(problem.width > 0 && problem.tokens.range.size < 1 << 23 &&
+             backend_->fuses_logits(scalar_)),
+      copy_pitch_(round_up(problem.width, 8)),
+      input_{&problem.input},
+      weight_{&problem.weight},
+      workspace_bytes_(std::min(backend_->traits().workspace_bytes, kMostWorkspace)) {
+  choose_sizes(ranks);
+  const std::int64_t padded = padded_columns(most_columns_);
+  const int bytes = scalar_bytes(scalar_);
+  row_bytes_ = padded * (fused_ ? 2 : 4);
+  scratch.reserve(workspace_, workspace_bytes_);
+  if (!fused_ || pass != Pass::kLoss) scratch.reserve(rows_, most_tokens_ * row_bytes_);
+  if (fused_ && pass != Pass::kGradient)
+    scratch.reserve(parts_, most_tokens_ * padded / LogitBlock::kPartColumns);
+  if (!usable(problem.input)) scratch.reserve(input_.copy, most_tokens_ * copy_pitch_ * bytes);
+  if (!usable(problem.weight)) scratch.reserve(weight_.copy, most_columns_ * copy_pitch_ * bytes);
+  if (problem.bias) {
+    scratch.reserve(bias_, padded_columns(problem.columns()));
+    scratch.reserve(ones_, round_up(most_tokens_, 8) * bytes);
+  }
+}
+
+void HeadBlocks::choose_sizes(int ranks) {
+  const std::int64_t budget = backend_->traits().logit_budget;
+  if (pass_ == Pass::kBoth) {
+    // Ranks must agree, whatever their shards and their GPUs.
+    const std::int64_t columns = (problem_->tokens.range.size + ranks - 1) / ranks;
+    const std::int64_t fitting =
+        budget / (padded_columns(columns) * (fused_ && ranks == 1 ? 2 : 4));
+    most_tokens_ = std::clamp(fitting - fitting % kLeastTokens, kLeastTokens, kMostTokens);
+    most_columns_ = problem_->columns();
+  } else {
+    most_tokens_ = budget / kBudgetShare / (kBlockColumns * (fused_ ? 2 : 4));
+    // Logits that are not stored take no room.
+    most_columns_ = kBlockColumns * (fused_ && pass_ == Pass::kLoss ? 4 : 1);
+  }
+  most_tokens_ = std::min(most_tokens_, problem_->token_count());
+  most_columns_ = std::min(most_columns_, problem_->columns());
+}
+
+std::vector<Interval> HeadBlocks::runs(std::int64_t count, std::int64_t most) {
+  std::vector<Interval> result{{0, most}};
+  for (std::int64_t start = most; start < count; start += most)
+    result.push_back({start, std::min(start + most, count)});
+  return result;
+}
+
+bool HeadBlocks::usable(const Rows& rows) const {
+  const std::int64_t pitch = rows.axes[0].stride;
+  // A float32 weight is rounded to the input's type, even where the products are float32.
+  return rows.scalar == scalar_ && scalar_ == problem_->input.scalar && rows.rank == 1 &&
+         rows.step == 1 && pitch >= problem_->width && pitch % 8 == 0 &&
+         reinterpret_cast<std::uintptr_t>(rows.data) % 16 == 0;
+}
+
+void HeadBlocks::stage(Staged& matrix, Interval range) {
+  const Rows& rows = *matrix.rows;
+  if (matrix.copy == nullptr) {
+    const std::int64_t pitch = rows.axes[0].stride;
+    matrix.operand = {advance(rows.data, range.start * pitch * scalar_bytes(scalar_)), pitch};
+    return;
+  }
+  matrix.operand = {matrix.copy, copy_pitch_};
+  if (std::exchange(matrix.held, range) == range) return;
+  backend_->convert({.from = rows,
+                     .first = range.start,
+                     .to = matrix.copy,
+                     .scalar = scalar_,
+                     .pitch = copy_pitch_,
+                     .rows = range.size(),
+                     .width = problem_->width,
+                     .through = problem_->input.scalar},
+                    stream_);
+}
+
+void HeadBlocks::stage_bias() {
+  if (!problem_->bias) return;
+  const std::int64_t columns = problem_->columns();
+  backend_->clear(bias_, padded_columns(columns) * 4, stream_);
+  backend_->convert({*problem_->bias, 0, bias_, Scalar::kFloat32, columns, 1, columns}, stream_);
+  backend_->convert({{}, 0, ones_, scalar_, most_tokens_, 1, most_tokens_}, stream_);
+}
+
+void HeadBlocks::select(Interval tokens, Interval columns) {
+  if (tokens.start == 0 && columns.start == 0) stage_bias();
+  stage(input_, tokens);
+  stage(weight_, columns);
+  block_ = {.target = problem_->tokens.target,
+            .first_token = tokens.start,
+            .first_column = columns.start,
+            .first_id = problem_->tokens.range.start + columns.start,
+            .tokens = static_cast<int>(tokens.size()),
+            .columns = static_cast<int>(columns.size()),
+            .bias = bias_ != nullptr ? bias_ + columns.start : nullptr,
+            .map = problem_->map,
+            .with_moment = false,
+            .with_total = problem_->tokens.smoothing > 0,
+            .rows = rows_,
+            .row_bytes = row_bytes_,
+            .scalar = scalar_,
+            .parts = parts_,
+            .sums = nullptr,
+            .slopes = nullptr};
+}
+
+void HeadBlocks::multiply(Multiplication product) {
+  if (product.m == 0 || product.n == 0) return;
+  product.tf32 = problem_->tf32;
+  if (product.k > 0) {
+    backend_->multiply(product, {workspace_, workspace_bytes_, kUInt8, problem_->device}, stream_);
+  } else if (!product.adds) {
+    backend_->clear(product.d, product.m * product.pitch * 4, stream_);
+  }
+}
+
+void HeadBlocks::make_logits() {
+  if (!fused_) {
+    multiply({input_.operand,
+              {weight_.operand.data, weight_.operand.pitch, true},
+              scalar_,
+              block_.row<float>(0),
+              row_bytes_ / 4,
+              block_.tokens,
+              block_.columns,
+              problem_->width});
+  } else if (block_.tokens > 0 && block_.columns > 0) {
+    backend_->fused_logits({input_.operand, weight_.operand, problem_->width, block_}, stream_);
+  }
+}
+
+void HeadBlocks::summarise(LogitSums* sums, bool with_moment) {
+  block_.sums = sums;
+  block_.with_moment = with_moment;
+  make_logits();
+  backend_->summarise_block(block_, stream_);
+}
+
+void HeadBlocks::differentiate(const LogitSlope* slopes, const Sums& sums) {
+  block_.slopes = slopes;
+  if (pass_ == Pass::kGradient) make_logits();
+  if (pass_ == Pass::kBoth || !fused_) backend_->differentiate_block(block_, stream_);
+
+  const std::int64_t pitch = row_bytes_ / scalar_bytes(scalar_);
+  const std::int64_t width = problem_->width;
+  const std::int64_t tokens = block_.tokens;
+  const std::int64_t columns = block_.columns;
+  if (sums.input != nullptr) {
+    multiply({{rows_, pitch},
+              weight_.operand,
+              scalar_,
+              sums.input,
+              width,
+              tokens,
+              width,
+              columns,
+              block_.first_column > 0});
+  }
+  if (sums.weight != nullptr) {
+    multiply({{rows_, pitch, true},
+              input_.operand,
+              scalar_,
+              sums.weight,
+              width,
+              columns,
+              width,
+              tokens,
+              block_.first_token > 0});
+  }
+  if (sums.bias != nullptr) {
+    multiply({{ones_, round_up(most_tokens_, 8)},
+              {rows_, pitch},
+              scalar_,
+              sums.bias,
+              columns,
+              1,
+              columns,
+              tokens,
+              block_.first_token > 0});
+  }
+}
+
+}  // namespace shardstep

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <optional>
+
+#include "shardstep/tensor.hpp"
+
+namespace shardstep {
+
+// Device memory that is kept from call to call, and passed from stream to stream.
+class Kept {
+ public:
+  void* take(std::int64_t bytes, Device device, Stream stream) {
+    if (!memory_ || memory_->size() < bytes || memory_->device() != device) {
+      // It grows by half again, so that batches of rising sizes seldom wait for an allocation.
+      const std::int64_t size = memory_ ? bytes + bytes / 2 : bytes;
+      memory_.reset();
+      memory_ = Tensor::empty({size}, kUInt8, device);
+    }
+    memory_->order_before(stream);
+    return memory_->data();
+  }
+
+  TensorView floats(std::span<const std::int64_t> shape, Device device, Stream stream) {
+    TensorView view{nullptr, kFloat32, device, shape};
+    view.data = take(view.size() * kFloat32.bytes(), device, stream);
+    return view;
+  }
+
+  void used(Device device, Stream stream) const {
+    if (memory_ && memory_->device() == device) memory_->record_write(stream);
+  }
+
+ private:
+  std::optional<Tensor> memory_;
+};
+
+}  // namespace shardstep

@@ -1,0 +1,116 @@
+"""What only a GPU shows of the head with its loss: memory, waits, graphs and large tensors."""
+
+import math
+
+import pytest
+import torch
+from torch.nn import functional as F
+
+import shardstep.torch as sst
+from support import assert_close, relative_error
+
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("cuda")]
+
+REDUCTIONS = pytest.mark.parametrize("reduction", ["mean", "none"])
+
+
+def problem(tokens, vocab, width):
+    floats = torch.randn(tokens, width), torch.randn(vocab, width) / math.sqrt(width)
+    return *(each.bfloat16().requires_grad_() for each in floats), torch.randint(vocab, (tokens,))
+
+
+def both_ways(hidden, weight, target, **options):
+    loss = sst.linear_cross_entropy(hidden, weight, target, **options).sum()
+    wanted = [each for each in (hidden, weight) if each.requires_grad]
+    return loss.detach(), *torch.autograd.grad(loss, wanted)
+
+
+def peak_of(*arguments, **options):
+    """Beyond the inputs and their gradients."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    results = both_ways(*arguments, **options)
+    return torch.cuda.max_memory_allocated() - before - sum(each.nbytes for each in results)
+
+
+@REDUCTIONS
+def test_ten_times_the_tokens_take_one_float32_gradient_more(reduction):
+    few, many = (peak_of(*problem(n, 20000, 512), reduction=reduction) for n in (8192, 81920))
+    per_token = 4 * 512 + (64 if reduction == "none" else 0)
+    assert many - few <= per_token * (81920 - 8192)
+    assert many < 81920 * 20000 * 2 / 8
+
+
+def test_a_frozen_weight_takes_no_memory_for_its_gradient():
+    hidden, weight, target = problem(16, 100_000, 512)
+    assert peak_of(hidden, weight.detach(), target) < weight.nbytes / 3
+
+
+@REDUCTIONS
+def test_no_call_waits_for_the_device_and_all_follow_the_stream(reduction):
+    (hidden, weight, target), side = problem(300, 5001, 64), torch.cuda.Stream()
+    expected = both_ways(hidden, weight, target, reduction=reduction)
+    late = torch.zeros_like(target)
+    side.wait_stream(torch.cuda.default_stream())
+    with torch.cuda.stream(side):
+        both_ways(hidden, weight, late, reduction=reduction)
+        torch.cuda.synchronize()
+        torch.cuda._sleep(1_000_000_000)
+        found = both_ways(hidden, weight, late.copy_(target), reduction=reduction)
+        assert not side.query()
+    side.synchronize()
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+@REDUCTIONS
+def test_a_cuda_graph_replays_it(reduction):
+    graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    with torch.cuda.stream(side):
+        hidden, weight, target = problem(300, 5001, 64)
+        both_ways(hidden, weight, target, reduction=reduction)
+        with torch.cuda.graph(graph, stream=side):
+            found = both_ways(hidden, weight, target, reduction=reduction)
+        target.random_(5001)[::2] = -100
+        graph.replay()
+        expected = both_ways(hidden, weight, target, reduction=reduction)
+        torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+@REDUCTIONS
+def test_more_than_2_31_logits(reduction):
+    tokens, vocab = 16400, 131073
+    hidden, weight = (torch.zeros(n, 8, dtype=torch.bfloat16) for n in (tokens, vocab))
+    hidden[-1, 0], weight[-1, 0] = 2, 4
+    target = torch.full((tokens,), vocab - 1)
+    loss, by_weight = both_ways(hidden, weight.requires_grad_(), target, reduction=reduction)
+    total, share = vocab - 1 + math.exp(8), 1 / tokens if reduction == "mean" else 1
+    assert_close(loss, share * ((tokens - 1) * math.log(vocab) + math.log(total) - 8))
+    expected = [2 * share / total, 2 * share * (math.exp(8) / total - 1)]
+    assert_close(by_weight[-2:, 0], expected, rtol=2**-7, atol=0)
+
+
+def test_float32_follows_torchs_choice_of_tf32():
+    hidden, weight, target = torch.randn(256, 512), torch.randn(512, 512), torch.arange(256)
+    exact = F.cross_entropy(hidden.double() @ weight.double().T, target, reduction="none")
+    errors = []
+    for precision in "high", "highest":
+        torch.set_float32_matmul_precision(precision)
+        losses = sst.linear_cross_entropy(hidden, weight, target, reduction="none")
+        errors.append(relative_error(losses, exact))
+    assert errors[1] < 1e-6 < 1e-5 < errors[0] < 1e-3
+
+
+@pytest.mark.parametrize("vocab", [1025, 1028, 1087])
+@pytest.mark.parametrize("autocast", [False, True])
+def test_the_logits_of_an_odd_vocabulary_are_contiguous_and_right(vocab, autocast):
+    hidden, weight, _ = problem(3 * 347, vocab, 24)
+    module = sst.VocabParallelEmbedding.from_full(weight.float() if autocast else weight)
+    exact = [each.detach().double().requires_grad_() for each in (hidden, weight)]
+    with torch.autocast("cuda", torch.bfloat16, autocast):
+        logits = module.logits(hidden.view(3, 347, 24))
+    expected, incoming = F.linear(*exact).view(logits.shape), torch.randn_like(logits)
+    assert logits.is_contiguous()
+    found = logits, *torch.autograd.grad(logits, [hidden, module.weight], incoming)
+    wanted = expected, *torch.autograd.grad(expected, exact, incoming.double())
+    for each, right in zip(found, wanted, strict=True):
+        assert_close(each, right, rtol=2**-8, atol=1e-3)
