@@ -87,7 +87,7 @@ def ours(problem: Problem, title: str) -> None:
     problem.measure(f'{title}, `"none"`', lambda *given: each(*given).mean())
 
 
-def peers() -> dict[str, Loss]:
+def peers(vocabulary: int) -> dict[str, Loss]:
     found: dict[str, Loss] = {"compiled torch": torch.compile(plain, dynamic=False)}
     if hasattr(F, "linear_cross_entropy"):
         found["`F.linear_cross_entropy`"] = functools.partial(
@@ -100,6 +100,10 @@ def peers() -> dict[str, Loss]:
     if importlib.util.find_spec("cut_cross_entropy"):
         cut = importlib.import_module("cut_cross_entropy")
         found["Cut Cross Entropy"] = cut.linear_cross_entropy
+    # It wants aligned rows, and tuning it takes many minutes.
+    if importlib.util.find_spec("quack") and vocabulary % 8 == 0:
+        quack = importlib.import_module("quack.linear_cross_entropy")
+        found["quack, untuned"] = functools.partial(quack.chunked_linear_cross_entropy, tuned=False)
     return found
 
 
@@ -132,7 +136,7 @@ def table() -> None:
         weighted(problem)
         with mock.patch.dict(os.environ, SHARDSTEP_PRODUCTS="cublas"):
             ours(problem, "shardstep without Hopper's kernel")
-        for title, loss_of in peers().items():
+        for title, loss_of in peers(vocabulary).items():
             problem.measure(title, loss_of)
         with_logits(problem)
         if vocabulary % 64:

@@ -67,11 +67,13 @@ std::unique_ptr<PlannedProduct> CudaBackend::plan_product(const Product& product
 }
 
 void CudaBackend::multiply(const Multiplication& product, const Flat& workspace, Stream stream) {
-  Multiplication body = product;
-  const auto rest = split_ragged(body);
-  if (!rest) return multiply_with_blas(index_, product, workspace, stream);
-  multiply(body, workspace, stream);
-  multiply(*rest, workspace, stream);
+  std::vector<Multiplication> parts{product};
+  while (!parts.empty()) {
+    Multiplication body = parts.back();
+    parts.pop_back();
+    while (const auto rest = split_ragged(body)) parts.push_back(*rest);
+    multiply_with_blas(index_, body, workspace, stream);
+  }
 }
 
 bool CudaBackend::fuses_logits(Scalar scalar) {

@@ -105,9 +105,22 @@ def metadata_of(state_dict: object) -> Any:
     return getattr(state_dict, "_metadata", None)
 
 
+def persistent_buffers(model: torch.nn.Module) -> Iterator[str]:
+    """Yield the names that `state_dict` would, without running its hooks."""
+    for name, _ in model.named_buffers():
+        path, _, leaf = name.rpartition(".")
+        if leaf not in model.get_submodule(path)._non_persistent_buffers_set:
+            yield name
+
+
 def register_container(kind: type) -> None:
     """Let torch find the tensors in a dataclass of this kind."""
     torch.utils._pytree.register_dataclass(kind)
+
+
+def has_backward_hooks(module: torch.nn.Module) -> bool:
+    """Whether a hook waits for the gradient of its output."""
+    return bool(module._backward_hooks or module._backward_pre_hooks)
 
 
 def is_fsdp_module(module: torch.nn.Module) -> bool:

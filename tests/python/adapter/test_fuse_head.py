@@ -1,8 +1,12 @@
 """fuse_head against the unchanged model."""
 
 import copy
+import functools
+import inspect
 import io
+import weakref
 
+import accelerate
 import peft
 import pytest
 import torch
@@ -115,6 +119,37 @@ def test_copies_and_a_new_head_stay_fused():
     assert_same_training(model, plain)
 
 
+def test_a_copy_after_accelerates_mixed_precision_has_its_own_weights():
+    with launched(None):
+        accelerator = accelerate.Accelerator(cpu=True, mixed_precision="bf16")
+        model = accelerator.prepare(sst.fuse_head(tiny("llama")))
+        twin, expected = copy.deepcopy(sst.fuse_head(model)), results_of(model)
+        nn.init.zeros_(model.lm_head.weight)
+        assert torch.equal(results_of(twin)[0], expected[0])
+        assert expected[1] is None
+
+
+def test_a_forward_that_was_replaced_keeps_its_signature():
+    model, plain = tiny("llama"), tiny("llama")
+    model.forward = functools.partial(type(model).forward, model)
+    for each in model, tiny("llama"):
+        assert inspect.signature(sst.fuse_head(each).forward) == inspect.signature(plain.forward)
+        assert_same_training(each, plain)
+
+
+def test_a_fused_model_is_freed_with_its_last_reference():
+    model = weakref.ref(sst.fuse_head(tiny("llama")))
+    assert model() is None
+
+
+def test_the_trial_leaves_a_model_that_adapts_to_its_input_as_it_was():
+    sizes = {"block_size": 2, "num_random_blocks": 1, "max_position_embeddings": 64}
+    model = transformers.BigBirdForCausalLM(transformers.BigBirdConfig(**SIZES, **sizes))
+    before = list(model.modules())
+    assert list(sst.fuse_head(model).modules()) == before
+    assert (model.bert.attention_type, model.training) == ("block_sparse", True)
+
+
 @pytest.mark.parametrize("saved", [None, ["lm_head"]])
 @pytest.mark.parametrize("first", [True, False], ids=["before PEFT", "after"])
 def test_lora(device, saved, first):
@@ -162,6 +197,7 @@ def flat(logits, labels, **options):
             z[..., :-1, :].contiguous().view(-1, z.size(-1)), y[..., 1:].reshape(-1)
         ),
         lambda z, y: flat(3 * (z.to(torch.float32) * 0.4).tanh() / 2, y, reduction="none").sum(),
+        lambda z, y: F.cross_entropy((z / 2 + torch.arange(50.0)[None] / 9)[y > 3], y[y > 3]),
         lambda z, y: flat(z[:, 1:, :49], y[:, 1:].clamp(max=48)) + flat(torch.div(z[:2], 2), y[:2]),
     ],
 )
@@ -173,7 +209,8 @@ def test_any_model_that_scales_or_caps_a_linear_head_is_taken(loss_of):
     ("loss_of", "message"),
     [
         (lambda z, y: flat(z, y) + z.logsumexp(-1).square().mean(), "`logsumexp` to its logits"),
-        (lambda z, y: flat(z + 1, y), "an operator other than scaling"),
+        (lambda z, y: flat(z - 1, y), "an operator other than a scale"),
+        (lambda z, y: flat(z.tanh() + torch.ones(50), y), "other than a bias"),
         (lambda z, y: flat(torch.clamp(z, max=1e4), y), "`clamp`"),
         (lambda z, y: flat(z * torch.ones(50), y), "no positive number"),
         (lambda z, y: flat(torch.ones(50) * z, y), "`mul`"),
@@ -198,8 +235,10 @@ def test_what_changes_later_is_refused_by_the_training_call():
     adapted = peft.get_peft_model(adapted, peft.LoraConfig(target_modules=["lm_head"]))
     with torch.device("meta"):
         late = sst.fuse_head(Custom(lambda z, y: flat(z.sin(), y)))
-    for model in hooked, adapted, late.to_empty(device="cpu"):
-        with pytest.raises(ValueError, match="fuse_head: the model applies"):
+    watched = sst.fuse_head(tiny("llama"))
+    watched.lm_head.register_full_backward_hook(lambda *_: None)
+    for model in hooked, adapted, watched, late.to_empty(device="cpu"):
+        with pytest.raises(ValueError, match=r"fuse_head: the (model applies|head has a backward)"):
             model(**batch())
         assert model.eval()(**batch()).logits is not None
 

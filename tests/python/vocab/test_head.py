@@ -288,6 +288,7 @@ def test_a_bad_target_is_an_index_error(products, reduction):
         ({"softcap": 0}, ValueError, "softcap is 0"),
         ({"z_loss": -1}, ValueError, "z_loss is -1"),
         ({"temperature": math.nan}, ValueError, "temperature is nan"),
+        ({"temperature": torch.ones((), requires_grad=True)}, TypeError, "would get none"),
         ({"temperature": "hot"}, TypeError, "temperature is 'hot'"),
     ],
 )

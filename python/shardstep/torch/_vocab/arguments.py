@@ -44,6 +44,8 @@ def number(subject: str, value: Any) -> float:
     """Return it as a float."""
     if not isinstance(value, int | float) and not hasattr(value, "__float__"):
         raise BadTypeError(f"{subject} is {value!r}, expected a number")
+    if isinstance(value, Tensor) and value.requires_grad:
+        raise BadTypeError(f"{subject} requires a gradient and would get none, expected a number")
     return float(value)
 
 

@@ -18,13 +18,9 @@ from .._dtensor import is_dtensor
 from .head import autocast_dtype, linear_cross_entropy
 
 
-class NotUnderstood(BadValueError):
-    """The model's loss is not one that the fused head computes."""
-
-
 def refuse(reason: str) -> NoReturn:
-    """Raise `NotUnderstood`."""
-    raise NotUnderstood(
+    """Raise, since the model's loss is not one that the fused head computes."""
+    raise BadValueError(
         f"fuse_head: {reason}, expected the cross entropy of a linear head's logits, scaled or "
         "capped. Train it without fuse_head, or call linear_cross_entropy yourself"
     )
@@ -50,7 +46,7 @@ class _StandIn:
         self._refuse(f"`{name}`")
 
     def _unknown(self, *_: object) -> NoReturn:
-        self._refuse("an operator other than scaling")
+        self._refuse("an operator other than a scale or a bias")
 
     __add__ = __radd__ = __sub__ = __rsub__ = __neg__ = __pow__ = __matmul__ = _unknown
     __rtruediv__ = __lt__ = __gt__ = __le__ = __ge__ = __setitem__ = _unknown
@@ -59,10 +55,12 @@ class _StandIn:
     def __torch_function__(
         cls, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        name = getattr(function, "__name__", "")
-        if args and isinstance(args[0], cls) and name in vars(cls):
-            return getattr(args[0], name)(*args[1:], **(kwargs or {}))
-        refuse(f"the model applies `{name}` to {cls.role}")
+        name, options = getattr(function, "__name__", ""), dict(kwargs or {})
+        first = args[0] if args else options.pop("input", None)
+        if isinstance(first, cls) and name in vars(cls):
+            return getattr(first, name)(*args[1:], **options)
+        hint = ", as LoRA on the head does" if name in ("linear", "dropout") else ""
+        refuse(f"the model applies `{name}` to {cls.role}{hint}")
 
 
 class HeadInput(_StandIn):
@@ -78,6 +76,12 @@ class HeadInput(_StandIn):
 
     def to(self, *args: Any, **kwargs: Any) -> "HeadInput":
         return HeadInput(self.hidden.to(*args, **kwargs), self.copies)
+
+    def float(self) -> "HeadInput":
+        return self.to(torch.float32)
+
+    def contiguous(self) -> "HeadInput":
+        return self
 
     def linear(self, weight: Tensor, bias: Tensor | None = None) -> "Logits":
         if is_dtensor(weight):
@@ -129,9 +133,15 @@ class Logits(_StandIn):
         return self._shaped(self.like().to("meta").flatten(*axes, **named).shape)
 
     def __getitem__(self, index: Any) -> "Logits":
+        if (
+            isinstance(index, Tensor)
+            and index.dtype == torch.bool
+            and index.ndim < self.hidden.ndim
+        ):
+            return dataclasses.replace(self, hidden=self.hidden[index])
         items = index if isinstance(index, tuple) else (index,)
         if not all(each is ... or isinstance(each, slice | int) for each in items):
-            self._refuse("an index that is no slice")
+            self._refuse("an index that is no slice, or mask of tokens")
         if ... not in items and len(items) < self.hidden.ndim:
             items = (*items, ...)
         leading, columns = (items, slice(None)) if items[-1] is ... else (items[:-1], items[-1])
@@ -153,6 +163,17 @@ class Logits(_StandIn):
     def div(self, divisor: Any) -> "Logits":
         return self.mul(1 / divisor if _is_positive(divisor) else divisor)
 
+    def add(self, bias: Any) -> "Logits":
+        columns = self.weight.shape[0]
+        fits = (
+            isinstance(bias, Tensor) and bias.numel() == columns and bias.shape[-1:] == (columns,)
+        )
+        if not fits or bias.ndim > self.hidden.ndim or self.outer is not None:
+            self._refuse("a sum with something other than a bias")
+        added = bias.flatten().float() / self.inner
+        return dataclasses.replace(self, bias=added if self.bias is None else self.bias + added)
+
+    __add__ = add  # type: ignore[assignment]
     __mul__ = __rmul__ = mul
     __truediv__ = div
 

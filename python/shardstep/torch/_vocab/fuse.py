@@ -1,17 +1,18 @@
 """Puts `linear_cross_entropy` into a Hugging Face model, which keeps its own `forward`."""
 
-import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from ..._core import BadTypeError
-from .._compat import is_fsdp_module
-from .deferred import HeadInput, Logits, NotUnderstood, refuse
+from .._compat import has_backward_hooks, is_fsdp_module
+from .deferred import HeadInput, Logits, refuse
+from .trial import compare_losses
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -34,37 +35,66 @@ def fuse_head(model: Model) -> Model:
             f"fuse_head: got a {type(model).__name__}, expected a Hugging Face causal language "
             "model; in a model of your own, call linear_cross_entropy"
         )
-    wrapped = inspect.unwrap(inner.forward, stop=lambda each: isinstance(each, _FusedForward))
-    if not isinstance(wrapped, _FusedForward):
-        fused = _FusedForward(inner)
+    if not _is_fused(inner.forward):
+        forward = _FusedForward(inner.forward)
+        head, _ = _head_of(inner)
         if not any(is_fsdp_module(each) for each in model.modules()):
-            _compare_losses(fused)
+            compare_losses(inner, head, functools.partial(forward.fused, inner))
         # Not a hook, since PEFT calls `forward` directly.
-        inner.forward = fused
+        inner.forward = _Method(forward, inner)
     return model
 
 
+def _is_fused(forward: Any) -> bool:
+    while forward is not None and not isinstance(forward, _FusedForward):
+        forward = getattr(forward, "__func__", None) or getattr(forward, "__wrapped__", None)
+    return forward is not None
+
+
+class _Method:
+    """As a bound method, which Accelerate can bind anew. But it pickles, and makes no cycle."""
+
+    __name__ = "forward"
+
+    def __init__(self, function: "_FusedForward", model: nn.Module) -> None:
+        self.__func__, self._model = function, weakref.ref(model)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        """Trainer reads it."""
+        return inspect.signature(functools.partial(self.__func__, None))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.__func__(self._model(), *args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Method, (self.__func__, self._model())
+
+
 class _FusedForward:
-    """Stands for a model's `forward`, with its signature, which Trainer reads."""
+    """Wraps the function under a model's `forward`, and holds no model, so copies can share it."""
 
     __wrapped__: Callable[..., Any]
 
-    def __init__(self, model: nn.Module) -> None:
-        self.model, self.position = model, _position_of_labels(model.forward)
-        functools.update_wrapper(self, model.forward, updated=())
-        _head_of(model)
+    def __init__(self, forward: Callable[..., Any]) -> None:
+        names = list(inspect.signature(forward).parameters)
+        if "labels" not in names:
+            refuse("the model's forward takes no labels")
+        self._position = names.index("labels")
+        function = getattr(forward, "__func__", None) or _Unbound(forward)
+        functools.update_wrapper(self, function, updated=())
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        labels = args[self.position] if len(args) > self.position else kwargs.get("labels")
-        if labels is None or not self.model.training or not torch.is_grad_enabled():
-            return self.__wrapped__(*args, **kwargs)
-        return self.fused(*args, **kwargs)
+    def __call__(self, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+        labels = args[self._position] if len(args) > self._position else kwargs.get("labels")
+        if labels is None or not model.training or not torch.is_grad_enabled():
+            return self.__wrapped__(model, *args, **kwargs)
+        return self.fused(model, *args, **kwargs)
 
-    def fused(self, *args: Any, **kwargs: Any) -> Any:
-        head, copies = _head_of(self.model)
+    def fused(self, model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        head, copies = _head_of(model)
         deferred = _begin(head, copies)
         try:
-            output = self.__wrapped__(*args, **kwargs)
+            output = self.__wrapped__(model, *args, **kwargs)
         finally:
             _end(head)
         if not deferred.calls:
@@ -74,16 +104,21 @@ class _FusedForward:
         return type(output)(**{k: v for k, v in output.items() if not isinstance(v, Logits)})
 
 
+class _Unbound:
+    """A `forward` that already has its model, such as a `partial`, as a function of the model."""
+
+    def __init__(self, forward: Callable[..., Any]) -> None:
+        self._forward, own = forward, inspect.signature(forward)
+        first = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
+        self.__signature__ = own.replace(parameters=[first, *own.parameters.values()])
+
+    def __call__(self, _: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return self._forward(*args, **kwargs)
+
+
 class _Deferral:
     def __init__(self, copies: bool) -> None:
         self.copies, self.calls = copies, 0
-
-
-def _position_of_labels(forward: Callable[..., Any]) -> int:
-    names = list(inspect.signature(forward).parameters)
-    if "labels" not in names:
-        refuse("the model's forward takes no labels")
-    return names.index("labels")
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -96,6 +131,8 @@ def _head_of(model: Any) -> tuple[nn.Module, bool]:
         head = next((each for each in reversed([*linears]) if each.out_features == size), None)
     if head is None:
         refuse(f"a {type(model).__name__} has no head over its vocabulary")
+    if has_backward_hooks(head):
+        refuse("the head has a backward hook, for which there would be no logits")
     parts = next(name for name, each in model.named_modules() if each is head).split(".")
     around = [model.get_submodule(".".join(parts[:end])) for end in range(1, len(parts))]
     return head, any(is_fsdp_module(each) for each in (*around, *head.modules()))
@@ -120,45 +157,3 @@ def _defer(head: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
         return None
     deferral.calls += 1
     return HeadInput(args[0], deferral.copies), *args[1:]
-
-
-@contextlib.contextmanager
-def _evaluating(model: nn.Module) -> Iterator[None]:
-    modes = [(each, each.training) for each in model.modules()]
-    model.eval()
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        for each, training in modes:
-            each.training = training
-
-
-def _compare_losses(fused: _FusedForward) -> None:
-    """Try both on a few tokens, if the model can run here and now."""
-    head, _ = _head_of(fused.model)
-    weight = next(head.parameters(), None)
-    if weight is None or weight.is_meta:
-        return
-    ids = torch.arange(1, 9, device=weight.device)[None]
-
-    def loss_of(forward: Callable[..., Any]) -> Tensor:
-        devices = [ids.device] if ids.is_cuda else []
-        with _evaluating(fused.model), torch.random.fork_rng(devices):
-            loss: Tensor = forward(input_ids=ids, labels=ids.flip(1))[0]
-        return loss.float()
-
-    try:
-        own = loss_of(fused.__wrapped__)
-    except Exception:  # It needs other inputs, or another device.
-        return
-    try:
-        ours = loss_of(fused.fused)
-    except NotUnderstood:
-        raise
-    except (TypeError, AttributeError, RuntimeError) as error:
-        refuse(f"the model does something else with its logits ({error})")
-    # The model rounds its logits to the weight's dtype, and we do not.
-    slack = max(8 * torch.finfo(weight.dtype).eps, 1e-2)
-    if not torch.allclose(ours, own, rtol=slack, atol=slack, equal_nan=True):
-        refuse(f"the model's loss on a few tokens is {own.mean():.6g}, and ours {ours.mean():.6g}")
