@@ -11,6 +11,7 @@ import head
 import loss
 import muon
 import quality
+import saving
 import scale
 import sharding
 import shardstep as ss
@@ -38,6 +39,7 @@ def main() -> None:
             "training": training.table,
             "vocab": vocab.table,
             "head": head.table,
+            "saving": saving.table,
             "scale": scale.table,
             "ranks": sharding.real_table,
             **tables,

@@ -87,6 +87,7 @@ def train(
 ) -> None:
     steps, inject_nan = args.steps, args.inject_nan
     last = min(args.stop_after or steps, steps)
+    saving = None
     for step in range(resume(opt, args.checkpoint, letters) + 1, last + 1):
         decay(opt, step, steps)
         loss = backward(model, data) if args.vocab_parallel else backward(model, data, RANK, RANKS)
@@ -96,7 +97,7 @@ def train(
         opt.step()
         if args.checkpoint and (step % args.save_every == 0 or step == last):
             extra = {"step": step, "letters": letters, "random": torch.get_rng_state()}
-            opt.save(args.checkpoint, extra)
+            saving = opt.save(args.checkpoint, extra, wait=False)
         # Reading a report waits for the device, so most steps do not.
         if (step % 25 == 0 or step in (1, last, inject_nan)) and (report := opt.report):
             if dist.is_initialized():
@@ -105,6 +106,8 @@ def train(
             if report.skipped:
                 outcome = f"skipped: {report.reason} in {', '.join(report.nonfinite_names)}"
             print(f"step {step:4}/{steps}  loss {loss:.3f}  {outcome}", flush=True)
+    if saving:
+        saving.result()  # An earlier one's failure has been raised by the save after it.
     print(f"skipped steps: {opt.skipped_steps}")
 
 

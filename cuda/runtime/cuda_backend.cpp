@@ -152,6 +152,12 @@ Buffer CudaBackend::allocate_shared(std::int64_t bytes) {
   return {data, [index = index_](void* held) { release(index, cudaFreeHost, held); }};
 }
 
+Buffer CudaBackend::pin(void* data, std::int64_t bytes) {
+  const DeviceScope scope(index_);
+  check(cudaHostRegister(data, bytes, cudaHostRegisterPortable), cat("pinning ", bytes, " bytes"));
+  return {data, [index = index_](void* held) { release(index, cudaHostUnregister, held); }};
+}
+
 Buffer CudaBackend::apart_from_captures(const std::function<Buffer()>& allocate) {
   const DeviceScope scope(index_);
   return allocate();

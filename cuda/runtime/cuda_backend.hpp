@@ -37,6 +37,7 @@ class CudaBackend final : public Backend {
 
   Buffer allocate(std::int64_t bytes) override;
   Buffer allocate_shared(std::int64_t bytes) override;
+  Buffer pin(void* data, std::int64_t bytes) override;
   Buffer apart_from_captures(const std::function<Buffer()>& allocate) override;
   std::shared_ptr<Event> make_event() override;
   void synchronize(Stream stream) override;
@@ -45,6 +46,7 @@ class CudaBackend final : public Backend {
   void clear(void* data, std::int64_t bytes, Stream stream) override;
   void transfer(void* to, const void* from, std::int64_t bytes, Stream stream) override;
   void copy(const CopyArgs& args, Stream stream) override;
+  void digest(const DigestArgs& args, Stream stream) override;
 
   void move(const MoveArgs& args, Stream stream) override;
   void add_count(const CountArgs& args, Stream stream) override;

@@ -74,26 +74,41 @@ TensorHandle elements_in(const py::buffer& buffer, int width) {
   return {Tensor({bytes.data(), dtype, Device::cpu(), Shape{std::ssize(bytes) / width}})};
 }
 
-void join_masters(const std::string& dtype, const py::buffer& weights, const py::buffer& extras,
-                  const py::buffer& masters) {
-  const py::buffer_info from = weights.request();
-  const py::buffer_info with = extras.request();
-  const py::buffer_info to = masters.request(true);
-  without_gil([&] {
-    detail::join_masters(parse_dtype(dtype), bytes_in(from), bytes_in(with), bytes_in(to));
-  });
+// Of join_masters or split_masters, whose last three arguments are buffers.
+auto over_masters(auto call) {
+  return [call](const std::string& dtype, const py::buffer& weights, const py::buffer& extras,
+                const py::buffer& masters) {
+    const std::array views{weights.request(true), extras.request(true), masters.request(true)};
+    without_gil([&] {
+      call(parse_dtype(dtype), bytes_in(views[0]), bytes_in(views[1]), bytes_in(views[2]));
+    });
+  };
+}
+
+std::vector<std::uint64_t> digests(
+    const std::vector<std::pair<TensorHandle, std::int64_t>>& given) {
+  std::vector<std::pair<Tensor, std::int64_t>> tensors;
+  tensors.reserve(given.size());
+  for (const auto& [handle, count] : given) tensors.emplace_back(handle.tensor, count);
+  return without_gil([&] { return detail::digests(tensors); });
 }
 
 }  // namespace
 
 void bind_checkpoint(py::module_& module) {
-  py::class_<Tray>(module, "Tray", py::buffer_protocol())
+  py::class_<Tray>(module, "Tray", py::buffer_protocol(), py::release_gil_before_calling_cpp_dtor())
       .def(py::init([](const std::string& device, std::int64_t size) {
         return without_gil([&] { return Tray(parse_device(device), size); });
       }))
       .def_buffer([](const Tray& self) {
         return py::buffer_info(static_cast<std::uint8_t*>(self.data()), self.bytes());
       })
+      .def_static("unpinned", &Tray::unpinned)
+      .def("part", &Tray::part)
+      .def("pin",
+           [](Tray& self, const std::string& device) {
+             without_gil([&] { self.pin(parse_device(device)); });
+           })
       .def("fetch", carrying(&Tray::fetch))
       .def("deliver", carrying(&Tray::deliver))
       .def("nonfinite", nonfinite);
@@ -103,7 +118,9 @@ void bind_checkpoint(py::module_& module) {
   module.def("convert_state", convert_state);
   module.def("as_codes", codes_of);
   module.def("elements_in", elements_in);
-  module.def("join_masters", join_masters);
+  module.def("digests", digests);
+  module.def("join_masters", over_masters(detail::join_masters));
+  module.def("split_masters", over_masters(detail::split_masters));
 }
 
 }  // namespace shardstep::python

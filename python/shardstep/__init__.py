@@ -22,6 +22,7 @@ from ._group import Group
 from ._guard import gradient_stats
 from ._muon import Muon, orthogonalize
 from ._optimizer import Optimizer
+from ._per_rank import PerRank
 from ._shard import FlatLayout, Shard
 from ._vocab import VocabEmbedding
 from ._window import Window
@@ -39,6 +40,7 @@ __all__ = [
     "NcclCommunicator",
     "NonFiniteError",
     "Optimizer",
+    "PerRank",
     "Report",
     "Shard",
     "Tensor",

@@ -1,35 +1,73 @@
 """`save` and `load`, for both optimizers. Their imports come late, as they bring in NumPy."""
 
-from typing import Any
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 from . import _core
 from ._guarded import Guarded
 from ._types import PathLike, StreamLike
 
+if TYPE_CHECKING:
+    from concurrent.futures import Future
+
 
 class Checkpointed(Guarded):
     __slots__ = ()
 
-    def save(self, path: PathLike, extra: object = None, *, stream: StreamLike = None) -> None:
+    @overload
+    def save(
+        self,
+        path: PathLike,
+        extra: object = None,
+        *,
+        wait: Literal[True] = True,
+        stream: StreamLike = None,
+    ) -> None: ...
+    @overload
+    def save(
+        self,
+        path: PathLike,
+        extra: object = None,
+        *,
+        wait: Literal[False],
+        stream: StreamLike = None,
+    ) -> "Future[None]": ...
+    def save(
+        self, path: PathLike, extra: object = None, *, wait: bool = True, stream: StreamLike = None
+    ) -> "Future[None] | None":
         """Write the weights, state, options, any open window and rank 0's `extra` to a directory.
 
         Collective: under torch and without `comm`, over the whole job. Whatever happens, the
         directory holds the old checkpoint or the new one.
+
+        With `wait=False` it copies all that to the host, and returns a future while threads write
+        it. A failure that no rank has read from the future is raised by the next `save` or `load`.
         """
         from ._checkpoint.save import save
 
         with self._lock, _core.HeldInterrupt():
-            save(self._target("save", stream), path, extra)
+            return save(self._target("save", stream), path, extra, wait)
 
-    def load(self, path: PathLike, *, stream: StreamLike = None) -> Any:
+    def load(
+        self,
+        path: PathLike,
+        *,
+        parts: Iterable[str] = ("weights", "state", "options"),
+        strict: bool = True,
+        stream: StreamLike = None,
+    ) -> Any:
         """Go on from a checkpoint of any world size, placement and device, and return its `extra`.
 
         Collective, as `save` is. One that is damaged or does not fit raises, and changes nothing.
+
+        `parts` chooses among the weights with their masters; the state, with the guard's counters
+        and any window; and the groups' and the guard's options. `strict=False` leaves alone, and
+        warns of, parameters that either side lacks or that have another shape.
         """
         from ._checkpoint.load import load
 
         with self._lock, _core.HeldInterrupt():
-            return load(self._target("load", stream), path)
+            return load(self._target("load", stream), path, parts, strict)
 
     def _target(self, call: str, stream: StreamLike) -> Any:
         raise NotImplementedError

@@ -3,10 +3,12 @@
 import argparse
 import contextlib
 import os
+import re
 import sys
 from collections.abc import Callable
+from fractions import Fraction
 
-from ._checkpoint import describe, offline
+from ._checkpoint import describe, export, offline
 from ._checkpoint.errors import quoted
 from ._checkpoint.folder import Folder
 from ._checkpoint.manifest import Manifest
@@ -70,8 +72,24 @@ def _reshard(args: argparse.Namespace) -> None:
 
 
 def _export(args: argparse.Namespace) -> None:
-    manifest = _read(args, lambda reader, meters: offline.export(reader, args.target, meters))
+    def work(reader: Reader, meters: offline.Meters) -> list[str]:
+        return export.export(reader, args.target, args.dtype, args.max_shard_size, meters)
+
+    manifest = _read(args, work)
+    if manifest.left_out is None:
+        print("any buffers or frozen weights that the optimizer was not given are missing")
     print(f"wrote {quoted(args.target)} with {len(manifest.parameters)} weights")
+
+
+def _size(text: str) -> int:
+    found = re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]+)?) ?(?:([KMGT])(I?))?B?", text.upper())
+    if found:
+        base, power = 1024 if found[3] else 1000, " KMGT".index(found[2] or " ")
+        if (size := int(Fraction(found[1]) * base**power)) > 0:
+            return size
+    raise argparse.ArgumentTypeError(
+        f"{quoted(text)} is no size, expected one such as 5GB or 512MiB"
+    )
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -110,8 +128,20 @@ def _parser() -> argparse.ArgumentParser:
         metavar="N",
         help="any number of ranks can still load it",
     )
-    export = add("export", _export, "write the whole weights as one safetensors file")
-    export.add_argument("target", metavar="FILE", help="replaced if it exists")
+    whole = add("export", _export, "write the whole weights as safetensors")
+    whole.add_argument("target", metavar="FILE", help="replaced if it exists")
+    whole.add_argument(
+        "--dtype",
+        choices=export.DTYPES,
+        default="float32",
+        help="float32 (the default) gives trained weights' masters, and stored their own bits",
+    )
+    whole.add_argument(
+        "--max-shard-size",
+        type=_size,
+        metavar="SIZE",
+        help="such as 5GB: make FILE a folder of numbered files, with Hugging Face's index",
+    )
     return parser
 
 

@@ -11,6 +11,8 @@ from . import _core, _keepalive, _warnings
 from ._arguments import integer, named
 from ._types import StreamLike, TensorLike
 
+DEFAULT_TIMEOUT = 600.0
+
 
 class Communicator:
     """The ranks of a job. All make the same calls in the same order.
@@ -21,6 +23,7 @@ class Communicator:
     def __init__(self, core: _core.Communicator, inner: "Communicator | None" = None) -> None:
         self._core = core
         self._inner = inner
+        self._timeout: float = inner._timeout if inner else DEFAULT_TIMEOUT
 
     @property
     def rank(self) -> int:
@@ -107,7 +110,12 @@ class NcclCommunicator(Communicator):
     """
 
     def __init__(
-        self, unique_id: bytes, rank: int, world_size: int, device: object, timeout: float = 600.0
+        self,
+        unique_id: bytes,
+        rank: int,
+        world_size: int,
+        device: object,
+        timeout: float = DEFAULT_TIMEOUT,
     ) -> None:
         if not isinstance(unique_id, bytes | bytearray) or not isinstance(timeout, int | float):
             raise _core.BadTypeError(
@@ -127,6 +135,7 @@ class NcclCommunicator(Communicator):
             timeout,
         )
         super().__init__(core)
+        self._timeout = timeout
         # At exit it is closed while CUDA is still there. Until then, whoever uses it holds this.
         weakref.finalize(self, core.close)
         atexit.unregister(_leave_on_error)

@@ -7,6 +7,8 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <utility>
+#include <vector>
 
 #include "shardstep/tensor.hpp"
 
@@ -28,6 +30,14 @@ class Tray {
  public:
   // It serves any device, and `device` best.
   Tray(Device device, std::int64_t bytes);
+  // For a whole snapshot: pages that are not yet pinned or touched, and that a fork does not copy.
+  static Tray unpinned(std::int64_t bytes);
+
+  // Some of its memory, as a tray for another thread.
+  Tray part(std::int64_t at, std::int64_t bytes) const;
+  // Pins an unpinned tray's pages while this object lives. No copy may straddle two that are
+  // pinned.
+  void pin(Device device);
 
   void* data() const { return memory_.get(); }
   std::int64_t bytes() const { return bytes_; }
@@ -36,12 +46,19 @@ class Tray {
   void deliver(std::span<const Stretch> stretches) { carry(stretches, true); }
 
  private:
+  Tray(std::int64_t bytes, std::shared_ptr<void> memory)
+      : bytes_(bytes), memory_(std::move(memory)) {}
+
   void carry(std::span<const Stretch> stretches, bool outward);
 
   std::int64_t bytes_;
   std::shared_ptr<void> memory_;
+  std::shared_ptr<void> pinned_;
   std::map<std::string, std::shared_ptr<void>> packed_;  // By device, for strided tensors.
 };
+
+// A digest of so many first elements of each settled tensor, which is alike on any device.
+std::vector<std::uint64_t> digests(std::span<const std::pair<Tensor, std::int64_t>> tensors);
 
 // Whether no element is a NaN or an infinity. Only float32, bfloat16 and float16 are looked at.
 bool all_finite(DType dtype, std::span<const std::byte> elements);
@@ -49,5 +66,8 @@ bool all_finite(DType dtype, std::span<const std::byte> elements);
 // The float32 values that 16-bit weights stand for, given the extra state of each, if any.
 void join_masters(DType dtype, std::span<const std::byte> weights,
                   std::span<const std::byte> extras, std::span<std::byte> masters);
+// The reverse, rounded to nearest.
+void split_masters(DType dtype, std::span<std::byte> weights, std::span<std::byte> extras,
+                   std::span<const std::byte> masters);
 
 }  // namespace shardstep::detail

@@ -8,6 +8,7 @@
 
 #include "kernels/copy.hpp"
 #include "kernels/cross_entropy.hpp"
+#include "kernels/digest.hpp"
 #include "kernels/guard.hpp"
 #include "kernels/head.hpp"
 #include "kernels/move.hpp"
@@ -134,6 +135,8 @@ class Backend : NonCopyable {
   virtual Buffer allocate(std::int64_t bytes) = 0;
   // Host memory that kernels can write, and that transfer reads without waiting.
   virtual Buffer allocate_shared(std::int64_t bytes) = 0;
+  // Makes other host memory as quick to transfer to, while the result lives.
+  virtual Buffer pin(void* /*data*/, std::int64_t /*bytes*/) { return {}; }
   // Lets another allocator call the driver, which would otherwise break any capture of a graph.
   virtual Buffer apart_from_captures(const std::function<Buffer()>& allocate) { return allocate(); }
   virtual std::shared_ptr<Event> make_event() = 0;
@@ -144,6 +147,7 @@ class Backend : NonCopyable {
   // Either side may be the host or another device of this kind.
   virtual void transfer(void* to, const void* from, std::int64_t bytes, Stream stream) = 0;
   virtual void copy(const CopyArgs& args, Stream stream) = 0;
+  virtual void digest(const DigestArgs& args, Stream stream) = 0;
 
   virtual void move(const MoveArgs& args, Stream stream) = 0;
   virtual void add_count(const CountArgs& args, Stream stream) = 0;

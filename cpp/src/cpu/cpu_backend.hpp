@@ -18,6 +18,7 @@ class CpuBackend : public Backend {
   void clear(void* data, std::int64_t bytes, Stream stream) override;
   void transfer(void* to, const void* from, std::int64_t bytes, Stream stream) override;
   void copy(const CopyArgs& args, Stream stream) override;
+  void digest(const DigestArgs& args, Stream stream) override;
 
   void move(const MoveArgs& args, Stream stream) override;
   void add_count(const CountArgs& args, Stream stream) override;

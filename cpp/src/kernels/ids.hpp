@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "kernels/digest.hpp"
 #include "kernels/rows.hpp"
 
 namespace shardstep {
@@ -36,11 +37,7 @@ struct FingerprintArgs {
   Fingerprints* out;
 
   SHARDSTEP_INLINE std::uint64_t share(std::int64_t index) const {
-    constexpr std::uint64_t kGolden = 0x9E3779B97F4A7C15;
-    std::uint64_t bits = static_cast<std::uint64_t>(index + 1) * kGolden;
-    bits += static_cast<std::uint64_t>(ids[index]);
-    for (int round = 0; round < 3; ++round) bits = (bits ^ bits >> 31U) * kGolden;
-    return bits;
+    return hash_at(index, static_cast<std::uint64_t>(ids[index]));
   }
 
   SHARDSTEP_INLINE void conclude(std::uint64_t sum) const {

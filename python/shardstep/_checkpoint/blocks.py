@@ -67,7 +67,7 @@ class IoPool:
 
     def __init__(self, device: str = "cpu", meter: Meter | None = None) -> None:
         self.interruptible = True  # Whether a Ctrl-C that is held ends the work between two runs.
-        self._device, self._meter = device, meter
+        self.device, self._meter = device, meter
         self._size = min(max(len(os.sched_getaffinity(0)), 2), MOST_THREADS)
         self._trays: dict[int, _core.Tray] = {}
         self._lock = threading.Lock()
@@ -76,7 +76,7 @@ class IoPool:
         """Return a worker's tray, and its first `size` bytes."""
         if worker not in self._trays or len(memoryview(self._trays[worker])) < size:
             self._trays[worker] = _core.Tray(
-                self._device, 1 << size.bit_length() if size < RUN else size
+                self.device, 1 << size.bit_length() if size < RUN else size
             )
         return self._trays[worker], memoryview(self._trays[worker])[:size]
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from . import values
-from .errors import quoted
+from .errors import quoted, some_quoted
 from .manifest import Manifest, Record
 
 
@@ -48,6 +48,8 @@ def lines_of(manifest: Manifest) -> Iterator[str]:
     for index, (algorithm, encoded) in enumerate(manifest.groups):
         yield f"group {index}: {algorithm}({options(value(encoded))})"
     yield f"extra: {brief.repr(value(manifest.extra))}"
+    if manifest.left_out:
+        yield f"in the model, but not saved: {some_quoted(manifest.left_out)}"
     elements = sum(each.size for each in manifest.parameters)
     yield f"parameters: {len(manifest.parameters)}, with {elements:,} elements"
     rows = list(map(_row, manifest.parameters))

@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from .._core import Error
 
@@ -17,6 +17,12 @@ def quoted(name: object) -> str:
     """Return a name or path in quotes, with nothing that a terminal would obey."""
     text = str(name)
     return json.dumps(text, ensure_ascii=not text.isprintable())
+
+
+def some_quoted(names: Sequence[str]) -> str:
+    """Return the first few, and how many more there are."""
+    more = f" and {len(names) - 8} more" if len(names) > 8 else ""
+    return ", ".join(map(quoted, names[:8])) + more
 
 
 @contextlib.contextmanager

@@ -22,16 +22,21 @@ from .paths import local_path, text_of_path
 MANIFEST = "manifest.json"
 
 _DRAFT = re.compile(r"shardstep-([0-9a-f]{32})\.draft")
+NOTE = re.compile(r"shardstep-([0-9a-f]{32})-([0-9]{1,9})\.(writing|written|failed)")
 
 
 def save_of(name: str) -> str | None:
     """Return the id of the save that made a file, if one did."""
-    found = schema.DATA_FILE.fullmatch(name) or _DRAFT.fullmatch(name)
+    found = schema.DATA_FILE.fullmatch(name) or _DRAFT.fullmatch(name) or NOTE.fullmatch(name)
     return found[1] if found else None
 
 
 def data_name(save_id: str, rank: int, lane: int) -> str:
     return f"shardstep-{save_id}-{rank}-{lane}.safetensors"
+
+
+def note_name(save_id: str, rank: int, state: str) -> str:
+    return f"shardstep-{save_id}-{rank}.{state}"
 
 
 def open_regular(path: Path) -> int:
@@ -74,6 +79,11 @@ class Folder:
         literal = os.path.exists(os.path.join(text, MANIFEST))
         return cls(call, os.path.join(os.curdir, text) if literal else text)
 
+    def absolute(self) -> "Folder":
+        """Return the same one, whatever the working directory becomes."""
+        with touching(self.path, "find"):
+            return Folder("save", self.path.absolute())
+
     def read(self) -> Manifest:
         if os.path.isfile(self.path):
             raise CheckpointError(
@@ -100,7 +110,7 @@ class Folder:
             yield
         finally:
             try:
-                self._withdraw(save_id)
+                self.withdraw(save_id)
             finally:
                 with contextlib.suppress(OSError):  # A child forked meanwhile shares the lock.
                     fcntl.flock(descriptor, fcntl.LOCK_UN)
@@ -145,17 +155,29 @@ class Folder:
         self._committed = manifest.id
         self._sweep(lambda save_id: save_id != manifest.id)
 
-    def _withdraw(self, save_id: str) -> None:
+    def settle(self, save_id: str) -> bool:
+        """See that a save either has committed or never will, and return whether it has."""
+        with touching(self.path, "write to"):
+            if self._revoke(save_id):
+                return False
+        with contextlib.suppress(ValueError):
+            return schema.id_of(self._text()) == save_id
+        return False
+
+    def withdraw(self, save_id: str, keep_notes: bool = False) -> None:
         """Remove a save's own files, unless it has committed."""
         if save_id != self._committed:
             with contextlib.suppress(OSError):
                 unused = self._revoke(save_id)
-                self._sweep(save_id.__eq__, spare_current=not unused)
+                self._sweep(save_id.__eq__, not unused, keep_notes)
 
-    def _sweep(self, chosen: Callable[[str], bool], spare_current: bool = True) -> None:
+    def _sweep(
+        self, chosen: Callable[[str], bool], spare_current: bool = True, keep_notes: bool = False
+    ) -> None:
         """Stop the chosen saves and remove their files, as far as that can be done."""
         with contextlib.suppress(OSError, ValueError):
-            saves = {name: save_of(name) for name in os.listdir(self.path)}
+            names = os.listdir(self.path)
+            saves = {n: save_of(n) for n in names if not (keep_notes and NOTE.fullmatch(n))}
             stopped = set()
             for save_id in filter(chosen, set(filter(None, saves.values()))):
                 with contextlib.suppress(OSError):

@@ -1,6 +1,7 @@
 """The order of work in a load: every rank checks all that it will copy, and only then copies."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Iterator
 from typing import Any
@@ -8,63 +9,86 @@ from typing import Any
 import numpy as np
 
 from .. import _core, _warnings
-from .._rules import STEP
+from .._rules import MASTER_DTYPES, STEP
 from .._shard import flat_region
 from .._types import TensorLike
-from . import converting, nonfinite, values
+from . import background, converting, guard, masters, matching, nonfinite, values
 from .blocks import IoPool, Stretch
 from .errors import CheckpointError, quoted
 from .folder import Folder
-from .manifest import Manifest, Record
-from .matching import Pairs, groups_for, paired
+from .manifest import Record
+from .matching import Pairs
 from .overlaps import Landing, carry, needs_of
+from .parts import Parts
 from .reader import Need, Reader
 from .spread import checksums
 from .target import CheckpointTarget, Groups, Member, device_of
 
 
-def load(target: CheckpointTarget, path: object) -> Any:
+def load(target: CheckpointTarget, path: object, named: object, strict: object) -> Any:
     ranks = target.ranks
+    background.settled(target, path)
     with contextlib.ExitStack() as stack:
         with ranks.together():
+            parts = Parts.named(named)
+            if not isinstance(strict, bool):
+                raise _core.BadTypeError(f"load: strict is {strict!r}, expected True or False")
             reader = stack.enter_context(contextlib.closing(Reader(Folder.existing("load", path))))
             manifest = reader.manifest
-        ranks.agree([("the id of the checkpoint", manifest.id)])
-        target.refresh_together(manifest.parameters)
+        asked = [("parts", str(parts)), ("strict", str(strict))]
+        ranks.agree([("the id of the checkpoint", manifest.id), *asked])
+        target.refresh_together(manifest.parameters if parts.state else [])
 
         with ranks.together(target.undo_refresh):
             members = target.members()
+            if not (parts.weights and parts.state):
+                target.core.progress()  # It raises if an earlier load was cut short.
         held = ranks.gather([member.name for member in members])
 
         with ranks.together(target.undo_refresh):
             with _unfit(reader):
-                pairs = paired(manifest, members, held)
+                pairs, left = matching.paired(manifest, members, parts, strict)
+                absent = matching.unclaimed(manifest, held, strict)
+                alike, unlike = matching.of_one_rule(manifest, target.groups(), pairs, parts)
             pool = IoPool(device_of(members))
-            found = _rehearse(reader, target, pairs, pool)
+            found = _rehearse(reader, target, pairs, parts, pool)
             tensors = _read_tensors(reader, target, device_of(members), pool)
             extra = values.decode(manifest.extra, tensors.__getitem__)
             checksum = functools.cache(
-                lambda at: checksums([(target.elements("an option", tensors[at]), None)], pool)[0]
+                lambda at: checksums([(target.elements("an option", tensors[at]), None)])[0]
             )
+            groups: Groups = [(algorithm, {}) for algorithm, _ in target.groups()]
             with _unfit(reader):
-                groups = groups_for(manifest, target.groups(), pairs, tensors, checksum)
+                if parts.options:
+                    groups = matching.groups_for(manifest, groups, alike, tensors, checksum)
                 fits = target.core.fits("load", target.rules(groups))
-            frozen = _read_frozen_state(reader, target, pairs, pool)
+                pending = [m.core_name for m, record in pairs if "pending" in record.arrays]
+                resumes = parts.state or parts.options
+                resumed = guard.resumed(target, manifest, parts, pending) if resumes else None
+            frozen = _read_frozen_state(reader, target, pairs, parts, pool) if parts.state else []
 
         if not all(ranks.gather(fits)):
             target.core.expect_change()
         with ranks.together(target.undo_refresh), _unfit(reader):
-            _resume(target, manifest, groups, pairs)
+            if resumed:
+                target.core.resume(target.rules(groups), *resumed, target.stream)
+                target.owner._take_guard(resumed[0] if parts.options else {})
+            target.core.set_defined(False)
             target.adopt(groups, frozen)
 
         with ranks.together():
             pool.interruptible = False
             # The rules decide the state's entries, and under ZeRO its intervals.
-            _copy(reader, target, paired(manifest, target.members(), held), pool)
+            pairs = matching.paired(manifest, target.members(), parts, strict)[0]
+            _copy(reader, target, pairs, parts, pool)
         target.core.set_defined(True)
-    found = {(name, key) for arrays in ranks.gather(list(found)) for name, key in arrays}
+    told = ranks.gather([list(found), left | unlike])
+    left = {name: reason for _, each in told for name, reason in each.items()} | absent
+    found = {(name, key) for arrays, _ in told for name, key in arrays}
     for warning in nonfinite.warnings_of(found, reader.folder.path):
         _warnings.warn(f"load: {warning}")
+    if left:
+        _warnings.warn(f"load: {matching.left_alone(left)}")
     return extra
 
 
@@ -83,21 +107,36 @@ def _weight_needs(member: Member, record: Record) -> list[Need[Landing]]:
     return needs_of(record, "weight", member.weight_region, member.weight)
 
 
+def _restores(parts: Parts, key: str) -> bool:
+    return parts.weights if key == "weight" or key in MASTER_DTYPES else parts.state
+
+
+def _within(parts: Parts, record: Record) -> Record:
+    """Return it with only the arrays that these parts restore."""
+    arrays = {key: dtype for key, dtype in record.arrays.items() if _restores(parts, key)}
+    return dataclasses.replace(record, arrays=arrays)
+
+
 def _rehearse(
-    reader: Reader, target: CheckpointTarget, pairs: Pairs, pool: IoPool
+    reader: Reader, target: CheckpointTarget, pairs: Pairs, parts: Parts, pool: IoPool
 ) -> set[nonfinite.Array]:
     """Read and check what `_copy` will read. Return the arrays that are not finite."""
-    needs, scan = [], nonfinite.Scan()
+    needs, scan = list[Need[Landing]](), nonfinite.Scan()
     for member, record in pairs:
-        needs += _weight_needs(member, record)
-        for key in record.arrays.keys() - {"weight"} if member.group is not None else ():
-            needs += needs_of(record, key, member.state_region, None)
-        if "pending" in record.arrays:
+        converts = masters.converts(record, member)
+        for key in _within(parts, record).arrays:
+            if converts:
+                needs += needs_of(record, key, member.weight_region, None)
+            elif key == "weight":
+                needs += _weight_needs(member, record)
+            elif member.group is not None or (member.state and not parts.state):
+                needs += needs_of(record, key, member.state_region, None)
+        if parts.state and "pending" in record.arrays:
             target.core.pending(member.core_name)  # Memory may run out now, but not later.
 
-    def check(parts: list[Stretch[Landing]], tray: _core.Tray, view: memoryview) -> None:
-        scan.look(tray, ((to.record, to.key, size, at) for to, _, size, at in parts))
-        for part in parts:
+    def check(stretches: list[Stretch[Landing]], tray: _core.Tray, view: memoryview) -> None:
+        scan.look(tray, ((to.record, to.key, size, at) for to, _, size, at in stretches))
+        for part in stretches:
             to, _, size, at = part
             if to.tensor is not None and _core.read_only(to.tensor):
                 saved = bytes(view[at : at + size])
@@ -111,8 +150,10 @@ def _rehearse(
     reader.read(needs, check, pool)
     with _unfit(reader):
         for member, record in pairs:
-            if member.group is not None:
+            if parts.state and member.group is not None:
                 converting.check(reader, member, record, pool)
+            if parts.weights and masters.converts(record, member):
+                masters.check(reader, member, record, pool)
     return scan.found
 
 
@@ -137,38 +178,32 @@ def _read_tensors(
 
 
 def _read_frozen_state(
-    reader: Reader, target: CheckpointTarget, pairs: Pairs, pool: IoPool
+    reader: Reader, target: CheckpointTarget, pairs: Pairs, parts: Parts, pool: IoPool
 ) -> list[Member]:
     frozen = [(member, record) for member, record in pairs if member.group is None]
     for member, record in frozen:
-        target.make_room(member, record)
-    _fill_state(reader, target, frozen, [], pool)
+        target.make_room(member, _within(parts, record))
+    _fill_state(reader, target, frozen, parts, [], pool)
     return [member for member, _ in frozen]
 
 
-def _resume(target: CheckpointTarget, manifest: Manifest, groups: Groups, pairs: Pairs) -> None:
-    window = manifest.window
-    counts = None
-    if window:
-        counts = -1 if window.count is None else window.count, window.micro_batches
-    pending = [member.core_name for member, record in pairs if "pending" in record.arrays]
-    guard, scale = dict(manifest.guard), (1.0, 0)
-    if "good_steps" in guard:
-        scale = guard["loss_scale"], guard.pop("good_steps")
-        guard["loss_scale"] = "dynamic"
-    progress = manifest.skips, counts, pending, scale
-    target.core.resume(target.rules(groups), guard, progress, target.stream)
-    target.owner._take_guard(guard)
-
-
-def _copy(reader: Reader, target: CheckpointTarget, pairs: Pairs, pool: IoPool) -> None:
-    weights = [n for m, r in pairs if not _core.read_only(m.weight) for n in _weight_needs(m, r)]
-    trained = [(member, record) for member, record in pairs if member.group is not None]
-    for member, record in trained:
-        if "pending" in record.arrays:
-            member.state["pending"] = target.core.pending(member.core_name)
+def _copy(
+    reader: Reader, target: CheckpointTarget, pairs: Pairs, parts: Parts, pool: IoPool
+) -> None:
+    weights, with_state = list[Need[Landing]](), []
     try:
-        _fill_state(reader, target, trained, weights, pool)
+        for member, record in pairs:
+            if parts.weights and masters.converts(record, member):
+                masters.fill(reader, member, record, target.arrays(member.name, member.state), pool)
+                continue
+            if parts.weights and not _core.read_only(member.weight):
+                weights += _weight_needs(member, record)
+            if parts.state and "pending" in record.arrays:
+                member.state["pending"] = target.core.pending(member.core_name)
+            # A frozen one's has been read, unless it is only to get its weight's master.
+            if member.group is not None or not parts.state:
+                with_state.append((member, record))
+        _fill_state(reader, target, with_state, parts, weights, pool)
     except CheckpointError as error:
         raise CheckpointError(
             f"{error}. It changed after it was checked, so the optimizer is partly loaded"
@@ -179,13 +214,15 @@ def _fill_state(
     reader: Reader,
     target: CheckpointTarget,
     pairs: Pairs,
+    parts: Parts,
     needs: list[Need[Landing]],
     pool: IoPool,
 ) -> None:
     """Read the state that the members have room for, along with `needs`."""
     steps = []
-    for member, record in pairs:
-        held = target.arrays(member.name, member.state)
+    for member, whole in pairs:
+        wanted = {key: each for key, each in member.state.items() if _restores(parts, key)}
+        held, record = target.arrays(member.name, wanted), _within(parts, whole)
         for key in converting.as_saved(record, held):
             needs += needs_of(record, key, member.state_region, held[key])
         converting.fill(reader, member, record, held, pool)

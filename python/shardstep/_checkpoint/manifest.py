@@ -74,6 +74,8 @@ class Manifest:
     files: list[File] = field(default_factory=list)
     # If a part of a job saved it: the job's rank that committed it, and the job's size.
     saved_by: tuple[int, int] | None = None
+    # The model's parameters and persistent buffers that the optimizer lacks, if it knows the model.
+    left_out: list[str] | None = None
     version: int = VERSION  # Of the text that it was read from.
 
     @property
@@ -110,6 +112,7 @@ def _content_of(manifest: Manifest) -> dict[str, Any]:
         "id": manifest.id,
         "world_size": manifest.world_size,
         **({"saved_by": {"rank": part[0], "job_size": part[1]}} if part else {}),
+        **({} if manifest.left_out is None else {"left_out": manifest.left_out}),
         "block_bytes": manifest.block_bytes,
         "guard": {key: plain(value) for key, value in manifest.guard.items()},
         "skipped_steps": plain(manifest.skips[0]),

@@ -1,43 +1,89 @@
 """Matches a checkpoint's parameters and options to an optimizer's, by the parameters' names."""
 
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from .._core import BadValueError
 from .._rules import FORMAT_OPTIONS
 from .._types import TensorLike
-from . import values
-from .errors import quoted
+from . import masters, values
+from .errors import quoted, some_quoted
 from .manifest import Manifest, Record
+from .parts import Parts
 from .target import Groups, Member
 
 Pairs: TypeAlias = Sequence[tuple[Member, Record]]
 
 
-def paired(manifest: Manifest, members: Sequence[Member], held: Sequence[list[str]]) -> Pairs:
-    """`held` has every rank's names."""
+def paired(
+    manifest: Manifest, members: Sequence[Member], parts: Parts, strict: bool
+) -> tuple[Pairs, dict[str, str]]:
+    """Return this rank's members with their records, and the reason for each that is left alone."""
     records = {record.name: record for record in manifest.parameters}
-    for member in members:
-        if member.name not in records:
-            raise BadValueError(f"it has no parameter named {quoted(member.name)}")
-    names = set[str]().union(*{id(each): each for each in held}.values())
-    for name in records:
-        if name not in names:
-            raise BadValueError(f"it has a parameter {quoted(name)}, and the optimizer none")
+    pairs, left = [], {}
 
     def role(group: int | None) -> str:
         return "frozen" if group is None else "trained"
 
     for member in members:
-        record = records[member.name]
-        for saved, own in [
-            (f"of shape {record.shape}", f"of shape {member.shape}"),
-            (f"of dtype {record.arrays['weight']}", f"of dtype {member.weight.dtype}"),
-            (role(record.group), role(member.group)),
-        ]:
+        name, record = quoted(member.name), records.get(member.name)
+        if record is None and strict:
+            raise BadValueError(f"it has no parameter named {name}")
+        if record is None or (record.shape != member.shape and not strict):
+            left[member.name] = "not in the checkpoint" if record is None else "of another shape"
+            continue
+        dtypes = record.arrays["weight"], member.weight.dtype
+        facts = [(f"of shape {record.shape}", f"of shape {member.shape}")]
+        if parts.state or (parts.weights and not masters.converts(record, member)):
+            facts.append((f"of dtype {dtypes[0]}", f"of dtype {dtypes[1]}"))
+        if parts.state:
+            facts.append((role(record.group), role(member.group)))
+        for saved, own in facts:
             if saved != own:
-                raise BadValueError(f"{quoted(member.name)} is {saved} there, but {own} here")
-    return [(member, records[member.name]) for member in members]
+                raise BadValueError(f"{name} is {saved} there, but {own} here")
+        pairs.append((member, record))
+    return pairs, left
+
+
+def unclaimed(manifest: Manifest, held: Sequence[list[str]], strict: bool) -> dict[str, str]:
+    """As `paired`, of the records that no rank has a member for. `held` has every rank's names."""
+    names = set[str]().union(*{id(each): each for each in held}.values())
+    absent = [record.name for record in manifest.parameters if record.name not in names]
+    if absent and strict:
+        raise BadValueError(f"it has a parameter {quoted(absent[0])}, and the optimizer none")
+    return dict.fromkeys(absent, "only in the checkpoint")
+
+
+def of_one_rule(
+    manifest: Manifest, own: Groups, pairs: Pairs, parts: Parts
+) -> tuple[Pairs, dict[str, str]]:
+    """As `paired`, of the pairs that are trained by one rule. Only those can share options."""
+    alike, left = [], {}
+    for member, record in pairs:
+        if member.group is None or record.group is None:
+            continue
+        saved, rule = manifest.groups[record.group][0], own[member.group][0]
+        if saved == rule:
+            alike.append((member, record))
+        elif parts.state:
+            raise BadValueError(
+                f"{quoted(member.name)} has the rule {saved} there, but {rule} here"
+            )
+        elif parts.options:
+            left[member.name] = "as to options, which are another rule's"
+    return alike, left
+
+
+def left_alone(left: dict[str, str]) -> str:
+    """Return one sentence on all ranks' parameters that were."""
+    lists = []
+    for reason in sorted(set(left.values())):
+        names = [name for name, own in left.items() if own == reason]
+        lists.append(f"{some_quoted(names)} ({reason})")
+    if any(re.fullmatch(r"group\d+\.param\d+", name) for name in left):
+        lists.append("the others have no names either, and were matched by their positions")
+    return f"left alone: {'; '.join(lists)}"
 
 
 def groups_for(
@@ -71,8 +117,6 @@ def groups_for(
             saved = {index: ""}
         first = next(iter(saved), None)
         for group, name in saved.items():
-            if (rule := manifest.groups[group][0]) != algorithm:
-                raise BadValueError(f"{name} has the rule {rule} there, but {algorithm} here")
             if (
                 first is not None
                 and group != first

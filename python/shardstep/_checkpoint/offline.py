@@ -1,31 +1,26 @@
-"""Work on a checkpoint that needs no optimizer: verify, reshard and export.
+"""Work on a checkpoint that needs no optimizer: verify and reshard.
 
 Each returns what to warn of.
 """
 
-import contextlib
 import dataclasses
-import os
 import uuid
 from collections.abc import Callable
-from pathlib import Path
 
 from .. import _core
-from .._rules import MASTER_DTYPES
 from .._shard import flat_region
-from . import container, dtypes, nonfinite, replacing, writer
+from . import dtypes, nonfinite, replacing, writer
 from .blocks import IoPool, Meter, Stretch
-from .errors import CheckpointError, quoted, touching
-from .folder import MANIFEST, Folder, save_of, sync_directory
+from .errors import CheckpointError
+from .folder import Folder
 from .manifest import MOST_FILES, File, Manifest, Record
 from .overlaps import overlaps
-from .paths import local_path
 from .reader import Reader
 
 # Given a title and a count of bytes, it returns what to tell as they are done.
 Meters = Callable[[str, int], Meter]
-# An array of a record. Without a key: the float32 masters of its weight.
-Source = tuple[Record, str | None]
+# An array of a record.
+Source = tuple[Record, str]
 
 MOST_PARTS = 1 << 22
 
@@ -65,40 +60,6 @@ def reshard(reader: Reader, target: Folder, world_size: int, meters: Meters) -> 
     return nonfinite.warnings_of(found, target.path)
 
 
-def export(reader: Reader, target: str, meters: Meters) -> list[str]:
-    """Write the whole weights as one safetensors file, which appears whole or not at all."""
-    path = Path(target := local_path("export", target))
-    if target.endswith("/") or (os.path.exists(path) and not os.path.isfile(path)):
-        raise CheckpointError(f"{quoted(target)} is not a regular file, expected a file's name")
-    if path.name == MANIFEST or save_of(path.name):
-        raise CheckpointError(f"{quoted(target)} is a checkpoint's file, expected another name")
-    arrays: list[container.Array[Source]] = []
-    for record in reader.manifest.parameters:
-        if record.name == container.METADATA:
-            raise CheckpointError(f"safetensors has no room for a tensor named {record.name}")
-        dtype = record.arrays["weight"]
-        if record.group is not None and dtype != "float32":
-            arrays.append(container.Array(record.name, "float32", record.shape, (record, None)))
-        else:
-            arrays.append(container.Array(record.name, dtype, record.shape, (record, "weight")))
-    warnings = verify(reader, meters)
-    # Hugging Face's loaders ask for this metadata.
-    header, stretches = container.lay_out(arrays, {"format": "pt"})
-    draft = writer.Draft(path.with_name(f".shardstep-{uuid.uuid4().hex}"), header, stretches)
-    try:
-        pool = IoPool(meter=meters("writing", draft.size))
-        writer.write([draft], reader.manifest.block_bytes, _copier(reader), pool)
-        with touching(path, "write"):
-            draft.path.replace(path)
-            sync_directory(path.absolute().parent)
-    except CheckpointError as error:
-        raise CheckpointError(str(error).replace(quoted(draft.path), quoted(path))) from None
-    finally:
-        with contextlib.suppress(OSError):
-            os.unlink(draft.path)
-    return warnings
-
-
 def _blank_copy(manifest: Manifest, world_size: int) -> Manifest:
     def uncut(records: list[Record]) -> list[Record]:
         return [dataclasses.replace(each, boxes=None, files=[], bounds=[0]) for each in records]
@@ -125,38 +86,26 @@ def _pieces(manifest: Manifest, rank: int) -> list[writer.Piece]:
 
 
 def _copier(reader: Reader) -> writer.Fill[Source]:
-    """The reader has been verified. Small pieces would each cost a whole block to check again."""
-
-    def read(record: Record, key: str, start: int, into: memoryview) -> memoryview:
-        width = dtypes.width(record.arrays[key])
-        wanted = flat_region(record.shape, (start, start + len(into) // width))
-        for overlap in overlaps(record, wanted):
-            size = overlap.stored.size * width
-            if overlap.first is None:
-                held = memoryview(bytearray(size))
-            else:
-                held = into[overlap.first * width :][:size]
-            for index, first, size, at in reader.locate(record, key, overlap.start, overlap.stop):
-                reader.read_bytes(index, at, held[first : first + size])
-            if overlap.first is None:
-                target, source = (_core.elements_in(each, width) for each in (into, held))
-                _core.copy_overlap(target, wanted, source, overlap.stored)
-        return into
-
-    def join(record: Record, start: int, into: memoryview) -> None:
-        def whole(key: str) -> memoryview:
-            size = len(into) // 4 * dtypes.width(record.arrays[key])
-            return read(record, key, start, memoryview(bytearray(size)))
-
-        masters = record.arrays.keys() & MASTER_DTYPES
-        weights, extras = whole("weight"), whole(masters.pop()) if masters else memoryview(b"")
-        _core.join_masters(record.arrays["weight"], weights, extras, into)
-
     def fill(stretches: list[Stretch[Source]], _: _core.Tray, view: memoryview) -> None:
         for (record, key), first, size, at in stretches:
-            if key is None:
-                join(record, first // 4, view[at : at + size])
-            else:
-                read(record, key, first // dtypes.width(record.arrays[key]), view[at : at + size])
+            start = first // dtypes.width(record.arrays[key])
+            read_elements(reader, record, key, start, view[at : at + size])
 
     return fill
+
+
+def read_elements(reader: Reader, record: Record, key: str, start: int, into: memoryview) -> None:
+    """The reader has been verified. Small pieces would each cost a whole block to check again."""
+    width = dtypes.width(record.arrays[key])
+    wanted = flat_region(record.shape, (start, start + len(into) // width))
+    for overlap in overlaps(record, wanted):
+        size = overlap.stored.size * width
+        if overlap.first is None:
+            held = memoryview(bytearray(size))
+        else:
+            held = into[overlap.first * width :][:size]
+        for index, first, size, at in reader.locate(record, key, overlap.start, overlap.stop):
+            reader.read_bytes(index, at, held[first : first + size])
+        if overlap.first is None:
+            target, source = (_core.elements_in(each, width) for each in (into, held))
+            _core.copy_overlap(target, wanted, source, overlap.stored)

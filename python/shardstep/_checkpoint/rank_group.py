@@ -13,12 +13,23 @@ from .errors import CheckpointError
 _PASSED_ON = {kind.__name__: kind for kind in (_core.BadTypeError, _core.BadValueError)}
 
 
+def cause_of(kind: str, text: str) -> str:
+    """Return an error of that class as other ranks tell it."""
+    known = kind in _PASSED_ON or kind == CheckpointError.__name__
+    return text if known else f"{kind} {text}".strip()
+
+
 class RankGroup:
     """Every call is collective."""
 
     def __init__(self, call: str, comm: Communicator | None) -> None:
         self._call, self._comm = call, comm
         self.rank, self.size = (comm.rank, comm.world_size) if comm else (0, 1)
+
+    @property
+    def timeout(self) -> float:
+        """The seconds for which one rank waits for another."""
+        return self._comm._timeout if self._comm else 0
 
     def gather(self, value: Any, wanted: bool = True) -> list[Any]:
         """Return every rank's value, by way of JSON, or nothing if they are not `wanted` here.
@@ -52,8 +63,7 @@ class RankGroup:
             raise
         if failure := self._first_failure(None, undo):
             rank, kind, text = failure
-            known = kind in _PASSED_ON or kind == CheckpointError.__name__
-            cause = text.removeprefix(f"{self._call}: ") if known else f"{kind} {text}".strip()
+            cause = cause_of(kind, text).removeprefix(f"{self._call}: ")
             raise _PASSED_ON.get(kind, CheckpointError)(
                 f"{self._call}: rank {rank} failed: {cause}"
             )

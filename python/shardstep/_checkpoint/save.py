@@ -1,54 +1,97 @@
 """The order of work in a save."""
 
 import contextlib
-import dataclasses
+import itertools
 import json
 import uuid
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from concurrent.futures import Future
+from typing import Any
 
 import numpy as np
 
 from .. import _core, _warnings
 from .._rules import STEP
-from . import dtypes, listing, nonfinite, replacing, spread, writer
-from .blocks import IoPool, Stretch, block_size
+from . import background, dtypes, listing, spread
+from .blocks import IoPool, block_size
 from .errors import quoted
+from .extra import Extra
 from .folder import Folder
-from .manifest import MOST_BYTES, File, Manifest, OpenWindow, Record
+from .guard import guard_of
+from .manifest import MOST_BYTES, Manifest, OpenWindow, Record
+from .notes import Notes
+from .rank_group import RankGroup
 from .target import CheckpointTarget, Member, device_of
 from .values import Encoder
+from .writing import Writing
 
 Arrays = dict[str, _core.Tensor]
-# By a record's position: each array's elements, and the first of the record's that they begin with.
-Sources = dict[int, dict[str, tuple[_core.Tensor, int]]]
 
 
-class _Source(NamedTuple):
-    elements: _core.Tensor
-    record: Record
-    key: str
-
-
-def save(target: CheckpointTarget, path: object, extra: object) -> None:
-    ranks, encoder = target.ranks, Encoder()
+def save(
+    target: CheckpointTarget, path: object, extra: object, wait: object
+) -> "Future[None] | None":
+    ranks = target.ranks
+    saver = background.settled(target, path)
     with ranks.together():
         folder = Folder("save", path)
+        if not isinstance(wait, bool):
+            raise _core.BadTypeError(f"save: wait is {wait!r}, expected True or False")
+    ranks.agree([("wait", str(wait))])
+    writing = _planned(target, folder, extra)
+    if wait or not saver.snapshot.make_room(writing, ranks):
+        _write(writing, ranks)
+        return None if wait else background.finished()
+
+    with contextlib.ExitStack() as claim:
+        with ranks.together():
+            writing = saver.snapshot.take(writing)
+            notes = Notes(writing, ranks.size, ranks.timeout)
+        _claim(writing, ranks, claim)
+        with ranks.together(claim.close):
+            notes.open()
+        return saver.start(notes, claim.pop_all())
+
+
+def _claim(writing: Writing, ranks: RankGroup, claim: contextlib.ExitStack) -> None:
+    with ranks.together():
+        if ranks.rank == 0:
+            claim.enter_context(writing.folder.claim(writing.manifest.id))
+    with ranks.together(claim.close):
+        writing.folder.join(writing.manifest.id)
+
+
+def _write(writing: Writing, ranks: RankGroup) -> None:
+    with contextlib.ExitStack() as claim:
+        _claim(writing, ranks, claim)
+        with ranks.together(claim.close):
+            own = writing.write()
+        written = ranks.gather(own, wanted=ranks.rank == 0)
+        with ranks.together(), claim:
+            warnings = writing.commit(written) if ranks.rank == 0 else []
+    for warning in ranks.gather(warnings)[0]:
+        _warnings.warn(f"save: {warning}")
+
+
+def _planned(target: CheckpointTarget, folder: Folder, given: object) -> Writing:
+    """Check and compare all that will be saved, and decide which rank writes what."""
+    ranks, encoder = target.ranks, Encoder()
+    with ranks.together():
         groups = [
             (algorithm, encoder.encode(options, f"group {index}"))
             for index, (algorithm, options) in enumerate(target.groups())
         ]
         in_options = len(encoder.tensors)
-        encoded = encoder.encode(extra if ranks.rank == 0 else None, "extra")
-        _check_length([groups, encoded])
-        tensors = [_tensor(target, *each) for each in encoder.tensors]
+        extra = Extra(given, ranks.rank, encoder)
+        _check_length([groups, extra.encoded, extra.values])
+        tensors, per_rank = ([_tensor(target, *t) for t in of.tensors] for of in (encoder, extra))
     target.refresh_together([])
 
     with ranks.together():
         target.core.check_options()
         members = target.members()
         skips, window, own_pending, _ = target.core.progress()
-        guard = _guard_of(target)
+        guard = guard_of(target)
     fields = [(key, str(value)) for key, value in {"good_steps": None, **guard}.items()]
     ranks.agree([*fields, ("the count of skips", str(skips)), ("the window", str(window))])
     pending = set().union(*ranks.gather(own_pending))
@@ -56,25 +99,31 @@ def save(target: CheckpointTarget, path: object, extra: object) -> None:
     with ranks.together():
         pool = IoPool(device_of(members))
         arrays, parameters = _parameters(target, members, pending, pool)
-        sums = spread.checksums([(each, None) for each, _ in tensors[:in_options]], pool)
-        described = [(each.shape, each.dtype, home) for each, home in tensors]
-        in_groups = [(*each, checksum) for each, checksum in zip(described, sums, strict=False)]
-    listings, regions = (
-        ranks.gather([groups, in_groups, parameters]),
-        spread.gather_regions(members, ranks),
+        sums = spread.checksums([(each, None) for each, _ in tensors[:in_options]])
+        in_groups = [(*each, sum_) for each, sum_ in zip(_described(tensors), sums, strict=False)]
+    listings = ranks.gather([groups, in_groups, parameters])
+    regions = spread.gather_regions(members, ranks)
+    first = [uuid.uuid4().hex, _described(tensors)] if ranks.rank == 0 else None
+    firsts, own_values, own_tensors, left_out = zip(
+        *ranks.gather([first, extra.values, _described(per_rank), target.left_out()]), strict=True
     )
-    save_id, first_tensors = ranks.gather([uuid.uuid4().hex, described if ranks.rank == 0 else []])[
-        0
-    ]
+    save_id, first_tensors = firsts[0]
 
     with ranks.together():
         merged = listing.merge(listings, len(first_tensors))
         shares = spread.shares_of(merged, regions, ranks.rank)
-        replicated = _replicated(shares, members, arrays, pool)
-        values = [
-            (0, at, Record(str(at), tuple(shape), {"tensor": dtype}, home=home))
-            for at, (shape, dtype, home) in enumerate(first_tensors)
-        ] + merged.tensors
+        replicated = _replicated(shares, members, arrays)
+        # For each tensor in a value: the rank that writes it, its place there, and its record.
+        values = [(0, at, _record(at, *each)) for at, each in enumerate(first_tensors)]
+        values += merged.tensors
+        bases = list(itertools.accumulate(map(len, own_tensors[:-1]), initial=len(values)))
+        values += [
+            (rank, len(tensors) + at, _record(base + at, *each))
+            for rank, base in enumerate(bases)
+            for at, each in enumerate(own_tensors[rank])
+        ]
+        extra.join(list(own_values), bases)
+        _check_length([groups, extra.encoded])
         manifest = Manifest(
             id=save_id,
             world_size=ranks.size,
@@ -83,62 +132,29 @@ def save(target: CheckpointTarget, path: object, extra: object) -> None:
             skips=skips,
             window=window and OpenWindow(window[0] if window[0] >= 0 else None, window[1]),
             groups=merged.groups,
-            extra=encoded,
+            extra=extra.encoded,
             parameters=merged.parameters,
             tensors=[record for _, _, record in values],
             saved_by=target.place_in_job(),
+            left_out=None if None in left_out else sorted(set().union(*left_out)),
         )
         pieces = spread.pieces_of(shares, members, merged.parameters, ranks.rank)
         sources = {each.position: _origins(each, members, arrays) for each in shares}
+        tensors += per_rank
         for position, (rank, at, record) in enumerate(values, len(merged.parameters)):
             if rank == ranks.rank:
                 pieces.append((position, 0, record.size))
                 sources[position] = {"tensor": (tensors[at][0], 0)}
     spread.compare_replicas(replicated, ranks)
-    warnings = _write(folder, manifest, pieces, sources, target, pool)
-    for warning in ranks.gather(warnings)[0]:
-        _warnings.warn(f"save: {warning}")
+    return Writing(folder, manifest, ranks.rank, pieces, sources, pool, target.comm_given)
 
 
-def _write(
-    folder: Folder,
-    manifest: Manifest,
-    pieces: list[writer.Piece],
-    sources: Sources,
-    target: CheckpointTarget,
-    pool: IoPool,
-) -> list[str]:
-    """Write and commit. Rank 0 returns what to warn of."""
-    ranks, records = target.ranks, manifest.records
-    scan, warnings = nonfinite.Scan(), []
+def _described(tensors: Sequence[tuple[_core.Tensor, str]]) -> list[tuple[Any, str, str]]:
+    return [(each.shape, each.dtype, home) for each, home in tensors]
 
-    def source(position: int, key: str) -> tuple[_Source, int]:
-        elements, origin = sources[position][key]
-        return _Source(elements, records[position], key), origin
 
-    def fill(parts: list[Stretch[_Source]], tray: _core.Tray, _: memoryview) -> None:
-        tray.fetch([(of.elements, first, size, at) for of, first, size, at in parts])
-        scan.look(tray, ((of.record, of.key, size, at) for of, _, size, at in parts))
-
-    with contextlib.ExitStack() as stack:
-        with ranks.together():
-            if ranks.rank == 0:
-                stack.enter_context(folder.claim(manifest.id))
-        with ranks.together(stack.close):
-            folder.join(manifest.id)
-        with ranks.together(stack.close):
-            drafts = writer.drafts_for(folder.path, manifest, ranks.rank, pieces, source)
-            writer.write(drafts, manifest.block_bytes, fill, pool)
-        own = [(dataclasses.astuple(file), cut) for file, cut in map(writer.Draft.written, drafts)]
-        written = ranks.gather([own, list(scan.found)], wanted=ranks.rank == 0)
-        with ranks.together(), stack:
-            if ranks.rank == 0:
-                found = {(name, key) for _, arrays in written for name, key in arrays}
-                warnings += replacing.check_saver(folder, manifest, target.comm_given)
-                warnings += replacing.check_finite(folder, found)
-                writer.enter(manifest, [(File(*f), cut) for own, _ in written for f, cut in own])
-                folder.commit(manifest)
-    return warnings
+def _record(position: int, shape: Sequence[int], dtype: str, home: str) -> Record:
+    return Record(str(position), tuple(shape), {"tensor": dtype}, home=home)
 
 
 def _check_length(encoded: Any) -> None:
@@ -157,16 +173,6 @@ def _tensor(target: CheckpointTarget, where: str, value: Any) -> tuple[_core.Ten
     if not dtypes.is_named(elements.dtype):
         raise _core.BadTypeError(f"save: {where} has dtype {elements.dtype}; view it as integers")
     return elements, elements.device.partition(":")[0]
-
-
-def _guard_of(target: CheckpointTarget) -> dict[str, Any]:
-    limit, (scale, good_steps) = target.owner.max_grad_norm, target.owner._scaler()
-    return {
-        "max_grad_norm": None if limit is None else float(limit),
-        "nonfinite": target.owner.nonfinite or "skip",
-        "loss_scale": float(scale),
-        **({} if good_steps is None else {"good_steps": good_steps}),
-    }
 
 
 def _parameters(
@@ -219,7 +225,6 @@ def _replicated(
     shares: Sequence[spread.Share],
     members: Sequence[Member],
     arrays: Sequence[Arrays],
-    pool: IoPool,
 ) -> list[tuple[str, int, str]]:
     """Return checksums of the weights and pending sums that other ranks hold too."""
     labels, tensors = [], []
@@ -232,6 +237,4 @@ def _replicated(
         if len(share.writers) > 1 and "pending" in own:
             labels.append((f"the pending sums of {name}", share.writers[0]))
             tensors.append((own["pending"], member.state_region.size))
-    return [
-        (*label, each) for label, each in zip(labels, spread.checksums(tensors, pool), strict=True)
-    ]
+    return [(*label, each) for label, each in zip(labels, spread.checksums(tensors), strict=True)]

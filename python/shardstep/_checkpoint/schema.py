@@ -157,6 +157,7 @@ def _manifest(top: _Object) -> Manifest:
         tensors,
         files,
         _saved_by(top),
+        _left_out(top),
         version,
     )
 
@@ -195,6 +196,14 @@ def _saved_by(top: _Object) -> tuple[int, int] | None:
         return None
     item = _Object(top.raw("saved_by"), "saved_by")
     return item.count("rank"), item.count("job_size", 2)
+
+
+def _left_out(top: _Object) -> list[str] | None:
+    if "left_out" not in top.members:
+        return None
+    names = top.get("left_out", list)
+    top.need(all(type(name) is str for name in names), "left_out", "names")
+    return names
 
 
 def _check_distinct(kind: str, names: list[str]) -> None:

@@ -1,17 +1,14 @@
 """Which ranks of a save hold the same elements, and which of them writes what."""
 
 import functools
-import hashlib
 import math
-import zlib
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from .. import _core
 from .._core import Region
-from . import dtypes, writer
-from .blocks import RUN, IoPool, Run
+from . import writer
 from .errors import CheckpointError, quoted
 from .listing import Merged
 from .manifest import Boxes, Record
@@ -108,26 +105,7 @@ def compare_replicas(own: Sequence[tuple[str, int, str]], ranks: RankGroup) -> N
                     )
 
 
-def checksums(tensors: Sequence[tuple[_core.Tensor, int | None]], pool: IoPool) -> list[str]:
-    """Of so many first elements of each tensor, or of all."""
-    # A tensor is cut by its own size alone, since other ranks have other neighbours for it.
-    runs: list[Run[int]] = []
-    for index, (elements, count) in enumerate(tensors):
-        total = (math.prod(elements.shape) if count is None else count) * dtypes.width(
-            elements.dtype
-        )
-        for first in range(0, total, RUN):
-            size = min(RUN, total - first)
-            if not runs or runs[-1].stop + size > RUN:
-                runs.append(Run(0, 0))
-            runs[-1].stretches.append((index, first, size, runs[-1].stop))
-            runs[-1].stop += size + -size % dtypes.WIDEST
-    found: list[dict[int, int]] = [{} for _ in tensors]
-
-    def measure(_: None, run: Run[int], tray: _core.Tray, view: memoryview) -> None:
-        tray.fetch([(tensors[i][0], first, size, at) for i, first, size, at in run.stretches])
-        for index, first, size, at in run.stretches:
-            found[index][first] = zlib.crc32(view[at : at + size])
-
-    pool.work([(None, run) for run in runs], measure)
-    return [hashlib.sha256(str(sorted(sums.items())).encode()).hexdigest()[:16] for sums in found]
+def checksums(tensors: Sequence[tuple[_core.Tensor, int | None]]) -> list[str]:
+    """Of so many first elements of each tensor, or of all. Each is computed where it lies."""
+    counted = [(each, math.prod(each.shape) if count is None else count) for each, count in tensors]
+    return [f"{digest:016x}" for digest in _core.digests(counted)]

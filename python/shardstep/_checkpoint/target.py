@@ -113,6 +113,10 @@ class CheckpointTarget(ABC):
         """Return this process's rank and the job's size, if the job has more ranks than these."""
         return None
 
+    def left_out(self) -> list[str] | None:
+        """Return the names of the model's tensors that are no members, if the model is known."""
+        return None
+
     def undo_refresh(self) -> None:  # noqa: B027
         """Take back what a user could see of `refresh`, after a load has failed."""
 

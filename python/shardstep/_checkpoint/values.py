@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from .._core import BadTypeError, BadValueError
+from .._per_rank import PerRank
 
 DEEPEST = 64
 MOST_ITEMS = 1 << 22
@@ -27,6 +28,8 @@ class Encoder:
     """Encodes values, and gathers the tensors that they refer to by position."""
 
     def __init__(self) -> None:
+        # By the id of each PerRank that is expected: the list that the ranks' values will fill.
+        self.per_rank: dict[int, list[Any]] = {}
         self.tensors: list[tuple[str, Any]] = []  # Each with where it was found.
         self._positions: dict[int, int] = {}
         self._items = 0
@@ -43,6 +46,13 @@ class Encoder:
             raise BadValueError(f"save: {where} has a pair of surrogates, which JSON would join")
         if value is None or kind in (bool, str, int, float):
             return plain(value)
+        if kind is PerRank:
+            if id(value) not in self.per_rank:
+                raise BadTypeError(
+                    f"save: {where} is a PerRank, expected one only among the values of extra's "
+                    "dicts, lists and tuples, and not within another"
+                )
+            return self.per_rank[id(value)]
         if kind is bytes:
             return {"bytes": base64.b64encode(value).decode()}
         if kind is list or kind is _SEQUENCES.get(tag):

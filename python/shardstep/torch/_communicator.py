@@ -142,6 +142,7 @@ def _over_torch(group: "dist.ProcessGroup", device: torch.device) -> Communicato
     made = Communicator(
         _core.callback_communicator(calls, group.rank(), group.size(), str(calls.device))
     )
+    made._timeout = timeout_of(group, calls.device) or made._timeout
     _groups[made] = weakref.ref(group)
     return made
 
@@ -152,7 +153,7 @@ def _over_nccl(group: "dist.ProcessGroup", device: torch.device) -> Communicator
         # Every rank makes one, which shows that each can open NCCL before any waits for it.
         unique_id = torch.frombuffer(bytearray(_core.nccl_unique_id()), dtype=torch.uint8)
     bootstrap.broadcast(unique_id)
-    timeout = timeout_of(group, torch.device(bootstrap.device)) or 600.0
+    timeout = bootstrap._timeout
     made = NcclCommunicator(bytes(unique_id.tolist()), group.rank(), group.size(), device, timeout)
     _groups[made] = weakref.ref(group)
     return made

@@ -11,7 +11,8 @@ from .._muon import DEFAULT_COEFFICIENTS
 from .._rules import FORMAT_OPTIONS, RULES, options_among
 from .._types import AdjustLr, Coefficients, LossScale, MasterBits, Matrices, Moments, NonFinite
 from ._communicator import Comm
-from ._names import names_of
+from ._compat import persistent_buffers
+from ._names import names_of, unwrapped
 from ._optim.fsdp import fsdp1_shard, refuse_fsdp1
 from ._optim.optimizer import GuardedOptimizer
 from ._optim.ranks import failing_together
@@ -80,7 +81,9 @@ class Muon(GuardedOptimizer):
         with failing_together(params.values(), options.get("zero", False), options.get("comm")):
             refuse_fsdp1(fsdp1_shard(params), "Muon")
             groups = groups_for(model, {**shared, **(adamw or {})}, overrides or {})
-        return cls(groups, lr, **options)
+        made = cls(groups, lr, **options)
+        made._model_names = [unwrapped(name) for name in (*params, *persistent_buffers(model))]
+        return made
 
     def __repr__(self) -> str:
         lines = [f"{type(self).__name__}(max_grad_norm={self.max_grad_norm})"]

@@ -18,6 +18,13 @@ from shardstep._checkpoint.reader import Reader
 from support import run_python
 
 CALLS = ["open", "pwrite", "fsync", "replace", "unlink", "close"]
+WAIT = pytest.mark.parametrize("wait", [True, False], ids=["blocking", "background"])
+
+
+def save(opt, path, extra, wait):
+    saving = opt.save(path, extra, wait=wait)
+    return saving and saving.result()
+
 
 # Kills a saver before each system call in turn, and then at random moments.
 KILLER = f"""
@@ -31,7 +38,10 @@ opt = ss.Optimizer([ss.Group({{"w": weight}}, ss.AdamW())])
 
 def save(value):
     weight[:] = np.asarray(opt.state("w")["exp_avg"])[:] = value
-    opt.save(path, value)
+    saving = opt.save(path, value, wait=sys.argv[2] == "True")
+    while saving and not saving.done():
+        opt.step({{"w": np.ones(4000, "f")}})
+        time.sleep(0.001)
 
 def loaded():
     value = opt.load(path)
@@ -70,14 +80,18 @@ print(outcomes.count(False), outcomes.count(True), len(os.listdir(path)))
 """
 
 
-def test_a_killed_saver_leaves_the_old_checkpoint_or_the_new(tmp_path):
-    old, new, files = map(int, run_python("-c", KILLER, tmp_path).stdout.split())
+@WAIT
+def test_a_killed_saver_leaves_the_old_checkpoint_or_the_new(tmp_path, wait):
+    old, new, files = map(int, run_python("-c", KILLER, tmp_path, str(wait)).stdout.split())
     assert (old > 20, new > 5, files) == (True, True, 4)
 
 
 @pytest.mark.parametrize("failure", [OSError(errno.ENOSPC, "No space left"), KeyboardInterrupt()])
 @pytest.mark.parametrize("call", ["open", "pwrite", "fsync", "replace"])
-def test_a_failure_of_any_call_leaves_a_whole_checkpoint(tmp_path, monkeypatch, call, failure):
+@WAIT
+def test_a_failure_of_any_call_leaves_a_whole_checkpoint(
+    tmp_path, monkeypatch, call, failure, wait
+):
     monkeypatch.setattr(writer, "LANE_BYTES", 500)
     runs, resumed, real = [Run().play("s"), Run().play("ssa")], Run(seed=1), getattr(os, call)
     for moment in itertools.count():
@@ -91,7 +105,7 @@ def test_a_failure_of_any_call_leaves_a_whole_checkpoint(tmp_path, monkeypatch, 
 
         try:
             with mock.patch.object(os, call, failing):
-                runs[1].opt.save(tmp_path, 1)
+                save(runs[1].opt, tmp_path, 1, wait)
             break
         except (ss.CheckpointError, KeyboardInterrupt) as error:
             told = str(error)
@@ -117,7 +131,8 @@ except ss.CheckpointError as error:
     assert len(listing(tmp_path)) == 2
 
 
-def test_files_and_directory_are_synced_around_the_rename(tmp_path):
+@WAIT
+def test_files_and_directory_are_synced_around_the_rename(tmp_path, wait):
     Run().opt.save(tmp_path)
     events = []
 
@@ -132,7 +147,7 @@ def test_files_and_directory_are_synced_around_the_rename(tmp_path):
         return call
 
     with mock.patch.multiple(os, **{name: noting(name) for name in ["fsync", "replace", "unlink"]}):
-        Run().opt.save(tmp_path)
+        save(Run().opt, tmp_path, None, wait)
     assert events == [
         "fsync .safetensors",
         "fsync .draft",

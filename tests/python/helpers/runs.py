@@ -1,15 +1,20 @@
 """Small training runs in any placement, for the checkpoint tests."""
 
+import contextlib
+import errno
 import json
 import math
 import os
+import threading
 from collections import defaultdict
 from pathlib import Path
+from unittest import mock
 
 import torch
 
 import shardstep as ss
 from shardstep._checkpoint.manifest import checksum_of
+from shardstep._checkpoint.notes import Notes
 from support import bits, state
 
 FORMAT_1 = Path(__file__).parents[1] / "data" / "checkpoint_1"
@@ -122,6 +127,36 @@ def data_files(folder):
 
 def listing(folder):
     return sorted(os.listdir(folder))
+
+
+@contextlib.contextmanager
+def held_writes(seconds=None):
+    """Background saves that begin inside write nothing until its end, or for so many seconds."""
+    go, start = threading.Event(), Notes.__init__
+
+    def with_delay(self, *arguments):
+        start(self, *arguments)
+        finish = self.finish
+        self.finish = lambda: (go.wait(60 if seconds is None else seconds), finish())[1]
+
+    try:
+        with mock.patch.object(Notes, "__init__", with_delay):
+            yield go
+    finally:
+        if seconds is None:
+            go.set()
+
+
+def failing_writes(call="pwrite"):
+    """That system call finds the disk full, on any thread but the main one."""
+    real = getattr(os, call)
+
+    def fail(*arguments):
+        if threading.current_thread() is threading.main_thread():
+            return real(*arguments)
+        raise OSError(errno.ENOSPC, "No space left")
+
+    return mock.patch.object(os, call, fail)
 
 
 def rewrite(folder, change):

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import os
 import re
+import signal
 import warnings
 from pathlib import Path
 from unittest import mock
@@ -22,6 +23,7 @@ import shardstep as ss
 import shardstep.torch as sst
 from frameworks import TOKENS, fsdp_anywhere, launched, tiny_gpt2, tiny_llama
 from meshes import Block, Model, stage_of
+from networks import make, mesh_of, network, train, whole, wrapped
 from ranks import run_on_ranks
 from runs import FORMAT_1, Run
 from support import assert_close
@@ -90,6 +92,57 @@ def test_checkpoints(tmp_path, monkeypatch):
     opt = sst.AdamW(nn.Linear(2, 2).parameters())
     scheduler = torch.optim.lr_scheduler.StepLR(opt, 3)
     assert run("checkpoints", opt=opt, scheduler=scheduler, step=7)["extra"]["step"] == 7
+    assert run("checkpoints", 1, opt=opt, step=8)["saving"].done()
+    assert run("checkpoints", 2, opt=opt, step=9, position=5, rank=0)["position"] == 5
+
+
+def blocks_for_long_runs(comm, folder):
+    model = wrapped(network(), "fsdp", 2)
+    opt, calls = make(model, "muon"), []
+
+    def train_one_step():
+        calls.append(train(model, opt, torch.ones(2, 64)))
+        if len(calls) == 10 and comm.rank == 1:
+            signal.raise_signal(signal.SIGTERM)
+
+    names = {"opt": opt, "model": model, "train_one_step": train_one_step, "steps": 8}
+    names |= {"rank": comm.rank, "device": torch.ones(1).device}
+    with contextlib.chdir(folder):
+        assert run("long-runs", **names)["step"] == 8
+        assert sorted(os.listdir("runs/all")) == [f"step-{step:08}" for step in (4, 6, 8)]
+        assert run("long-runs", 1, **names)["step"] == 2
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        assert opt.load("runs/latest") == {"step": 2}
+
+        mean = run("long-runs", 2, **names)["average"]["average.0.weight"]
+        expected, weight = whole(mean).clone(), whole(model[0].weight)
+        assert 0 < (expected - weight).abs().max() < 0.1
+        mean.zero_()
+        opt.load("runs/latest")
+        assert torch.equal(whole(mean), expected)
+
+        tuned = network()[:4].bfloat16()
+        with pytest.warns(RuntimeWarning, match="only in the checkpoint"):
+            run("long-runs", 3, model=tuned)
+        assert_close(tuned[0].weight, weight, rtol=2**-8)
+
+        model = tiny_llama()
+        model.model.norm.requires_grad_(False)
+        fully_shard(model, mesh=mesh_of(2))
+        run("long-runs", 4, model=model, train_one_step=lambda: None, rank=comm.rank)
+
+
+def test_the_recipes_for_long_runs(on_ranks, shardstep, tmp_path):
+    on_ranks(2, blocks_for_long_runs, tmp_path)
+    flags = "--dtype", "stored", "--max-shard-size", "5GB"
+    assert not shardstep(
+        "export", tmp_path / "runs/demo", tmp_path / "runs/model", *flags, errors=True
+    )
+    auto = transformers.AutoModelForCausalLM
+    with torch.device("cpu"):
+        assert not any(
+            auto.from_pretrained(tmp_path / "runs/model", output_loading_info=True)[1].values()
+        )
 
 
 def test_the_head_page():

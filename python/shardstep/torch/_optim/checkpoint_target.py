@@ -68,6 +68,10 @@ class TorchTarget(CheckpointTarget):
             return torch.distributed.get_rank(), size
         return None
 
+    def left_out(self) -> list[str] | None:
+        names = self._optimizer._model_names
+        return None if names is None else [name for name in names if name not in self._listed]
+
     def undo_refresh(self) -> None:
         for param in self._enlisted:
             self._optimizer.state.pop(param, None)
