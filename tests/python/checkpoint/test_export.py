@@ -110,6 +110,8 @@ def trains_sharded(comm, name, path):
         model = (
             auto.from_pretrained(name, dtype=torch.bfloat16) if name else tiny_llama(torch.bfloat16)
         )
+        if name is None:  # `to` has rounded its rotary frequencies, which are not saved.
+            model.model.rotary_emb = type(model.model.rotary_emb)(model.config)
     model, ids = sst.fuse_head(model.to(device)), TOKENS.to(device)
     blocks = next(each for each in model.modules() if isinstance(each, nn.ModuleList))
     untrained = copy.deepcopy(model).eval()(ids[:2]).logits
