@@ -1,5 +1,6 @@
 """The tied head's logits: their product, and how they and their gradient pass between ranks."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -28,44 +29,26 @@ def product(hidden: Tensor, rows: Tensor) -> Tensor:
     return F.linear(hidden, rows)
 
 
-class _Bands:
-    """Tokens that lie a period apart have their logits aligned from the same column on.
-
-    Each such band starts `shift` columns after the last, so that together they are one batch.
-    They leave out some of the columns at either edge, and the tokens after the last full period.
-    """
-
-    def __init__(self, tokens: int, columns: int) -> None:
-        self.shift = -columns % _PERIOD
-        self.length = (columns - (_PERIOD - 1) * self.shift) // _PERIOD * _PERIOD
-        self.edge = -((self.length - columns) // _PERIOD) * _PERIOD
-        self.tokens = tokens // _PERIOD * _PERIOD
-
-    def of_logits(self, logits: Tensor) -> Tensor:
-        columns = logits.shape[1]
-        shape = _PERIOD, self.tokens // _PERIOD, self.length
-        return logits.as_strided(shape, (columns + self.shift, _PERIOD * columns, 1))
-
-    def of_hidden(self, hidden: Tensor) -> Tensor:
-        return hidden[: self.tokens].unflatten(0, (-1, _PERIOD)).transpose(0, 1)
-
-    def of_rows(self, rows: Tensor) -> Tensor:
-        return rows.unfold(0, self.length, self.shift)[:_PERIOD].mT
+def _bands(columns: int) -> Iterator[tuple[slice, slice]]:
+    """Rows that lie a period apart are aligned from the same column on. Yield both."""
+    length = columns // _PERIOD * _PERIOD - _PERIOD
+    for row in range(_PERIOD):
+        first = -row * columns % _PERIOD
+        yield slice(row, None, _PERIOD), slice(first, first + length)
 
 
 class _Banded(Function):
-    """Contiguous logits of an odd width, through aligned products: the bands, and the rest."""
+    """Contiguous logits of an odd width, through aligned products: the bands, and their edges."""
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, rows: Tensor) -> Tensor:
         ctx.save_for_backward(hidden, rows)
         logits = hidden.new_empty(*hidden.shape[:-1], len(rows))
         flat, out = hidden.flatten(0, -2), logits.flatten(0, -2)
-        bands = _Bands(*out.shape)
-        torch.bmm(bands.of_hidden(flat), bands.of_rows(rows).mT, out=bands.of_logits(out))
-        for edge in slice(bands.edge), slice(-bands.edge, None):
+        for tokens, columns in _bands(len(rows)):
+            torch.mm(flat[tokens], rows[columns].T, out=out[tokens, columns])
+        for edge in slice(_PERIOD), slice(-2 * _PERIOD, None):
             out[:, edge] = flat @ rows[edge].T
-        out[bands.tokens :] = flat[bands.tokens :] @ rows.T
         return logits
 
     @staticmethod
@@ -73,26 +56,27 @@ class _Banded(Function):
     def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor | None, Tensor | None]:
         hidden, rows = ctx.saved_tensors
         flat, slopes = hidden.flatten(0, -2), incoming.contiguous().flatten(0, -2)
-        bands = _Bands(*slopes.shape)
-        edge = torch.arange(-bands.edge, bands.edge, device=rows.device) % len(rows)
-        firsts = torch.arange(len(flat), device=rows.device)[:, None] % _PERIOD * bands.shift
-        rest = slopes[:, edge].masked_fill_((edge >= firsts) & (edge - bands.length < firsts), 0)
+        bands = list(_bands(len(rows)))
+        edge = torch.arange(-2 * _PERIOD, _PERIOD, device=rows.device) % len(rows)
+        rest = slopes[:, edge]
+        for tokens, columns in bands:
+            rest[tokens, : columns.stop - len(rows) + 2 * _PERIOD] = 0
+            rest[tokens, 2 * _PERIOD + columns.start :] = 0
+
+        def add(sums: Tensor, left: Tensor, right: Tensor) -> None:
+            torch.addmm(sums, left, right, torch.float32, out=sums)
+
         by_hidden = by_rows = None
         if ctx.needs_input_grad[0]:
-            by_hidden = flat.new_empty(flat.shape)
-            torch.add(
-                torch.bmm(bands.of_logits(slopes), bands.of_rows(rows), torch.float32),
-                bands.of_hidden(torch.mm(rest, rows[edge], torch.float32)),
-                out=bands.of_hidden(by_hidden),
-            )
-            by_hidden[bands.tokens :] = slopes[bands.tokens :] @ rows
-            by_hidden = by_hidden.view(hidden.shape)
+            sums = torch.mm(rest, rows[edge], torch.float32)
+            for tokens, columns in bands:
+                add(sums[tokens], slopes[tokens, columns], rows[columns])
+            by_hidden = sums.to(hidden.dtype).view(hidden.shape)
         if ctx.needs_input_grad[1]:
             sums = rows.new_zeros(rows.shape, dtype=torch.float32)
             sums[edge] = torch.mm(rest.T, flat, torch.float32)
-            for band, into in enumerate(bands.of_rows(sums)):
-                part = slopes[band::_PERIOD].narrow(1, band * bands.shift, bands.length)
-                torch.addmm(into, part.T, flat[band::_PERIOD], torch.float32, out=into)
+            for tokens, columns in bands:
+                add(sums[columns], slopes[tokens, columns].T, flat[tokens])
             by_rows = sums.to(rows.dtype)
         return by_hidden, by_rows
 
