@@ -48,7 +48,7 @@ def load(target: CheckpointTarget, path: object, named: object, strict: object) 
         with ranks.together(target.undo_refresh):
             with _unfit(reader):
                 pairs, left = matching.paired(manifest, members, parts, strict)
-                absent = matching.unclaimed(manifest, held, strict)
+                absent = matching.unclaimed(manifest, held, parts, strict)
                 alike, unlike = matching.of_one_rule(manifest, target.groups(), pairs, parts)
             pool = IoPool(device_of(members))
             found = _rehearse(reader, target, pairs, parts, pool)

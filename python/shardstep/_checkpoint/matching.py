@@ -46,13 +46,21 @@ def paired(
     return pairs, left
 
 
-def unclaimed(manifest: Manifest, held: Sequence[list[str]], strict: bool) -> dict[str, str]:
-    """As `paired`, of the records that no rank has a member for. `held` has every rank's names."""
+def unclaimed(
+    manifest: Manifest, held: Sequence[list[str]], parts: Parts, strict: bool
+) -> dict[str, str]:
+    """As `paired`, of what no rank has a member for. `held` has every rank's names."""
     names = set[str]().union(*{id(each): each for each in held}.values())
     absent = [record.name for record in manifest.parameters if record.name not in names]
     if absent and strict:
         raise BadValueError(f"it has a parameter {quoted(absent[0])}, and the optimizer none")
-    return dict.fromkeys(absent, "only in the checkpoint")
+    if names and any(parts) and 0 < len(absent) == len(manifest.parameters):
+        raise BadValueError(
+            f"no name matches: it has {quoted(min(absent))}, and the optimizer {quoted(min(names))}"
+        )
+    unsaved = set(manifest.left_out or ()) - names if parts.weights and not strict else ()
+    left = dict.fromkeys(sorted(unsaved), "in the saved model, but not given to its optimizer")
+    return left | dict.fromkeys(absent, "only in the checkpoint")
 
 
 def of_one_rule(

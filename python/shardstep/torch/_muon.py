@@ -11,9 +11,9 @@ from .._muon import DEFAULT_COEFFICIENTS
 from .._rules import FORMAT_OPTIONS, RULES, options_among
 from .._types import AdjustLr, Coefficients, LossScale, MasterBits, Matrices, Moments, NonFinite
 from ._communicator import Comm
-from ._compat import persistent_buffers
-from ._names import names_of, unwrapped
+from ._names import names_of
 from ._optim.fsdp import fsdp1_shard, refuse_fsdp1
+from ._optim.model import KnownModel
 from ._optim.optimizer import GuardedOptimizer
 from ._optim.ranks import failing_together
 from ._optim.routing import groups_for
@@ -82,7 +82,7 @@ class Muon(GuardedOptimizer):
             refuse_fsdp1(fsdp1_shard(params), "Muon")
             groups = groups_for(model, {**shared, **(adamw or {})}, overrides or {})
         made = cls(groups, lr, **options)
-        made._model_names = [unwrapped(name) for name in (*params, *persistent_buffers(model))]
+        made._model = KnownModel(model)
         return made
 
     def __repr__(self) -> str:

@@ -5,6 +5,7 @@ import lightning
 import pytest
 import torch
 import transformers
+from lightning.pytorch.core.optimizer import LightningOptimizer
 
 import shardstep.torch as sst
 from frameworks import (
@@ -127,6 +128,18 @@ def test_a_framework(on_ranks, device, tmp_path, framework, ranks, check):
     else:
         first, second = on_ranks(ranks, check, framework, device, tmp_path)
         assert first == second
+
+
+def test_lightnings_wrapper_accumulates_saves_and_loads(tmp_path):
+    weight = torch.nn.Parameter(torch.ones(2))
+    wrapper = LightningOptimizer(opt := sst.AdamW([weight], max_grad_norm=1.0))
+    weight.grad = torch.ones(2)
+    wrapper.accumulate(3)
+    wrapper.save(tmp_path, wait=False)
+    opt.max_grad_norm = 2.0
+    opt.step()
+    wrapper.load(tmp_path)
+    assert (opt.window.count, opt.max_grad_norm, weight.tolist()) == (3, 1.0, [1, 1])
 
 
 def test_lightning_may_clip_as_well(device, tmp_path):

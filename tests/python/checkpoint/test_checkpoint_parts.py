@@ -164,6 +164,34 @@ def test_without_strict_the_others_resume_with_their_state(device, tmp_path):
     assert [state(second, name)["step"] for name in "ab"] == [1, 0]
 
 
+def test_without_strict_some_name_must_match(tmp_path):
+    sst.AdamW(nn.Linear(2, 2).named_parameters()).save(tmp_path)
+    opt = sst.AdamW(nn.Linear(2, 2).named_parameters("base"))
+    with pytest.raises(ss.CheckpointError, match=r'no name matches: it has "bias".*"base.bias"'):
+        opt.load(tmp_path, parts=("weights",), strict=False)
+
+
+def normed():
+    return nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 2))
+
+
+def test_buffers_that_were_not_saved_are_named(tmp_path):
+    sst.Muon.for_model(normed()).save(tmp_path)
+    with pytest.warns(RuntimeWarning, match=r"1\.running_mean.*not given to its optimizer"):
+        sst.AdamW(normed().named_parameters()).load(tmp_path, parts=("weights",), strict=False)
+
+
+def test_for_model_follows_buffers_that_are_replaced(tmp_path):
+    opt = sst.Muon.for_model(model := normed())
+    opt.add_param_group({"params": model.state_dict(keep_vars=True).items(), "algorithm": "adamw"})
+    model.bfloat16()
+    model[1].running_mean += 3
+    opt.save(tmp_path)
+    model[1].running_mean = torch.zeros(4, dtype=torch.bfloat16)
+    opt.load(tmp_path)
+    assert model[1].running_mean.tolist() == [3] * 4
+
+
 def test_parameters_without_names_are_said_to_go_by_position(tmp_path):
     sst.AdamW(network().parameters()).save(tmp_path)
     with pytest.warns(RuntimeWarning, match="matched by their positions"):

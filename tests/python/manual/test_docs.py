@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import math
 import os
 import re
 import signal
@@ -108,7 +109,8 @@ def blocks_for_long_runs(comm, folder):
     names = {"opt": opt, "model": model, "train_one_step": train_one_step, "steps": 8}
     names |= {"rank": comm.rank, "device": torch.ones(1).device}
     with contextlib.chdir(folder):
-        assert run("long-runs", **names)["step"] == 8
+        with warnings.catch_warnings():
+            assert run("long-runs", **names)["step"] == 8
         assert sorted(os.listdir("runs/all")) == [f"step-{step:08}" for step in (4, 6, 8)]
         assert run("long-runs", 1, **names)["step"] == 2
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
@@ -143,6 +145,18 @@ def test_the_recipes_for_long_runs(on_ranks, shardstep, tmp_path):
         assert not any(
             auto.from_pretrained(tmp_path / "runs/model", output_loading_info=True)[1].values()
         )
+
+
+def test_checkpoints_with_a_nan_do_not_push_the_good_ones_out(tmp_path):
+    opt = sst.AdamW([("w", weight := nn.Parameter(torch.ones(2)))])
+    values = iter([1, 2, 3, 4] + [math.nan] * 8)
+    names = {"opt": opt, "rank": 0, "steps": 12}
+    with contextlib.chdir(tmp_path), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        with pytest.raises(RuntimeWarning, match="not finite"):
+            run("long-runs", **names, train_one_step=lambda: weight.data.fill_(next(values)))
+    opt.load(tmp_path / "runs/all/step-00000004")
+    assert weight.tolist() == [4, 4]
 
 
 def test_the_head_page():

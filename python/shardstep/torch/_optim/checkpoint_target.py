@@ -69,16 +69,20 @@ class TorchTarget(CheckpointTarget):
         return None
 
     def left_out(self) -> list[str] | None:
-        names = self._optimizer._model_names
-        return None if names is None else [name for name in names if name not in self._listed]
+        model = self._optimizer._model
+        return None if model is None else [name for name in model.names if name not in self._listed]
 
     def undo_refresh(self) -> None:
         for param in self._enlisted:
             self._optimizer.state.pop(param, None)
 
     def members(self) -> list[Member]:
-        members = []
-        for name, (param, group) in self._listed.items():
+        members, model = [], self._optimizer._model
+        buffers = model.buffers() if model else {}
+        for name, (listed, group) in self._listed.items():
+            own = self._sync.names[listed]
+            trained = own in self._sync.members.trained
+            param = listed if trained else buffers.get(name, listed)
             if torch.nn.parameter.is_lazy(param):
                 raise BadValueError(
                     f"{self.call}: weight {quoted(name)} is lazy and has no shape yet, "
@@ -86,8 +90,7 @@ class TorchTarget(CheckpointTarget):
                 )
             shard = region_of(name, param)
             member = Member(name, self.elements(name, local(param)), shape_of(param), shard)
-            own = self._sync.names[param]
-            member.read_record(self.core, own, group if own in self._sync.members.trained else None)
+            member.read_record(self.core, own, group if trained else None)
             members.append(member)
         entries = self._optimizer.state.values() if self.call == "save" else ()
         if foreign := {key for entry in entries for key in entry}.difference(STATE_KEYS):

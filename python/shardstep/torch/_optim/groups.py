@@ -15,6 +15,7 @@ from .._names import by_position
 from .core_sync import Call, CoreSync
 from .formats import drop_defaults
 from .members import Rules, State
+from .model import KnownModel
 from .unbound import Unbound
 
 
@@ -22,8 +23,7 @@ class GroupedOptimizer(Guarded, torch.optim.Optimizer):
     # The first is that of a group which names none.
     _algorithms: ClassVar[tuple[str, ...]]
     _by_id: dict[int, object] | None = None  # The parameters, while the constructor adds groups.
-    # Of the model's parameters and persistent buffers, if it was made by `for_model`.
-    _model_names: list[str] | None = None
+    _model: KnownModel | None = None
     _scale_seen = False
     _sync: CoreSync | Unbound
     _packing = False

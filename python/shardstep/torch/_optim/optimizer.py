@@ -2,6 +2,7 @@
 
 import copy
 import threading
+import weakref
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, TypeVar, overload
@@ -37,6 +38,8 @@ class GuardedOptimizer(Checkpointed, GroupedOptimizer):
     """The attributes `max_grad_norm`, `nonfinite` and `loss_scale` may change between steps."""
 
     _unbound: Unbound | None  # Until the first step.
+    # Lightning's wrapper takes on our class, and passes on only the attributes that it lacks.
+    _itself: Callable[[], Any]
 
     @staticmethod
     def profile_hook_step(func: Any) -> Any:
@@ -52,6 +55,7 @@ class GuardedOptimizer(Checkpointed, GroupedOptimizer):
         comm: Comm,
     ) -> None:
         self.max_grad_norm, self.nonfinite, self._loss_scale = guard
+        self._itself = weakref.ref(self)
         self._lock, self._by_id, zero = threading.RLock(), {}, zero_flag(zero)
         with failing_together(self._by_id.values(), zero, comm):
             super().__init__(params, defaults)
@@ -122,11 +126,12 @@ class GuardedOptimizer(Checkpointed, GroupedOptimizer):
 
         Under ZeRO this is collective, and `count` is this rank's own.
         """
-        self._warn_if_unscaled()
-        with self._lock, _core.HeldInterrupt():
-            call = self._call("accumulate", stream)
-            self._bound(call).accumulate(call, count_of(count))
-            self._unbound = None
+        own = self._itself()
+        own._warn_if_unscaled()
+        with own._lock, _core.HeldInterrupt():
+            call = own._call("accumulate", stream)
+            own._bound(call).accumulate(call, count_of(count))
+            own._unbound = None
 
     def state_dict(self) -> dict[str, Any]:
         """Return the state under torch's keys. As in torch, it may share the live memory."""
@@ -208,14 +213,15 @@ class GuardedOptimizer(Checkpointed, GroupedOptimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__({k: v for k, v in state.items() if k not in ("skip_counts", "scaler")})
         if "skip_counts" in state:
-            self._lock = threading.RLock()
+            self._lock, self._itself = threading.RLock(), weakref.ref(self)
             self._start(self._rules(), None)
             self._sync.core.set_skip_counts(*state["skip_counts"])
         if "scaler" in state:
             self._take_scaler(*state["scaler"])
 
     def _target(self, call: str, stream: StreamLike) -> TorchTarget:
-        return TorchTarget(call, self, self._bound(self._call(call, stream)), stream)
+        own = self._itself()
+        return TorchTarget(call, own, own._bound(own._call(call, stream)), stream)
 
     def _start(self, rules: Rules, comm: Comm) -> None:
         self._unbound = Unbound(self._guard(), comm)
