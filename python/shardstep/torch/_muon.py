@@ -2,7 +2,7 @@
 
 import textwrap
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch.optim.optimizer import ParamsT
@@ -64,6 +64,7 @@ class Muon(GuardedOptimizer):
         *,
         adamw: Mapping[str, Any] | None = None,
         overrides: Mapping[str, Mapping[str, Any]] | None = None,
+        routing: Literal["basic", "careful"] = "basic",
         **options: Any,
     ) -> Self:
         """Give hidden matrices to Muon, and embeddings, the output head and vectors to AdamW.
@@ -71,6 +72,9 @@ class Muon(GuardedOptimizer):
         `lr` and `options` are the constructor's. `adamw` holds AdamW's options; vectors get no
         decay. `overrides` maps shell-style name patterns to options for the parameters that match,
         "algorithm" among them. Print the result to see the routing.
+
+        `routing="careful"` also gives AdamW every head, input and depthwise convolutions and bare
+        tables, splits fused QKV, and finds experts that are stored transposed.
 
         `moments` and `master_bits` go to every group. Muon's take "bfloat16" for "packed".
         """
@@ -80,7 +84,7 @@ class Muon(GuardedOptimizer):
         params = dict(model.named_parameters()) if isinstance(model, torch.nn.Module) else {}
         with failing_together(params.values(), options.get("zero", False), options.get("comm")):
             refuse_fsdp1(fsdp1_shard(params), "Muon")
-            groups = groups_for(model, {**shared, **(adamw or {})}, overrides or {})
+            groups = groups_for(model, {**shared, **(adamw or {})}, overrides or {}, routing)
         made = cls(groups, lr, **options)
         made._model = KnownModel(model)
         return made

@@ -180,7 +180,11 @@ def test_the_torch_page():
     model = nn.ModuleDict({"block": block, "head": nn.Linear(4, 2)})
     opt = run("torch", model=model, matrices=[block.qkv.weight], rest=[block.qkv.bias])["opt"]
     assert [group["algorithm"] for group in opt.param_groups] == ["muon", "adamw"]
-    assert run("torch", 1, model=model)["opt"].param_groups[0]["split"] == [768] * 3
+    assert run("torch", 1, model=model)["opt"].param_groups[0]["lr"] == 0.01
+    llama = tiny_llama()
+    groups = run("torch", 2, model=llama)["opt"].param_groups
+    (by_head,) = (group for group in groups if group.get("split"))
+    assert len(by_head["split"]) == llama.config.num_attention_heads
 
 
 def test_the_memory_page():
@@ -196,7 +200,7 @@ def test_the_memory_page():
 
 def test_each_group_gets_a_rate_of_its_own():
     model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 2))
-    opt = run("torch", 2, model=model)["opt"]
+    opt = run("torch", 3, model=model)["opt"]
     scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(opt, factor=0.5, patience=0)
     scheduler.step(1)
     scheduler.step(2)
