@@ -6,6 +6,7 @@ Under `torchrun` the ranks share each batch, and shard the optimizer with ZeRO o
 
 import argparse
 import copy
+import math
 import os
 import statistics
 import time
@@ -87,10 +88,12 @@ def train(
 ) -> None:
     steps, inject_nan = args.steps, args.inject_nan
     last = min(args.stop_after or steps, steps)
-    saving = None
+    opt.spike_sigmas, saving = args.spike_sigmas, None
     for step in range(resume(opt, args.checkpoint, letters) + 1, last + 1):
         decay(opt, step, steps)
-        loss = backward(model, data) if args.vocab_parallel else backward(model, data, RANK, RANKS)
+        # A damaged file reads as one character, over and over.
+        text = torch.full_like(data, len(letters) - 1) if step == args.poison else data
+        loss = backward(model, text) if args.vocab_parallel else backward(model, text, RANK, RANKS)
         gradient = model.get_parameter("blocks.1.up.weight").grad
         if step == inject_nan and RANK == RANKS - 1 and gradient is not None:
             gradient.mul_(torch.nan)
@@ -99,11 +102,15 @@ def train(
             extra = {"step": step, "letters": letters, "random": torch.get_rng_state()}
             saving = opt.save(args.checkpoint, extra, wait=False)
         # Reading a report waits for the device, so most steps do not.
-        if (step % 25 == 0 or step in (1, last, inject_nan)) and (report := opt.report):
+        if (step % 25 == 0 or step in (1, last, inject_nan, args.poison)) and (
+            report := opt.report
+        ):
             if dist.is_initialized():
                 dist.all_reduce(loss.div_(RANKS))
             outcome = f"gradient norm {report.grad_norm:.2f}"
-            if report.skipped:
+            if report.reason == "spike":
+                outcome = f"skipped: a spike, with {outcome}"
+            elif report.skipped:
                 outcome = f"skipped: {report.reason} in {', '.join(report.nonfinite_names)}"
             print(f"step {step:4}/{steps}  loss {loss:.3f}  {outcome}", flush=True)
     if saving:
@@ -149,6 +156,10 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--encoding", help="of the text, if the guess is wrong")
     parser.add_argument("--steps", type=int, default=300)
     parser.add_argument("--inject-nan", type=int, metavar="STEP", help="put a NaN in one gradient")
+    parser.add_argument("--poison", type=int, metavar="STEP", help="train on one damaged batch")
+    parser.add_argument(
+        "--spike-sigmas", type=float, metavar="K", help="skip spikes from step 65 on"
+    )
     parser.add_argument(
         "--fsdp", action="store_true", help="under torchrun: FSDP2 in place of ZeRO"
     )
@@ -167,6 +178,10 @@ def arguments() -> argparse.Namespace:
         parser.error("--save-every and --stop-after must be at least 1")
     if args.steps < 1 or (args.inject_nan is not None and not 1 <= args.inject_nan <= args.steps):
         parser.error("--steps must be at least 1, and --inject-nan between 1 and --steps")
+    if args.spike_sigmas is not None and not 3 <= args.spike_sigmas < math.inf:
+        parser.error("--spike-sigmas must be at least 3")
+    if args.poison is not None and not 1 <= args.poison <= args.steps:
+        parser.error("--poison must be between 1 and --steps")
     if RANKS > BATCH or (args.fsdp and "RANK" not in os.environ):
         parser.error(f"--fsdp needs torchrun, and a batch feeds at most {BATCH} ranks")
     return args

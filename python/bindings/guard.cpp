@@ -72,8 +72,9 @@ void bind_guard(py::module_& module) {
   report
       .def_property_readonly("skipped", waiting(&Report::skipped),
                              "Whether the step changed nothing.")
-      .def_property_readonly("reason", waiting(reason_of),
-                             "'requested', 'mismatch', 'empty', 'nonfinite', 'overflow' or None.")
+      .def_property_readonly(
+          "reason", waiting(reason_of),
+          "'requested', 'mismatch', 'empty', 'nonfinite', 'overflow', 'spike' or None.")
       .def_property_readonly("grad_norm", waiting(&Report::grad_norm),
                              "The unscaled norm before clipping; None if values played no part.")
       .def_property_readonly("clip", waiting(&Report::clip),

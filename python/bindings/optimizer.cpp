@@ -16,9 +16,10 @@ using Rules = std::vector<RuleSpec>;
 // stream.
 using Call = std::tuple<std::string, Rules, py::dict, std::optional<py::list>, py::object>;
 using ScaleSpec = std::pair<float, std::int32_t>;
-// The skip counts, the window's count and micro-batches, the names that are pending, and the
-// dynamic scale with its good steps.
-using ProgressSpec = std::tuple<Pair, std::optional<Pair>, std::vector<std::string>, ScaleSpec>;
+// The skip counts, the window's count and micro-batches, the names that are pending, the dynamic
+// scale with its good steps, and the recent norms.
+using ProgressSpec =
+    std::tuple<Pair, std::optional<Pair>, std::vector<std::string>, ScaleSpec, std::vector<double>>;
 
 Pair spec_of(const SkipCounts& counts) { return {counts.total, counts.bad_in_a_row}; }
 ScaleSpec spec_of(const DynamicScale& scale) { return {scale.scale, scale.good_steps}; }
@@ -27,7 +28,7 @@ std::optional<Pair> spec_of(const std::optional<Window>& window) {
 }
 ProgressSpec spec_of(const Progress& progress) {
   return {spec_of(progress.skips), spec_of(progress.window), progress.pending,
-          spec_of(progress.scale)};
+          spec_of(progress.scale), progress.recent_norms};
 }
 
 std::vector<Rule> rules_from(const char* call, const Rules& specs) {
@@ -108,18 +109,18 @@ class Handle {
     });
   }
 
-  bool step(const Call& call, const py::object& gradients, bool skip) {
+  bool step(const Call& call, const py::object& gradients, const py::object& skip) {
     return open(call, [&](Importer& importer) {
       borrow(gradients, importer, Use::kRead);
-      launch(importer, {.skip = skip});
+      launch(importer, skip, {});
     });
   }
 
   // The same step, started as early as can be: the device measures the gradients while `confirm`
   // is asked and the weights are looked at. Returns false, having done nothing, if anything at all
   // is out of the ordinary, and leaves it to `step` to say what.
-  bool step_early(const Call& call, const py::list& gradients, bool skip, const py::list& weights,
-                  const py::function& confirm) {
+  bool step_early(const Call& call, const py::list& gradients, const py::object& skip,
+                  const py::list& weights, const py::function& confirm) {
     bool confirmed = false;
     try {
       return open(call, [&](Importer& importer) {
@@ -132,7 +133,7 @@ class Handle {
           if (!confirmed) throw Error("step: called off");
         };
         borrow(gradients, importer, Use::kPeek);
-        launch(importer, {.skip = skip, .confirm = check_the_rest});
+        launch(importer, skip, {.confirm = check_the_rest});
       });
     } catch (const Error&) {
       if (confirmed) throw;
@@ -145,8 +146,8 @@ class Handle {
     const std::scoped_lock turn(turn_);
     std::vector<Rule> rules = rules_from("load", specs);
     const GuardOptions options = guard_from("load", guard);
-    const auto& [skips, window, pending, scale] = spec;
-    Progress progress{{skips.first, skips.second}, {}, pending, {scale.first, scale.second}};
+    const auto& [skips, window, pending, scale, norms] = spec;
+    Progress progress{{skips.first, skips.second}, {}, pending, {scale.first, scale.second}, norms};
     if (window) progress.window = {window->first, window->second};
     importer_for("load", stream).run([&](Stream on) {
       optimizer->resume(std::move(rules), options, progress, on);
@@ -208,6 +209,16 @@ class Handle {
     importer_for("loss_scale", py::none()).run([&](Stream on) {
       optimizer->set_dynamic_scale(scale, on);
     });
+  }
+
+  std::vector<double> recent_norms() {
+    const std::scoped_lock turn(turn_);
+    return without_gil([&] { return detail::recent_norms(*optimizer); });
+  }
+
+  void set_recent_norms(const std::vector<double>& norms) {
+    const std::scoped_lock turn(turn_);
+    without_gil([&] { detail::set_recent_norms(*optimizer, norms, {}); });
   }
 
   std::vector<std::string> take_warnings() {
@@ -294,7 +305,13 @@ class Handle {
     }
   }
 
-  void launch(Importer& importer, StepOptions options) {
+  // `skip` is a bool or a tensor of one, which the host reads only if the step's device cannot.
+  void launch(Importer& importer, const py::object& skip, StepOptions options) {
+    if (!py::isinstance<py::bool_>(skip)) {
+      const TensorView flag = importer.borrow(skip, {"skip"}, Use::kRead);
+      if (flag.device == params().device()) options.skip_if = flag;
+    }
+    options.skip = !options.skip_if && py::bool_(skip);
     options.stream = importer.stream();
     options.rates = rates_;
     without_gil([&] { optimizer->step(views_, options); });
@@ -342,6 +359,8 @@ void bind_optimizer(py::module_& module) {
       .def("let_go_of_state", &Handle::let_go_of_state)
       .def("in_graph", [](Handle& self) { return detail::in_graph(*self.optimizer); })
       .def("set_dynamic_scale", &Handle::set_dynamic_scale)
+      .def("recent_norms", &Handle::recent_norms)
+      .def("set_recent_norms", &Handle::set_recent_norms)
       .def("take_warnings", &Handle::take_warnings)
       .def("progress", as_spec(&Optimizer::progress))
       .def("window", as_spec(&Optimizer::window))

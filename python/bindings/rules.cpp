@@ -185,6 +185,8 @@ GuardOptions guard_from(const char* call, const py::dict& options) {
   GuardOptions guard;
   if (const py::handle limit = reader.find("max_grad_norm"); limit && !limit.is_none())
     guard.max_grad_norm = reader.number("max_grad_norm", limit);
+  if (const py::handle sigmas = reader.find("spike_sigmas"); sigmas && !sigmas.is_none())
+    guard.spike_sigmas = reader.number("spike_sigmas", sigmas);
   constexpr std::array<std::string_view, 2> kNonFinite{"skip", "error"};
   guard.nonfinite = NonFinite{reader.choice("nonfinite", kNonFinite)};
   if (const py::handle scale = reader.find("loss_scale"); scale && py::isinstance<py::str>(scale)) {

@@ -1,10 +1,11 @@
 """The guard's options and counters, as both optimizers show them."""
 
+import math
 import threading
 from typing import Any, cast
 
 from . import _core, _warnings
-from ._types import LossScale, NonFinite
+from ._types import LossScale, NonFinite, TensorLike
 from ._window import Window
 
 
@@ -18,13 +19,25 @@ def fits_dynamic_scale(scale: object, good_steps: object) -> bool:
     return counted and isinstance(scale, int | float) and 1 <= scale <= 2**126
 
 
+def fits_recent_norms(norms: object) -> bool:
+    short = isinstance(norms, list | tuple) and len(norms) <= 128
+    return short and all(type(each) is float and 0 < each < math.inf for each in cast(Any, norms))
+
+
+def flag_of(skip: Any) -> bool | TensorLike:
+    """Keep a tensor of one bool, which the device can read for itself."""
+    on_device = hasattr(skip, "__dlpack__") and "bool" in str(getattr(skip, "dtype", ""))
+    return skip if on_device and math.prod(skip.shape) == 1 else bool(skip)
+
+
 class Guarded:
-    """A subclass stores the three options and a lock, and says where its core is."""
+    """A subclass stores the options and a lock, and says where its core is."""
 
     __slots__ = ()
 
     max_grad_norm: float | None
     nonfinite: NonFinite
+    spike_sigmas: float | None
     _loss_scale: LossScale
     # Held through every call that reads or writes state, so that threads take turns.
     _lock: "threading.RLock"
@@ -84,5 +97,6 @@ class Guarded:
         return {
             "max_grad_norm": self.max_grad_norm,
             "nonfinite": self.nonfinite,
+            "spike_sigmas": self.spike_sigmas,
             "loss_scale": self._loss_scale,
         }

@@ -9,6 +9,7 @@ from ._arguments import named, zero_flag
 from ._checkpointed import Checkpointed
 from ._communicator import Communicator, core_of, refusing
 from ._group import Group, rules_of
+from ._guarded import flag_of
 from ._shard import Shard, part_of
 from ._storages import Storages
 from ._types import LossScale, NonFinite, StreamLike, TensorLike
@@ -35,7 +36,7 @@ class Optimizer(Checkpointed):
     """Unscales, checks, clips and applies gradients to every group in one call.
 
     The weights are updated where they lie, and kept alive. `max_grad_norm`, `nonfinite`,
-    `loss_scale` and the groups' rules may be changed between steps.
+    `loss_scale`, `spike_sigmas` and the groups' rules may be changed between steps.
 
     With `comm`, the constructor and `step` are collective and one decision covers all ranks. With
     `zero=True` too, each rank gives whole weights and its own gradients, and keeps a part of the
@@ -53,6 +54,7 @@ class Optimizer(Checkpointed):
         "_storages",
         "max_grad_norm",
         "nonfinite",
+        "spike_sigmas",
     )
 
     def __init__(
@@ -64,9 +66,11 @@ class Optimizer(Checkpointed):
         comm: Communicator | None = None,
         zero: bool = False,
         *,
+        spike_sigmas: float | None = None,
         stream: StreamLike = None,
     ) -> None:
         self.max_grad_norm = max_grad_norm
+        self.spike_sigmas = spike_sigmas
         self.nonfinite = nonfinite
         self._loss_scale = loss_scale
         self._comm = comm
@@ -89,7 +93,7 @@ class Optimizer(Checkpointed):
     def step(
         self,
         grads: Mapping[str, TensorLike | None] | None = None,
-        skip: bool = False,
+        skip: bool | TensorLike = False,
         *,
         stream: StreamLike = None,
     ) -> _core.Report:
@@ -97,12 +101,13 @@ class Optimizer(Checkpointed):
 
         With a window open it takes no gradients, and applies the window's mean.
         A weight without a gradient is left alone. `skip=True` counts the step and changes nothing.
+        So does a true scalar of dtype bool on the weights' device, for which nothing waits.
         """
         gradients = named("step: the gradients", {} if grads is None else grads)
         with self._lock:
             with _core.HeldInterrupt():
-                self._core.step(self._call("step", stream), gradients, bool(skip))
-                _keepalive.keep(self._core.take_in_use(), gradients)
+                self._core.step(self._call("step", stream), gradients, flag_of(skip))
+                _keepalive.keep(self._core.take_in_use(), gradients, skip)
             report = self._core.report()
             _warnings.deliver_warnings(self._core)
         assert report is not None

@@ -19,6 +19,9 @@ struct GuardOptions {
   NonFinite nonfinite = NonFinite::kSkip;
   double loss_scale = 1.0;     // Gradients are divided by it.
   bool dynamic_scale = false;  // They are divided by the DynamicScale instead.
+  // At least 3. A step is skipped if its norm exceeds mean + spike_sigmas * max(deviation,
+  // mean / 20) of the last 128, once there are 64. That warns, but never throws.
+  std::optional<double> spike_sigmas{};
 };
 
 // It halves on a non-finite step, though not below 1, and doubles after 2000 good steps in a row.
@@ -36,13 +39,14 @@ enum class Reason : std::uint8_t {
   kEmpty,      // No gradient has an element.
   kNonFinite,  // A NaN or infinity, before or after unscaling.
   kOverflow,   // A clipped value whose square AdamW could not hold in float32.
+  kSpike,      // See GuardOptions::spike_sigmas.
 };
 
 std::string to_string(Reason reason);
 
 struct SkipCounts {
   std::int64_t total = 0;
-  // kMismatch, kNonFinite and kOverflow steps since the last one applied, but for routine ones.
+  // Steps since the last one applied that were not kRequested, kEmpty or routine.
   std::int64_t bad_in_a_row = 0;
 };
 

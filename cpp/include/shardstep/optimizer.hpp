@@ -44,6 +44,9 @@ bool fits(const Optimizer& optimizer, const std::vector<Rule>& rules);
 void expect_change(Optimizer& optimizer);
 // Whether a graph holds a step with the present state.
 bool in_graph(const Optimizer& optimizer);
+// Progress::recent_norms alone. Both wait for the last step.
+std::vector<double> recent_norms(const Optimizer& optimizer);
+void set_recent_norms(Optimizer& optimizer, const std::vector<double>& norms, Stream stream);
 
 }  // namespace detail
 
@@ -100,6 +103,7 @@ struct Progress {
   // The parameters for which this rank has added a gradient to the window.
   std::vector<std::string> pending{};
   DynamicScale scale{};
+  std::vector<double> recent_norms{};  // What spike_sigmas compares with, the oldest first.
 };
 
 struct StepOptions {
@@ -112,6 +116,8 @@ struct StepOptions {
   // in place of the rule's lr when the step runs. A rate that would be refused skips the step as
   // kNonFinite.
   std::span<const std::optional<TensorView>> rates{};
+  // One bool on the weights' device, which is read when the step runs, and acts as `skip` does.
+  std::optional<TensorView> skip_if{};
 };
 
 // One gradient or none for each parameter, in the order that the groups list them.
@@ -207,6 +213,8 @@ class Optimizer {
   friend ParamTable& detail::params_of(const Optimizer&);
   friend bool detail::in_graph(const Optimizer&);
   friend void detail::expect_change(Optimizer&);
+  friend std::vector<double> detail::recent_norms(const Optimizer&);
+  friend void detail::set_recent_norms(Optimizer&, const std::vector<double>&, Stream);
 
   std::unique_ptr<Engine> successor(std::string_view call, std::vector<Group> groups,
                                     Stream stream);

@@ -23,7 +23,9 @@ Guard::Guard(const ParamTable& params, const Catalog& catalog, const Ranks& rank
   }
   state_ = std::make_shared<GuardState>(
       *backend_, previous != nullptr ? previous->state_->read() : Counters{}, stream);
-  state_->defined = previous == nullptr || previous->state_->defined;
+  if (previous == nullptr) return;
+  state_->defined = previous->state_->defined;
+  state_->write_norms(previous->state_->read_norms(), stream);
 }
 
 void Guard::measure(const StepContext& step, Unscale& unscale) const {
@@ -40,10 +42,12 @@ bool Guard::decide(const StepContext& step, Unscale unscale,
   tables.flush_rest(staging);
   Reason known = Reason::kNone;
   ReducedStats reduced;
+  const auto* flag =
+      static_cast<const std::uint8_t*>(options.skip_if ? options.skip_if->data : nullptr);
   if (reducer_) {
     reduced = reducer_->combine(
-        {norms_.totals().data(), presence, tables, guard, unscale.count, options.skip}, staging,
-        options.stream);
+        {norms_.totals().data(), presence, tables, guard, unscale.count, options.skip, flag},
+        staging, options.stream);
   } else if (options.skip || std::ranges::find(presence, Presence::kOwn) == presence.end()) {
     known = options.skip ? Reason::kRequested : Reason::kEmpty;
   }
@@ -56,7 +60,9 @@ bool Guard::decide(const StepContext& step, Unscale unscale,
        .rules = tables.rules(),
        .rules_to_check = std::ssize(options.rates),
        .known = known,
+       .skip = flag,
        .max_norm = guard.max_grad_norm.value_or(std::numeric_limits<double>::infinity()),
+       .spikes = state_->spike_test(guard.spike_sigmas.value_or(0)),
        .unscale = unscale,
        .reduced = reduced,
        .counters = state_->on_device(),

@@ -101,7 +101,7 @@ ReducedStats GuardReducer::combine(const LocalStats& own, Staging& staging, Stre
   const auto flag = [](bool value) { return value ? 1.0 : 0.0; };
   tell(ReducedStats::kGuardPair,
        {own.guard.max_grad_norm.value_or(-1), own.guard.dynamic_scale ? 0 : own.guard.loss_scale,
-        flag(own.guard.nonfinite == NonFinite::kError)});
+        flag(own.guard.nonfinite == NonFinite::kError), own.guard.spike_sigmas.value_or(0)});
   for (int options = 0; options < std::ssize(groups_); ++options) {
     if (groups_[options] < 0) continue;
     const RuleRow& rule = own.tables.rule(groups_[options]);
@@ -114,8 +114,8 @@ ReducedStats GuardReducer::combine(const LocalStats& own, Staging& staging, Stre
   presence_.flush(staging);
   told_.flush(staging);
 
-  backend_->pack_stats({layout_, own.magnitudes, presence_.data(), told_.data(), own.count},
-                       stream);
+  backend_->pack_stats(
+      {layout_, own.magnitudes, presence_.data(), told_.data(), own.count, own.skip_if}, stream);
   for (const auto& [words, reduction] : messages_of(layout_)) {
     const DType dtype = reduction == Reduction::kSum ? kFloat64 : kInt64;
     comms_.front().all_reduce({layout_.data + words.start, words.size(), dtype, device_}, reduction,

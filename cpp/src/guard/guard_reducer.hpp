@@ -16,6 +16,7 @@ struct LocalStats {
   const GuardOptions& guard;
   const std::int64_t* count;  // Of the open window, if any.
   bool skip;
+  const std::uint8_t* skip_if;  // On the device, if anywhere.
 };
 
 class GuardReducer {

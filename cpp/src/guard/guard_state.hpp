@@ -11,8 +11,11 @@ class GuardState : NonCopyable {
   GuardState(Backend& backend, const Counters& counters, Stream stream)
       : last_step_(backend.make_event()),
         device_(backend, 1),
-        shown_(backend.allocate_shared(bytes_of<Counters>(1))) {
+        shown_(backend.allocate_shared(bytes_of<Counters>(1))),
+        history_(backend, 1),
+        shown_history_(backend.allocate_shared(bytes_of<NormHistory>(1))) {
     write(counters, stream);
+    write_norms({}, stream);
   }
 
   const std::shared_ptr<Event>& last_step() const { return last_step_; }
@@ -31,13 +34,33 @@ class GuardState : NonCopyable {
     *shown() = counters;
   }
 
+  SpikeTest spike_test(double sigmas) const { return {sigmas, history_.data(), shown_history()}; }
+  // These wait too. The oldest norm is the first.
+  std::vector<double> read_norms() const {
+    last_step_->wait();
+    std::vector<double> norms(shown_history()->size());
+    for (int i = 0; i < std::ssize(norms); ++i) norms[i] = shown_history()->at(i);
+    return norms;
+  }
+  void write_norms(const std::vector<double>& norms, Stream stream) {
+    last_step_->wait();
+    NormHistory history;
+    for (const double norm : norms) history.enter(history.entered, norm);
+    history_.write({history}, stream);
+    *shown_history() = history;
+  }
+
   bool in_graphs = false;  // Steps may then run without the host's knowing.
   bool defined = true;     // False from a call's first write to its last.
 
  private:
+  NormHistory* shown_history() const { return static_cast<NormHistory*>(shown_history_.get()); }
+
   std::shared_ptr<Event> last_step_;
   DeviceArray<Counters> device_;
   Buffer shown_;
+  DeviceArray<NormHistory> history_;
+  Buffer shown_history_;
 };
 
 }  // namespace shardstep

@@ -17,7 +17,8 @@ double infinite_if_nan(double norm) {
 }  // namespace
 
 std::string to_string(Reason reason) {
-  constexpr std::array kNames{"none", "requested", "mismatch", "empty", "nonfinite", "overflow"};
+  constexpr std::array kNames{"none",      "requested", "mismatch", "empty",
+                              "nonfinite", "overflow",  "spike"};
   return kNames.at(static_cast<std::size_t>(reason));
 }
 
@@ -83,6 +84,8 @@ std::optional<std::string> Report::Outcome::complaint() {
     return "overflow: AdamW cannot square the gradient of " + quote_some(offenders()) +
            " in float32, or in the format of its moments (max_grad_norm prevents this)";
   }
+  if (reason == Reason::kSpike)
+    return cat("a spike: the gradient's norm of ", made.norm, " is far above the recent ones");
   return std::nullopt;
 }
 
@@ -93,7 +96,7 @@ Reason Report::reason() const { return outcome_->decision().reason; }
 std::optional<double> Report::grad_norm() const {
   const Decision decision = outcome_->decision();
   if (decision.reason == Reason::kNonFinite) return std::numeric_limits<double>::infinity();
-  if (decision.reason != Reason::kNone && decision.reason != Reason::kOverflow) return std::nullopt;
+  if (decision.reason != Reason::kNone && decision.reason < Reason::kOverflow) return std::nullopt;
   return decision.norm;
 }
 

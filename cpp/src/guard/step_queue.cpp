@@ -61,7 +61,8 @@ void StepQueue::retire_oldest() {
   oldest.done->wait();
   const SkipCounts counts = oldest.outcome ? oldest.outcome->decision().counts : SkipCounts{};
   const std::int64_t run = counts.bad_in_a_row;
-  if (oldest.notes.warn_if_bad && is_power_of_ten(run)) {
+  const bool spike = oldest.outcome && oldest.outcome->decision().reason == Reason::kSpike;
+  if ((oldest.notes.warn_if_bad || spike) && is_power_of_ten(run)) {
     if (const auto complaint = oldest.outcome->complaint()) {
       const std::string steps = run == 1 ? "a step" : cat(run, " steps in a row");
       // The total keeps messages distinct: Python shows a repeated warning only once.

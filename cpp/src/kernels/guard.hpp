@@ -8,6 +8,7 @@
 
 #include "kernels/norms.hpp"
 #include "kernels/reduced_stats.hpp"
+#include "kernels/spikes.hpp"
 #include "kernels/tables.hpp"
 #include "shardstep/guard.hpp"
 
@@ -77,7 +78,9 @@ struct DecideArgs {
   const RuleRow* rules;
   std::int64_t rules_to_check;  // None, unless some rate lies on the device.
   Reason known;                 // A skip that the host has already seen, or kNone.
+  const std::uint8_t* skip;     // The caller's flag, if any.
   double max_norm;
+  SpikeTest spikes;
   Unscale unscale;
   // If it has data, it stands in for `magnitudes` and tells which gradients there are. The tensors
   // are then the catalog's, of which this rank has rows for some.
@@ -110,6 +113,7 @@ SHARDSTEP_INLINE bool overflows(float share, double clip) {
 
 // The skip, if any, that does not depend on the gradients' values.
 SHARDSTEP_INLINE Reason foregone(const DecideArgs& args, bool lopsided) {
+  if (args.skip != nullptr && *args.skip != 0) return Reason::kRequested;
   if (args.known != Reason::kNone) return args.known;
   if (args.reduced.data != nullptr && args.reduced.skip_requested()) return Reason::kRequested;
   if (lopsided || (args.reduced.data != nullptr && args.reduced.differs(ReducedStats::kCountPair)))
@@ -142,7 +146,9 @@ SHARDSTEP_INLINE Decision decide(const DecideArgs& args, const Magnitude& total,
   std::int64_t& bad_in_a_row = counters.skips.bad_in_a_row;
   if (decision.reason == Reason::kNone) {
     decision.reason = judge_values(args, total, decision.clip);
-    if (args.unscale.dynamic_scale != nullptr) {
+    if (args.spikes.enter_and_judge(decision.norm) && decision.reason == Reason::kNone)
+      decision.reason = Reason::kSpike;
+    if (args.unscale.dynamic_scale != nullptr && decision.reason != Reason::kSpike) {
       decision.routine = !is_finite(total.squares) && counters.scale.scale > 1;
       counters.scale = next_scale(counters.scale, decision);
     }

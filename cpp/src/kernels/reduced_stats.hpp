@@ -107,6 +107,7 @@ struct PackStatsArgs {
   const Presence* presence;
   const std::int64_t* told;
   const std::int64_t* count;  // Of the open window, if any.
+  const std::uint8_t* skip;   // The caller's flag, if any.
 
   SHARDSTEP_INLINE std::int64_t items() const { return reduced.tensors + reduced.told(); }
 };
@@ -133,6 +134,7 @@ SHARDSTEP_INLINE void pack_stat(const PackStatsArgs& args, std::int64_t item) {
   const std::int64_t told = item - args.reduced.tensors;
   std::int64_t& word = args.reduced.data[args.reduced.told_at() + told];
   word = args.told[told];
+  if (told == 1 && args.skip != nullptr && *args.skip != 0) word = 1;
   // No window is 0, and a count that was negative is 1.
   const std::int64_t count = args.count == nullptr ? 0
                              : *args.count < 0     ? 1

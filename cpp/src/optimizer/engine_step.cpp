@@ -52,6 +52,12 @@ void Engine::check(const std::vector<Rule>& rules, const GuardOptions& guard, Gr
   refuse_if(guard.nonfinite == NonFinite::kError, "nonfinite='error', which waits for the device");
   check_rules("step", rules);
   take_rates(options);
+  if (options.skip_if) {
+    const ErrorLabel label{"step", "skip"};
+    check_one_element(label, *options.skip_if);
+    check_device(label, *options.skip_if, params().device());
+    check_dtype(label, options.skip_if->dtype, {parse_dtype("bool")});
+  }
   gradients_.take("step", gradients, guard);
   gradients_.refuse_beside_window();
   check_usable("step");

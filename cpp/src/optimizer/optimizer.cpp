@@ -71,6 +71,13 @@ void check_scale(const DynamicScale& given) {
                        " good steps, expected 1 to 2^126 after fewer than ", kStepsToDouble));
 }
 
+void check_norms(const std::vector<double>& norms) {
+  const auto sound = [](double norm) { return is_finite(norm) && norm > 0; };
+  if (std::ssize(norms) <= NormHistory::kLength && std::ranges::all_of(norms, sound)) return;
+  throw ValueError(
+      cat("expected at most ", NormHistory::kLength, " recent norms, all positive and finite"));
+}
+
 void print_warning(const std::string& message) { std::fprintf(stderr, "%s\n", message.c_str()); }
 
 }  // namespace
@@ -99,7 +106,7 @@ Report Optimizer::step(Gradients gradients, const StepOptions& options) {
 
   const auto outcome = engine_->launch(guard_, options);
   Report report = last_report_.emplace(outcome);
-  if (guard_.nonfinite == NonFinite::kError) {
+  if (guard_.nonfinite == NonFinite::kError && report.reason() != Reason::kSpike) {
     if (const auto complaint = outcome->complaint()) throw NonFiniteError("step: " + *complaint);
   }
   deliver_warnings();
@@ -186,6 +193,16 @@ bool detail::fits(const Optimizer& optimizer, const std::vector<Rule>& rules) {
 
 bool detail::in_graph(const Optimizer& optimizer) { return optimizer.engine_->captured(); }
 
+std::vector<double> detail::recent_norms(const Optimizer& optimizer) {
+  return optimizer.engine_->guard_state().read_norms();
+}
+
+void detail::set_recent_norms(Optimizer& optimizer, const std::vector<double>& norms,
+                              Stream stream) {
+  check_norms(norms);
+  optimizer.engine_->guard_state().write_norms(norms, stream);
+}
+
 void detail::expect_change(Optimizer& optimizer) { optimizer.change_expected_ = true; }
 
 void detail::rehearse(std::vector<Group> groups, const GuardOptions& guard, Stream stream,
@@ -238,7 +255,9 @@ void Optimizer::check_options() const {
 std::vector<std::string> Optimizer::trained() const { return engine_->params().names(); }
 
 Progress Optimizer::progress() {
-  Progress progress{.skips = skip_counts(), .scale = dynamic_scale()};
+  Progress progress{.skips = skip_counts(),
+                    .scale = dynamic_scale(),
+                    .recent_norms = detail::recent_norms(*this)};
   if (!engine_->guard_state().defined) throw Error(std::string(kUndefined));
   if (!window_open()) return progress;
   progress.window = window_of(*engine_);
@@ -262,6 +281,7 @@ void Optimizer::resume(std::vector<Rule> rules, const GuardOptions& guard, const
     throw ValueError("resume: expected a window of one or more micro-batches, or nothing pending");
   check_counts(progress.skips);
   check_scale(progress.scale);
+  check_norms(progress.recent_norms);
   check_guard("resume", guard);
   std::unique_ptr<Engine> next;
   if (expected || !detail::fits(*this, rules)) {
@@ -285,6 +305,7 @@ void Optimizer::resume(std::vector<Rule> rules, const GuardOptions& guard, const
   engine.gradients().set_window(progress.window, pending, guard, stream);
   if (next) adopt(std::move(next));
   set_counters(*engine_, {progress.scale, progress.skips}, stream);
+  engine_->guard_state().write_norms(progress.recent_norms, stream);
   rules_ = std::move(rules);
   guard_ = guard;
   last_report_.reset();

@@ -38,6 +38,7 @@ Fields fields_for_all(const StepPlan& plan, const Request& request) {
   fields.insert(fields.end(),
                 {{"max_grad_norm", guard.max_grad_norm ? cat(*guard.max_grad_norm) : "None"},
                  {"nonfinite", guard.nonfinite == NonFinite::kSkip ? "'skip'" : "'error'"},
+                 {"spike_sigmas", guard.spike_sigmas ? cat(*guard.spike_sigmas) : "None"},
                  {"loss_scale", scale_text(fixed_scale(guard))}});
   for (std::size_t group = 0; zero && group < plan.params.rules().size(); ++group)
     describe(fields, group, plan.params.rules()[group], false);
@@ -144,6 +145,9 @@ StepPlan plan_step(Request request, const StepPlan* previous, bool window_open) 
 void check_guard(std::string_view call, const GuardOptions& guard) {
   check_loss_scale(call, guard.loss_scale);
   if (guard.max_grad_norm) check_amount({call}, "max_grad_norm", *guard.max_grad_norm);
+  if (const auto sigmas = guard.spike_sigmas; sigmas && !(is_finite(*sigmas) && *sigmas >= 3))
+    throw ValueError(
+        cat(call, ": spike_sigmas is ", *sigmas, ", expected a finite number of at least 3"));
 }
 
 }  // namespace shardstep

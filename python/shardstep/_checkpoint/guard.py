@@ -10,11 +10,14 @@ from .target import CheckpointTarget
 
 def guard_of(target: CheckpointTarget) -> dict[str, Any]:
     limit, (scale, good_steps) = target.owner.max_grad_norm, target.owner._scaler()
+    sigmas = target.owner.spike_sigmas
+    spikes = {"spike_sigmas": float(sigmas or 0), "recent_norms": target.core.recent_norms()}
     return {
         "max_grad_norm": None if limit is None else float(limit),
         "nonfinite": target.owner.nonfinite or "skip",
         "loss_scale": float(scale),
         **({} if good_steps is None else {"good_steps": good_steps}),
+        **({} if sigmas is None else spikes),
     }
 
 
@@ -29,6 +32,12 @@ def resumed(
     own = saved if parts.state and parts.options else guard_of(target)
     guard, scale = dict(saved if parts.options else own), (1.0, 0)
     value = guard["loss_scale"]
+    guard.pop("recent_norms", None)
+    # A run that was saved without the test does not take it away.
+    guard["spike_sigmas"] = target.owner.spike_sigmas
+    if parts.options and "spike_sigmas" in saved:
+        guard["spike_sigmas"] = saved["spike_sigmas"]
+    norms = saved.get("recent_norms", []) if parts.state else target.core.recent_norms()
     if guard.pop("good_steps", None) is not None:
         kept = "good_steps" in own and not (parts.state and "good_steps" in saved)
         source = own if kept else saved
@@ -43,4 +52,4 @@ def resumed(
         raise BadValueError("a window is open here, and the options cannot change until its step")
     skips = manifest.skips if parts.state else target.core.progress()[0]
     counts = window and (-1 if window.count is None else window.count, window.micro_batches)
-    return guard, (skips, counts, pending if parts.state else [], scale)
+    return guard, (skips, counts, pending if parts.state else [], scale, norms)

@@ -114,7 +114,10 @@ def _content_of(manifest: Manifest) -> dict[str, Any]:
         **({"saved_by": {"rank": part[0], "job_size": part[1]}} if part else {}),
         **({} if manifest.left_out is None else {"left_out": manifest.left_out}),
         "block_bytes": manifest.block_bytes,
-        "guard": {key: plain(value) for key, value in manifest.guard.items()},
+        "guard": {
+            key: list(map(plain, value)) if isinstance(value, list) else plain(value)
+            for key, value in manifest.guard.items()
+        },
         "skipped_steps": plain(manifest.skips[0]),
         "bad_steps_in_a_row": plain(manifest.skips[1]),
         "window": window

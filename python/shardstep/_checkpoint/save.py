@@ -90,9 +90,10 @@ def _planned(target: CheckpointTarget, folder: Folder, given: object) -> Writing
     with ranks.together():
         target.core.check_options()
         members = target.members()
-        skips, window, own_pending, _ = target.core.progress()
+        skips, window, own_pending, *_ = target.core.progress()
         guard = guard_of(target)
-    fields = [(key, str(value)) for key, value in {"good_steps": None, **guard}.items()]
+    optional = dict.fromkeys(("good_steps", "spike_sigmas", "recent_norms"))
+    fields = [(key, str(value)) for key, value in (optional | guard).items()]
     ranks.agree([*fields, ("the count of skips", str(skips)), ("the window", str(window))])
     pending = set().union(*ranks.gather(own_pending))
 

@@ -10,7 +10,7 @@ from itertools import pairwise
 from typing import Any, TypeVar
 
 from .. import _core
-from .._guarded import fits_dynamic_scale
+from .._guarded import fits_dynamic_scale, fits_recent_norms
 from .._rules import RULES, STEP, may_keep, slots_of
 from .._shard import box_region
 from . import dtypes, values
@@ -230,6 +230,11 @@ def _guard(item: _Object) -> dict[str, Any]:
     if "good_steps" in item.members:
         guard["good_steps"] = item.count("good_steps")
         item.need(fits_dynamic_scale(scale, guard["good_steps"]), "good_steps", "a dynamic scale's")
+    if "spike_sigmas" in item.members:
+        sigmas = guard["spike_sigmas"] = item.value("spike_sigmas")
+        item.need(type(sigmas) is float and 3 <= sigmas < math.inf, "spike_sigmas", "at least 3")
+        norms = guard["recent_norms"] = item.value("recent_norms")
+        item.need(fits_recent_norms(norms), "recent_norms", "at most 128 positive numbers")
     _refuse_newer(item.title, sorted(item.members.keys() - guard.keys()))
     return guard
 

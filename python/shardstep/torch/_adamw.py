@@ -43,8 +43,10 @@ class AdamW(GuardedOptimizer):
         max_grad_norm: float | None = None,
         nonfinite: NonFinite = "skip",
         loss_scale: LossScale = 1.0,
+        spike_sigmas: float | None = None,
         zero: bool = False,
         comm: Comm = None,
     ) -> None:
         defaults = options_among(locals(), "adamw")
-        super().__init__(params, defaults, (max_grad_norm, nonfinite, loss_scale), zero, comm)
+        guard = max_grad_norm, nonfinite, loss_scale, spike_sigmas
+        super().__init__(params, defaults, guard, zero, comm)

@@ -50,11 +50,13 @@ class Muon(GuardedOptimizer):
         max_grad_norm: float | None = None,
         nonfinite: NonFinite = "skip",
         loss_scale: LossScale = 1.0,
+        spike_sigmas: float | None = None,
         zero: bool = False,
         comm: Comm = None,
     ) -> None:
         defaults = {"algorithm": "muon", **options_among(locals(), "muon")}
-        super().__init__(params, defaults, (max_grad_norm, nonfinite, loss_scale), zero, comm)
+        guard = max_grad_norm, nonfinite, loss_scale, spike_sigmas
+        super().__init__(params, defaults, guard, zero, comm)
 
     @classmethod
     def for_model(

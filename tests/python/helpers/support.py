@@ -100,8 +100,10 @@ def run_python(*arguments, env=None):
 
 
 def run_example(*arguments, env=None):
-    """Return what it prints. Any warning of ours is an error, but for that of an injected NaN."""
-    allowed = ",default:shardstep skipped a step (1 in all)" * ("--inject-nan" in arguments)
+    """Return what it prints. Any warning of ours is an error, but for that of an injected fault."""
+    allowed = ",default:shardstep skipped a step (1 in all)" * bool(
+        {"--inject-nan", "--poison"} & set(arguments)
+    )
     strict = {**(env or os.environ), "PYTHONWARNINGS": f"error::RuntimeWarning{allowed}"}
     done = run_python(*arguments, env=strict)
     assert done.stderr.count("RuntimeWarning") == done.stderr.count("skipped a step") * bool(

@@ -30,6 +30,16 @@ def test_training_goes_on_past_a_nan():
     assert re.search(r"shardstep [\d.]+ ms, torch [\d.]+ ms", printed)
 
 
+@pytest.mark.slow
+def test_a_poisoned_batch_is_skipped_and_does_no_harm():
+    clean = run_example(EXAMPLE, "--steps", "150")
+    poisoned = run_example(EXAMPLE, "--steps", "150", "--poison", "140", "--spike-sigmas", "6")
+    assert re.search(r"step +140/150 .* skipped: a spike", poisoned)
+    assert "skipped steps: 1" in poisoned
+    last = [float(re.findall(r"loss (\S+)", each)[-1]) for each in (clean, poisoned)]
+    assert abs(last[0] - last[1]) < 0.02
+
+
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize(
     "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1251"]

@@ -148,7 +148,7 @@ class CoreSync:
                     "it has a gradient, but requires_grad is False"
                 )
 
-    def step(self, call: Call, skip: bool) -> None:
+    def step(self, call: Call, skip: bool | TensorLike) -> None:
         check_limit(self.members, call.guard)
         self.followers.warn_of_writes()
         if self._awaits_ranks and is_distributed():
@@ -170,7 +170,7 @@ class CoreSync:
             )
         self.stepped = self._used = True
         torch.autograd.graph.increment_version(self.weights)
-        self._protect(gradients, call)
+        self._protect(gradients if isinstance(skip, bool) else [*gradients, skip], call)
         if self.core.in_graph():
             self._lent.used_in_graph(call.state)
         _warnings.deliver_warnings(self.core)
@@ -326,8 +326,9 @@ def _without_rates(group: dict[str, Any]) -> dict[str, Any]:
 
 
 def check_limit(members: Members, guard: dict[str, Any]) -> None:
-    if members.fsdp1_shard and guard["max_grad_norm"] is not None:
-        refuse_fsdp1(members.fsdp1_shard, "max_grad_norm")
+    for key in ("max_grad_norm", "spike_sigmas") if members.fsdp1_shard else ():
+        if guard[key] is not None:
+            refuse_fsdp1(members.fsdp1_shard, key)
 
 
 def structure_of(rules: Rules) -> list[tuple[object, ...]]:

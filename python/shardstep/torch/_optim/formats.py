@@ -28,9 +28,9 @@ def drop_defaults(group: dict[str, Any]) -> None:
             del group[key]
 
 
-def mark(groups: Sequence[dict[str, Any]]) -> int:
+def mark(groups: Sequence[dict[str, Any]], with_norms: bool) -> int:
     """Say in a state dict's groups how its state is stored, and return the dict's version."""
-    if all(format_of(group) == FORMAT_OPTIONS for group in groups):
+    if not with_norms and all(format_of(group) == FORMAT_OPTIONS for group in groups):
         return 1
     for group in groups:
         group[STORED] = tuple(format_of(group).values())

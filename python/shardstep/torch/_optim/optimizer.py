@@ -15,10 +15,11 @@ from ..._arguments import zero_flag
 from ..._checkpointed import Checkpointed
 from ..._communicator import refusing
 from ..._core import BadTypeError, BadValueError, Report
-from ..._guarded import is_dynamic
+from ..._guarded import flag_of, is_dynamic
 from ..._types import LossScale, NonFinite, StreamLike
 from ..._window import count_of
 from .._communicator import Comm, device_of
+from .._compat import local
 from .._names import listed_once
 from . import formats, zero_layout
 from . import state_dict as _state_dict
@@ -35,8 +36,9 @@ Loss = TypeVar("Loss")
 
 
 class GuardedOptimizer(Checkpointed, GroupedOptimizer):
-    """The attributes `max_grad_norm`, `nonfinite` and `loss_scale` may change between steps."""
+    """`max_grad_norm`, `nonfinite`, `loss_scale` and `spike_sigmas` may change between steps."""
 
+    spike_sigmas: float | None = None  # For pickles that lack it.
     _unbound: Unbound | None  # Until the first step.
     # Lightning's wrapper takes on our class, and passes on only the attributes that it lacks.
     _itself: Callable[[], Any]
@@ -50,11 +52,11 @@ class GuardedOptimizer(Checkpointed, GroupedOptimizer):
         self,
         params: ParamsT,
         defaults: dict[str, Any],
-        guard: tuple[float | None, NonFinite, LossScale],
+        guard: tuple[float | None, NonFinite, LossScale, float | None],
         zero: bool,
         comm: Comm,
     ) -> None:
-        self.max_grad_norm, self.nonfinite, self._loss_scale = guard
+        self.max_grad_norm, self.nonfinite, self._loss_scale, self.spike_sigmas = guard
         self._itself = weakref.ref(self)
         self._lock, self._by_id, zero = threading.RLock(), {}, zero_flag(zero)
         with failing_together(self._by_id.values(), zero, comm):
@@ -92,23 +94,28 @@ class GuardedOptimizer(Checkpointed, GroupedOptimizer):
 
     @overload
     def step(
-        self, closure: None = None, skip: bool = False, *, stream: StreamLike = None
+        self, closure: None = None, skip: bool | torch.Tensor = False, *, stream: StreamLike = None
     ) -> None: ...
     @overload
     def step(
-        self, closure: Callable[[], Loss], skip: bool = False, *, stream: StreamLike = None
+        self,
+        closure: Callable[[], Loss],
+        skip: bool | torch.Tensor = False,
+        *,
+        stream: StreamLike = None,
     ) -> Loss: ...
     def step(
         self,
         closure: Callable[[], Loss] | None = None,
-        skip: bool = False,
+        skip: bool | torch.Tensor = False,
         *,
         stream: StreamLike = None,
     ) -> Loss | None:
         """Queue one step with the parameters' `.grad`, and return the closure's loss.
 
         With a window open it applies the window's mean instead.
-        The gradients are only read. `skip=True` counts the step and changes nothing.
+        The gradients are only read. `skip=True` counts the step and changes nothing. So does
+        a true scalar of dtype bool on the weights' device, for which nothing waits.
         """
         loss = None
         if closure is not None:
@@ -117,7 +124,9 @@ class GuardedOptimizer(Checkpointed, GroupedOptimizer):
         self._warn_if_unscaled()
         with self._lock, _core.HeldInterrupt():
             call = self._call("step", stream)
-            self._bound(call).step(call, bool(skip))
+            self._bound(call).step(
+                call, flag_of(local(skip) if isinstance(skip, torch.Tensor) else skip)
+            )
             self._unbound = None
         return loss
 
@@ -174,6 +183,7 @@ class GuardedOptimizer(Checkpointed, GroupedOptimizer):
                     sync.keep(param, state, state.get(param, {}).pop("interval", None))
             self._sync.loaded(self._rules(), state)
             self._sync.core.set_skip_counts(*saved.counters.skips)
+            self._sync.core.set_recent_norms(saved.counters.recent_norms or ())
             was_dynamic = is_dynamic(self._loss_scale)
             if saved.counters.loss_scale is not None:
                 self._take_scaler(saved.counters.loss_scale, saved.counters.good_steps)
@@ -206,16 +216,20 @@ class GuardedOptimizer(Checkpointed, GroupedOptimizer):
             return {
                 **super().__getstate__(),
                 **{key: vars(self)[key] for key in ("max_grad_norm", "nonfinite", "_loss_scale")},
+                "spike_sigmas": self.spike_sigmas,
+                "recent_norms": self._sync.core.recent_norms(),
                 "scaler": self._scaler(),
                 "skip_counts": _warnings.skip_counts(self._sync.core, to_save=True),
             }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({k: v for k, v in state.items() if k not in ("skip_counts", "scaler")})
+        in_core = "skip_counts", "scaler", "recent_norms"
+        super().__setstate__({k: v for k, v in state.items() if k not in in_core})
         if "skip_counts" in state:
             self._lock, self._itself = threading.RLock(), weakref.ref(self)
             self._start(self._rules(), None)
             self._sync.core.set_skip_counts(*state["skip_counts"])
+            self._sync.core.set_recent_norms(state.get("recent_norms", ()))
         if "scaler" in state:
             self._take_scaler(*state["scaler"])
 
@@ -288,8 +302,9 @@ class GuardedOptimizer(Checkpointed, GroupedOptimizer):
         for group in packed["param_groups"]:
             if "param_names" in group:  # The dict's order stays as it is now.
                 group["param_names"] = copy.copy(group["param_names"])
-        version = formats.mark(packed["param_groups"])
-        add_counters(packed["param_groups"], Counters(counts, *self._scaler(), version))
+        norms = None if self.spike_sigmas is None else tuple(sync.core.recent_norms())
+        version = formats.mark(packed["param_groups"], norms is not None)
+        add_counters(packed["param_groups"], Counters(counts, *self._scaler(), version, norms))
         return packed
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]

@@ -97,6 +97,7 @@ class Unbound:
         sync = CoreSync(call.rules, call.state, call.guard, ranks, self._keepers)
         sync.core.set_skip_counts(*self.core.skip_counts())
         sync.core.set_dynamic_scale(self.core.dynamic_scale())
+        sync.core.set_recent_norms(self.core.recent_norms())
         if sync.members.fsdp1_shard and not self._warned_of_fsdp1:
             warn_of_fsdp1(sync.members.fsdp1_shard)
         return sync
@@ -109,6 +110,7 @@ class Unbound:
         """Go on from a core that has loaded or saved, but not stepped."""
         self.core.set_skip_counts(*sync.core.skip_counts())
         self.core.set_dynamic_scale(sync.core.dynamic_scale())
+        self.core.set_recent_norms(sync.core.recent_norms())
 
     def remember(self, rules: Rules) -> None:
         """Note where the parameters are, so that state can follow to any that replace them."""
