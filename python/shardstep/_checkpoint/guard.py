@@ -10,15 +10,15 @@ from .target import CheckpointTarget
 
 def guard_of(target: CheckpointTarget) -> dict[str, Any]:
     limit, (scale, good_steps) = target.owner.max_grad_norm, target.owner._scaler()
-    sigmas = target.owner.spike_sigmas
-    spikes = {"spike_sigmas": float(sigmas or 0), "recent_norms": target.core.recent_norms()}
-    return {
+    guard: dict[str, Any] = {
         "max_grad_norm": None if limit is None else float(limit),
         "nonfinite": target.owner.nonfinite or "skip",
         "loss_scale": float(scale),
         **({} if good_steps is None else {"good_steps": good_steps}),
-        **({} if sigmas is None else spikes),
     }
+    if (sigmas := target.owner.spike_sigmas) is not None:
+        guard |= {"spike_sigmas": float(sigmas), "recent_norms": target.core.recent_norms()}
+    return guard
 
 
 def resumed(

@@ -1,10 +1,10 @@
 """Matches a checkpoint's parameters and options to an optimizer's, by the parameters' names."""
 
-import re
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from .._core import BadValueError
+from .._positions import is_position
 from .._rules import FORMAT_OPTIONS
 from .._types import TensorLike
 from . import masters, values
@@ -89,7 +89,7 @@ def left_alone(left: dict[str, str]) -> str:
     for reason in sorted(set(left.values())):
         names = [name for name, own in left.items() if own == reason]
         lists.append(f"{some_quoted(names)} ({reason})")
-    if any(re.fullmatch(r"group\d+\.param\d+", name) for name in left):
+    if any(map(is_position, left)):
         lists.append("the others have no names either, and were matched by their positions")
     return f"left alone: {'; '.join(lists)}"
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from itertools import chain
 from typing import Any
 
+from .._positions import by_position
 from ._compat import WRAPPER_NAMES
 
 _WRAPPERS = re.compile(rf"(?<![^.])({'|'.join(WRAPPER_NAMES)})\.")
@@ -15,14 +16,6 @@ _DATA_PARALLEL = re.compile(r"^(module\.)+")
 def unwrapped(name: str) -> str:
     """Drop what torch.compile, DDP and activation checkpointing add to a name."""
     return _DATA_PARALLEL.sub("", _WRAPPERS.sub("", name))
-
-
-def by_position(group: int, position: int) -> str:
-    return f"group{group}.param{position}"
-
-
-def is_position(name: str) -> bool:
-    return re.fullmatch(r"group\d+\.param\d+", name) is not None
 
 
 def given_names(groups: Sequence[dict[str, Any]]) -> list[list[str]]:

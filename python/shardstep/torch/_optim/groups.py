@@ -9,9 +9,9 @@ from ... import _core
 from ..._communicator import refusing
 from ..._core import BadValueError
 from ..._guarded import Guarded
+from ..._positions import by_position
 from ..._rules import RULES, options_of
 from ..._types import StreamLike
-from .._names import by_position
 from .core_sync import Call, CoreSync
 from .formats import drop_defaults
 from .members import Rules, State

@@ -7,10 +7,11 @@ from typing import Any, TypeAlias
 import torch
 
 from ... import _core
+from ..._positions import is_position
 from ..._rules import MASTER_DTYPES, STATE_KEYS, STEP, slots_of, tail_of
 from .._compat import local
 from .._dtensor import part_of, shape_of
-from .._names import is_position, listed_once
+from .._names import listed_once
 from .fsdp import fsdp1_shard, refuse_fsdp1, refuse_gathered
 from .ranks import Ranks, meshes_of
 

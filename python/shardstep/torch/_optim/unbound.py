@@ -95,9 +95,7 @@ class Unbound:
         if self._may_change_comm and not ranks.from_mesh:
             ranks = with_own_nccl(ranks, params)
         sync = CoreSync(call.rules, call.state, call.guard, ranks, self._keepers)
-        sync.core.set_skip_counts(*self.core.skip_counts())
-        sync.core.set_dynamic_scale(self.core.dynamic_scale())
-        sync.core.set_recent_norms(self.core.recent_norms())
+        _copy_counters(self.core, sync.core)
         if sync.members.fsdp1_shard and not self._warned_of_fsdp1:
             warn_of_fsdp1(sync.members.fsdp1_shard)
         return sync
@@ -108,9 +106,7 @@ class Unbound:
 
     def unbind(self, sync: CoreSync) -> None:
         """Go on from a core that has loaded or saved, but not stepped."""
-        self.core.set_skip_counts(*sync.core.skip_counts())
-        self.core.set_dynamic_scale(sync.core.dynamic_scale())
-        self.core.set_recent_norms(sync.core.recent_norms())
+        _copy_counters(sync.core, self.core)
 
     def remember(self, rules: Rules) -> None:
         """Note where the parameters are, so that state can follow to any that replace them."""
@@ -261,6 +257,12 @@ class Unbound:
             entry[key] = blank(shape, getattr(torch, slots[key]), param.device, on_use)
             promise.blanks.append((key, weakref.ref(entry[key])))
         return entry
+
+
+def _copy_counters(source: _core.Optimizer, target: _core.Optimizer) -> None:
+    target.set_skip_counts(*source.skip_counts())
+    target.set_dynamic_scale(source.dynamic_scale())
+    target.set_recent_norms(source.recent_norms())
 
 
 def _params_of(rules: Rules) -> dict[str, torch.Tensor]:

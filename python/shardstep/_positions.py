@@ -1,0 +1,11 @@
+"""The names of parameters that were given none."""
+
+import re
+
+
+def by_position(group: int, position: int) -> str:
+    return f"group{group}.param{position}"
+
+
+def is_position(name: str) -> bool:
+    return re.fullmatch(r"group\d+\.param\d+", name) is not None
