@@ -56,11 +56,14 @@ class CudaBackend final : public Backend {
   void pack_stats(const PackStatsArgs& args, Stream stream) override;
   void guard(const DecideArgs& args, Stream stream) override;
   void elementwise(const ElementwiseArgs& args, Stream stream) override;
+  void weigh_idle(const WeighArgs& args, Stream stream) override;
 
   void muon_momentum(const MuonArgs& args, Stream stream) override;
   void muon_pack(const MuonArgs& args, Stream stream) override;
   void muon_apply(const MuonArgs& args, Stream stream) override;
   void add_diagonal(const DiagonalArgs& args, Stream stream) override;
+  void normalise_neurons(const NeuronArgs& args, Stream stream) override;
+  void store_variances(const NeuronArgs& args, Stream stream) override;
   std::unique_ptr<PlannedProduct> plan_product(const Product& product, void* workspace) override;
 
   void fingerprint(const FingerprintArgs& args, Stream stream) override;

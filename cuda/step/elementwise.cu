@@ -1,11 +1,11 @@
 // An element-wise rule over all its tensors of one format, in one launch.
 #include "rules/registry.hpp"
-#include "step/access.cuh"
+#include "step/changes.cuh"
 
 namespace shardstep::cuda {
 namespace {
 
-template <class Traits, class Format, class Codec, int kArrays>
+template <class Traits, class Format, class Codec, int kArrays, bool kTracks>
 struct Kernel {
   static constexpr bool kStochastic = Format::kStochastic || Codec::kStochastic;
   static constexpr bool kPacked = std::is_same_v<Codec, PackedMoments>;
@@ -42,7 +42,7 @@ struct Kernel {
   }
 
   template <class G, class Place>
-  __device__ void step(Elements<G, Place>& own) const {
+  __device__ void step(Elements<G, Place>& own) {
     auto& [raw, weights, stored] = own;
     auto& [a, b, c] = stored;
     Quad<Noise> noise{};
@@ -52,7 +52,7 @@ struct Kernel {
       Moments moments = Codec::decode(a[lane], b[lane], c[lane], kArrays);
       const float weight = Traits::template apply<typename Codec::Math>(
           update, update.gradient(widen(raw[lane])), weights.get(lane), moments);
-      weights.set(lane, weight, noise[lane]);
+      sums.set(weights, lane, weight, noise[lane]);
       Codec::encode(moments, noise[lane], a[lane], b[lane], c[lane]);
     }
     weights.store(row);
@@ -61,7 +61,7 @@ struct Kernel {
   }
 
   template <class G, class Place, int kQuads>
-  __device__ void run() const {
+  __device__ void run() {
     const int start = static_cast<int>(blockIdx.x % kBlocksPerChunk) * kQuads;
 #pragma unroll 1
     for (int first = start; first < kQuadsPerThread; first += kBlocksPerChunk * kQuads) {
@@ -78,18 +78,20 @@ struct Kernel {
   Update update;
   TensorRow row;
   View gradient;
+  ChangeSums<kTracks> sums;
 };
 
 template <class Own, class Weight>
 __global__ __launch_bounds__(kThreads,
                              Own::kResidentBlocks) void elementwise_kernel(ElementwiseArgs args) {
-  const Own own(args, args.chunks.list[blockIdx.x / Own::kBlocksPerChunk]);
+  Own own(args, args.chunks.list[blockIdx.x / Own::kBlocksPerChunk]);
   if (!own.update.active) return;
   dispatch(own.gradient.scalar, [&]<class G>(G) {
     const bool runs = has_runs(own.chunk) && own.row.whole_quads && has_runs<G>(own.gradient) &&
                       has_runs<Weight>(own.row.weight);
     runs ? own.template run<G, Run, Own::kTogether>() : own.template run<G, Lanes, 1>();
   });
+  own.sums.submit(args.tables.tracking, own.chunk.item);
 }
 
 }  // namespace
@@ -98,9 +100,12 @@ void CudaBackend::elementwise(const ElementwiseArgs& args, Stream stream) {
   with_elementwise(args.rule, [&]<class Traits>(Traits) {
     dispatch_master(args.format, [&]<class Format>(Format) {
       dispatch_arrays<Traits>(args.format, [&]<class Codec, int kArrays>(Codec, Constant<kArrays>) {
-        using Own = Kernel<Traits, Format, Codec, kArrays>;
-        launch(elementwise_kernel<Own, typename Format::Weight>,
-               args.chunks.count * Own::kBlocksPerChunk, args, stream);
+        using Plain = Kernel<Traits, Format, Codec, kArrays, false>;
+        using Tracked = Kernel<Traits, Format, Codec, kArrays, true>;
+        using Weight = typename Format::Weight;
+        launch(args.tables.tracking.totals != nullptr ? elementwise_kernel<Tracked, Weight>
+                                                      : elementwise_kernel<Plain, Weight>,
+               args.chunks.count * Plain::kBlocksPerChunk, args, stream);
       });
     });
   });

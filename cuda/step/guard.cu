@@ -5,6 +5,18 @@ namespace shardstep::cuda {
 namespace {
 
 __global__ __launch_bounds__(kThreads) void guard_kernel(DecideArgs args) {
+  // As bytes, because shared memory takes no type with initialisers.
+  __shared__ alignas(Decision) unsigned char decision_bytes[sizeof(Decision)];
+  __shared__ alignas(NormHistory) unsigned char history_bytes[sizeof(NormHistory)];
+  auto& decision = *reinterpret_cast<Decision*>(decision_bytes);
+  auto& recent = *reinterpret_cast<NormHistory*>(history_bytes);
+  // The one thread that decides would wait for each of these in turn.
+  static_assert(NormHistory::kLength <= kThreads);
+  if (args.spikes.sigmas != 0 && threadIdx.x < NormHistory::kLength) {
+    recent.ring[threadIdx.x] = args.spikes.history->ring[threadIdx.x];
+    if (threadIdx.x == 0) recent.entered = args.spikes.history->entered;
+  }
+
   Magnitude total{};
   int lopsided = 0;
   for (std::int64_t i = threadIdx.x; i < args.tensor_count; i += kThreads) {
@@ -14,10 +26,7 @@ __global__ __launch_bounds__(kThreads) void guard_kernel(DecideArgs args) {
   lopsided = __syncthreads_or(lopsided);
   total = block_total(total);
 
-  // As bytes, because shared memory takes no type with initialisers.
-  __shared__ alignas(Decision) unsigned char shared[sizeof(Decision)];
-  auto& decision = *reinterpret_cast<Decision*>(shared);
-  if (threadIdx.x == 0) decision = decide(args, total, lopsided != 0);
+  if (threadIdx.x == 0) decision = decide(args, total, lopsided != 0, recent);
   __syncthreads();
   for (std::int64_t i = threadIdx.x; i < args.tensor_count; i += kThreads)
     settle(args, decision, i);

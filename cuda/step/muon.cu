@@ -1,6 +1,5 @@
 // Muon's passes over memory, before and after its matrix products.
-#include "step/access.cuh"
-#include "step/norms.cuh"
+#include "step/changes.cuh"
 
 namespace shardstep::cuda {
 namespace {
@@ -117,8 +116,8 @@ __global__ __launch_bounds__(kThreads, 4) void pack_kernel(MuonArgs args) {
   });
 }
 
-template <class Format, class Place>
-__device__ void apply_chunk(const Portion& portion, const void* scratch) {
+template <class Format, class Place, class Sums>
+__device__ void apply_chunk(const Portion& portion, const void* scratch, Sums& sums) {
 #pragma unroll 1
   for (int first = 0; first < quads_in(portion.chunk); first += kTogether) {
     Quad<Float16> stored[kTogether];
@@ -137,22 +136,25 @@ __device__ void apply_chunk(const Portion& portion, const void* scratch) {
       for (int lane = 0; lane < 4; ++lane) {
         const float weight = muon_weight(portion.update, portion.matrix.lr_scale,
                                          weights[quad].get(lane), widen(stored[quad][lane]));
-        weights[quad].set(lane, weight, noise[lane]);
+        sums.set(weights[quad], lane, weight, noise[lane]);
       }
       weights[quad].store(portion.row);
     }
   }
 }
 
+template <bool kTracks>
 __global__ __launch_bounds__(kThreads, 4) void apply_kernel(MuonArgs args) {
   // Backwards, since the last product has just written the end of the scratch.
   const Portion portion{{args, gridDim.x - 1 - blockIdx.x}};
   if (!portion.update.active) return;
+  ChangeSums<kTracks> sums;
   dispatch_master(portion.row.format, [&]<class Format>(Format) {
     portion.dispatch_on<typename Format::Weight>(portion.row.weight, [&]<class Place>(Place) {
-      apply_chunk<Format, Place>(portion, args.scratch.data);
+      apply_chunk<Format, Place>(portion, args.scratch.data, sums);
     });
   });
+  sums.submit(args.tables.tracking, portion.matrix.tensor);
 }
 
 __global__ __launch_bounds__(kThreads) void diagonal_kernel(DiagonalArgs args) {
@@ -173,7 +175,8 @@ void CudaBackend::muon_pack(const MuonArgs& args, Stream stream) {
 }
 
 void CudaBackend::muon_apply(const MuonArgs& args, Stream stream) {
-  launch(apply_kernel, args.chunks.count, args, stream);
+  launch(args.tables.tracking.totals != nullptr ? apply_kernel<true> : apply_kernel<false>,
+         args.chunks.count, args, stream);
 }
 
 void CudaBackend::add_diagonal(const DiagonalArgs& args, Stream stream) {

@@ -21,6 +21,29 @@ __device__ Magnitude magnitude_of(const float (&values)[kCount]) {
   return {squares * __hiloint2double((1023 + 2 * exponent) << 20, 0), peak};
 }
 
+template <class T>
+__device__ T warp_sum(T own) {
+  for (int distance = 16; distance > 0; distance /= 2) own += __shfl_down_sync(~0U, own, distance);
+  return own;
+}
+
+// Every thread calls this once, and the first gets the block's two sums.
+template <class T>
+__device__ void block_sums(T& first, T& second) {
+  __shared__ T sums[kThreads / 32][2];
+  first = warp_sum(first);
+  second = warp_sum(second);
+  if (threadIdx.x % 32 == 0) {
+    sums[threadIdx.x / 32][0] = first;
+    sums[threadIdx.x / 32][1] = second;
+  }
+  __syncthreads();
+  for (int warp = 1; threadIdx.x == 0 && warp < kThreads / 32; ++warp) {
+    first += sums[warp][0];
+    second += sums[warp][1];
+  }
+}
+
 // Every thread calls this once, and the first gets the block's total.
 __device__ inline Magnitude block_total(Magnitude own) {
   __shared__ double squares[kThreads / 32];

@@ -18,20 +18,31 @@ std::optional<std::string> reason_of(const Report& report) {
 
 py::dict norms_of(const Report& report) { return py::cast(report.grad_norms()); }
 
-using Names = std::vector<std::string>;
-using ReportState = std::tuple<std::uint8_t, std::optional<double>, double, Names,
-                               std::vector<std::pair<std::string, double>>>;
-using StatsState = std::tuple<double, double, Names, std::int64_t, std::int64_t>;
-
-ReportState report_state(const Report& report) {
-  without_gil([&] { report.wait(); });
-  return {static_cast<std::uint8_t>(report.reason()), report.grad_norm(), report.clip(),
-          report.nonfinite_names(), report.grad_norms()};
+auto tracked(std::optional<Report::Norms> (Report::*read)() const) {
+  return waiting([read](const Report& report) -> std::optional<py::dict> {
+    const std::optional<Report::Norms> norms = (report.*read)();
+    return norms ? std::optional<py::dict>(py::cast(*norms)) : std::nullopt;
+  });
 }
 
-Report report_from(const ReportState& state) {
-  const auto& [reason, norm, clip, names, norms] = state;
-  return detail::report_of(Reason{reason}, norm, clip, names, norms);
+using Names = std::vector<std::string>;
+using ReportState = std::tuple<std::uint8_t, std::optional<double>, double, Names, Report::Norms,
+                               std::optional<Report::Norms>, std::optional<Report::Norms>>;
+using StatsState = std::tuple<double, double, Names, std::int64_t, std::int64_t>;
+
+py::object report_state(const Report& report) {
+  without_gil([&] { report.wait(); });
+  return py::cast(ReportState{static_cast<std::uint8_t>(report.reason()), report.grad_norm(),
+                              report.clip(), report.nonfinite_names(), report.grad_norms(),
+                              report.update_norms(), report.weight_norms()});
+}
+
+// A pickle may end before the tracked norms.
+Report report_from(const py::object& state) {
+  py::list items(state);
+  while (items.size() < std::tuple_size_v<ReportState>) items.append(py::none());
+  const auto [reason, norm, clip, names, norms, updates, weights] = items.cast<ReportState>();
+  return detail::report_of(Reason{reason}, norm, clip, names, norms, updates, weights);
 }
 
 StatsState stats_state(const GradientStats& stats) {
@@ -83,6 +94,11 @@ void bind_guard(py::module_& module) {
                              "The tensors whose gradients caused the skip.")
       .def_property_readonly("grad_norms", waiting(norms_of),
                              "Each trained tensor's gradient norm; 0 without a gradient.")
+      .def_property_readonly("update_norms", tracked(&Report::update_norms),
+                             "The norm of each master weight's change; None unless it was tracked.")
+      .def_property_readonly(
+          "weight_norms", tracked(&Report::weight_norms),
+          "Each master weight's norm after the step; None unless it was tracked.")
       .def(py::pickle(&report_state, &report_from))
       .def("__reduce__", reduce)
       .def("__repr__", repr_of({"skipped", "reason", "grad_norm", "clip", "nonfinite_names"}));

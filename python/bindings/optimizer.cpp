@@ -1,10 +1,10 @@
 // The handle under both shardstep.Optimizer and the torch adapter.
 #include <algorithm>
-#include <deque>
 #include <map>
 #include <mutex>
 
 #include "groups.hpp"
+#include "scheduled.hpp"
 
 namespace shardstep::python {
 namespace {
@@ -255,28 +255,14 @@ class Handle {
     if (change == Change::kKind) return false;
     if (weights && change == Change::kMemory) follow(*weights, importer);
     optimizer->guard() = guard_from(importer.call(), guard);
-    rates_.clear();
+    scheduled_.clear();
     for (std::int64_t group = 0; auto [algorithm, options] : rules) {
-      if (const std::optional<TensorView> rate = rate_for_graph(options, importer)) {
-        rates_.resize(rules.size());
-        rates_[group] = rate;
-        options = py::dict(options | py::dict("lr"_a = 0));
-      }
+      options = scheduled_.take({algorithm, options}, params().device(), importer);
       optimizer->rule(group) = rule_from(importer.call(), algorithm, options, group);
       ++group;
     }
     body(importer);
     return true;
-  }
-
-  // Each replay is to read a rate that is a tensor. The step refuses one that is not on the GPU.
-  std::optional<TensorView> rate_for_graph(const py::dict& options, Importer& importer) {
-    const py::handle rate = PyDict_GetItemString(options.ptr(), "lr");
-    if (!rate || PyFloat_Check(rate.ptr()) || !py::hasattr(rate, "__dlpack__") ||
-        !is_capturing(params().device(), importer.streams().chosen())) {
-      return std::nullopt;
-    }
-    return rates_in_graphs_.emplace_back(importer.own(rate, {"lr"}, Use::kRead).tensor).view();
   }
 
   // Points the optimizer at the memory that the weights have now.
@@ -313,7 +299,7 @@ class Handle {
     }
     options.skip = !options.skip_if && py::bool_(skip);
     options.stream = importer.stream();
-    options.rates = rates_;
+    scheduled_.show(options);
     without_gil([&] { optimizer->step(views_, options); });
     in_use = importer.in_use(params().device());
   }
@@ -324,8 +310,7 @@ class Handle {
   Device idle_;
   Turn turn_;
   std::vector<std::optional<TensorView>> views_;
-  std::vector<std::optional<TensorView>> rates_;
-  std::deque<Tensor> rates_in_graphs_;
+  ScheduledOptions scheduled_;
   std::vector<std::string> warnings_;
 
  public:

@@ -1,5 +1,5 @@
 // Rules and guards from Python values. Types are checked here, and ranges by the library.
-#include "dlpack.hpp"
+#include "groups.hpp"
 #include "rules/registry.hpp"
 
 namespace shardstep::python {
@@ -51,6 +51,7 @@ struct Reader {
       if (!names[i].empty() && given.equal(py::str(names[i]))) return static_cast<std::uint8_t>(i);
     }
     std::string expected;
+    while (names.back().empty()) names = names.first(names.size() - 1);
     for (std::size_t i = 0; i < names.size(); ++i) {
       expected += i == 0 ? "" : i + 1 == names.size() ? " or " : ", ";
       expected += names[i].empty() ? "None" : shown(py::str(names[i]));
@@ -60,6 +61,10 @@ struct Reader {
 
   void read(const char* key, double& value) const {
     if (const py::handle given = find(key)) value = number(key, given);
+  }
+
+  void read(const char* key, std::optional<double>& value) const {
+    if (const py::handle given = find(key); given && !given.is_none()) value = number(key, given);
   }
 
   void read(const char* key, int& value) const {
@@ -163,6 +168,14 @@ py::dict slots(const std::string& algorithm, const std::string& dtype, const py:
   return found;
 }
 
+// The shape of a weight's "neuron_variance", if it has one.
+std::optional<Shape> lines(const std::string& call, const std::string& name, const Shape& shape,
+                           const RuleSpec& spec) {
+  const Rule rule = rule_from(call.c_str(), spec.first, spec.second);
+  Shape found = footprint_of({call, "weight", &name}, shape, rule).lines;
+  return found.empty() ? std::nullopt : std::optional(std::move(found));
+}
+
 }  // namespace
 
 Rule rule_from(const char* call, const std::optional<std::string>& algorithm,
@@ -175,6 +188,10 @@ Rule rule_from(const char* call, const std::optional<std::string>& algorithm,
     each_option(traits.kRates, [&](const auto& option) { reader.take(option, rule); });
     each_option(traits.kStructure, [&](const auto& option) { reader.take(option, rule); });
   });
+  if (const char* key = kVarianceSlot.option; algorithm && !std::holds_alternative<Muon>(found)) {
+    if (const py::handle given = reader.find(key); given && !given.is_none())
+      throw ValueError(reader.complaint(key, given, "None: only Muon has it"));
+  }
   if (algorithm && std::holds_alternative<Frozen>(found))
     throw ValueError(reader.complaint("algorithm", py::str(*algorithm), "a rule's name"));
   return found;
@@ -183,10 +200,9 @@ Rule rule_from(const char* call, const std::optional<std::string>& algorithm,
 GuardOptions guard_from(const char* call, const py::dict& options) {
   const Reader reader{call, options};
   GuardOptions guard;
-  if (const py::handle limit = reader.find("max_grad_norm"); limit && !limit.is_none())
-    guard.max_grad_norm = reader.number("max_grad_norm", limit);
-  if (const py::handle sigmas = reader.find("spike_sigmas"); sigmas && !sigmas.is_none())
-    guard.spike_sigmas = reader.number("spike_sigmas", sigmas);
+  reader.read("max_grad_norm", guard.max_grad_norm);
+  reader.read("spike_sigmas", guard.spike_sigmas);
+  reader.read("track_norms", guard.track_norms);
   constexpr std::array<std::string_view, 2> kNonFinite{"skip", "error"};
   guard.nonfinite = NonFinite{reader.choice("nonfinite", kNonFinite)};
   if (const py::handle scale = reader.find("loss_scale"); scale && py::isinstance<py::str>(scale)) {
@@ -206,6 +222,7 @@ void bind_rules(py::module_& module) {
   each_rule([&](auto traits, std::size_t) {
     each_option(traits.kRates, [&](const auto& option) { rates.add(option.key); });
     for (const StateSlot& slot : traits.kSlots) {
+      if (slot.kind == StateSlot::Kind::kLines) continue;
       keys.append(slot.key);
       if (slot.option != nullptr) flags.append(slot.option);
     }
@@ -215,6 +232,7 @@ void bind_rules(py::module_& module) {
     masters[slot.key] = to_string(slot.dtype);
   module.def("orthogonalize", iterate);
   module.def("slots_of", slots);
+  module.def("lines_of", lines);
   module.attr("RATE_KEYS") = rates;
   module.attr("RULE_KEYS") = keys;
   module.attr("STATE_FLAGS") = flags;

@@ -14,6 +14,8 @@ class AdamW(Rule):
 
     `moments` is how the two moments are stored, and `master_bits` the precision at which a bfloat16
     weight is kept. These two cannot change. What they narrow is rounded stochastically.
+
+    `cautious_decay` decays only the elements that the update does not move away from zero.
     """
 
     _algorithm = "adamw"
@@ -31,3 +33,4 @@ class AdamW(Rule):
     fused: bool | None = None
     moments: Moments = "float32"
     master_bits: MasterBits = 32
+    cautious_decay: bool = False

@@ -73,6 +73,8 @@ class Report:
     clip: Final[float]
     nonfinite_names: Final[list[str]]
     grad_norms: Final[dict[str, float]]
+    update_norms: Final[dict[str, float] | None]
+    weight_norms: Final[dict[str, float] | None]
 
 @final
 class GradientStats:
@@ -258,6 +260,7 @@ def split_masters(
 ) -> None: ...
 def read_only(tensor: Tensor) -> bool: ...
 def slots_of(algorithm: str, dtype: str, options: dict[str, Any]) -> dict[str, str]: ...
+def lines_of(call: str, name: str, shape: Sequence[int], rule: _Rule) -> list[int] | None: ...
 def convert_state(
     call: str, name: str, given: Mapping[str, TensorLike], wanted: Sequence[str]
 ) -> dict[str, Tensor]: ...

@@ -38,6 +38,7 @@ class Guarded:
     max_grad_norm: float | None
     nonfinite: NonFinite
     spike_sigmas: float | None
+    track_norms: bool
     _loss_scale: LossScale
     # Held through every call that reads or writes state, so that threads take turns.
     _lock: "threading.RLock"
@@ -98,5 +99,6 @@ class Guarded:
             "max_grad_norm": self.max_grad_norm,
             "nonfinite": self.nonfinite,
             "spike_sigmas": self.spike_sigmas,
+            "track_norms": self.track_norms,
             "loss_scale": self._loss_scale,
         }

@@ -5,7 +5,16 @@ from dataclasses import KW_ONLY, dataclass
 
 from . import _core
 from ._rules import Rule
-from ._types import AdjustLr, Coefficients, MasterBits, Matrices, Moments, StreamLike, TensorLike
+from ._types import (
+    AdjustLr,
+    Coefficients,
+    MasterBits,
+    Matrices,
+    Moments,
+    NeuronAxis,
+    StreamLike,
+    TensorLike,
+)
 
 DEFAULT_COEFFICIENTS = (3.4445, -4.7750, 2.0315)
 
@@ -20,6 +29,11 @@ class Muon(Rule):
     axis into blocks, each a matrix of its own.
 
     `moments` and `master_bits` are as `AdamW`'s, but the momentum cannot be "packed".
+    So is `cautious_decay`.
+
+    `normuon_beta` turns on NorMuon: each line of the update is divided by the root of a running
+    mean of its squares, and the update keeps its norm. A line is an output neuron, or under
+    `normuon_axis="longer"` an index of the longer side.
     """
 
     _algorithm = "muon"
@@ -38,6 +52,9 @@ class Muon(Rule):
     split: Sequence[int] | None = None
     moments: Moments = "float32"
     master_bits: MasterBits = 32
+    cautious_decay: bool = False
+    normuon_beta: float | None = None
+    normuon_axis: NeuronAxis = "outputs"
 
 
 def orthogonalize(

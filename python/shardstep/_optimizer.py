@@ -36,7 +36,8 @@ class Optimizer(Checkpointed):
     """Unscales, checks, clips and applies gradients to every group in one call.
 
     The weights are updated where they lie, and kept alive. `max_grad_norm`, `nonfinite`,
-    `loss_scale`, `spike_sigmas` and the groups' rules may be changed between steps.
+    `loss_scale`, `spike_sigmas` and the groups' rules may be changed between steps. So may
+    `track_norms`, which adds the norms of updates and weights to reports, unless there is a `comm`.
 
     With `comm`, the constructor and `step` are collective and one decision covers all ranks. With
     `zero=True` too, each rank gives whole weights and its own gradients, and keeps a part of the
@@ -55,6 +56,7 @@ class Optimizer(Checkpointed):
         "max_grad_norm",
         "nonfinite",
         "spike_sigmas",
+        "track_norms",
     )
 
     def __init__(
@@ -67,10 +69,12 @@ class Optimizer(Checkpointed):
         zero: bool = False,
         *,
         spike_sigmas: float | None = None,
+        track_norms: bool = False,
         stream: StreamLike = None,
     ) -> None:
         self.max_grad_norm = max_grad_norm
         self.spike_sigmas = spike_sigmas
+        self.track_norms = track_norms
         self.nonfinite = nonfinite
         self._loss_scale = loss_scale
         self._comm = comm

@@ -1,7 +1,7 @@
 """The update rules, and the state that the core says each one keeps."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from typing import Any, ClassVar
 
@@ -9,12 +9,21 @@ from . import _core
 from ._core import MASTER_DTYPES as MASTER_DTYPES
 
 RULES: dict[str, type["Rule"]] = {}
-STEP, PACKED = "step", "packed_moments"
+STEP, PACKED, VARIANCE = "step", "packed_moments", "neuron_variance"
 
 MOMENT_KEYS = tuple(key for key in dict.fromkeys(_core.RULE_KEYS) if key != STEP)  # Unpacked.
-STATE_KEYS = (STEP, *MOMENT_KEYS, PACKED, *MASTER_DTYPES)
+# These have a value for each element, and are cut as the weight is. The rest is whole on any rank.
+ELEMENT_KEYS = (*MOMENT_KEYS, PACKED, *MASTER_DTYPES)
+STATE_KEYS = (STEP, *ELEMENT_KEYS, VARIANCE)
 # The options that say how state is stored, with their defaults. No load changes them.
 FORMAT_OPTIONS = {"moments": "float32", "master_bits": 32}
+# All the options that format 1 of a state dict lacks.
+LATER_OPTIONS: dict[str, Any] = FORMAT_OPTIONS | {
+    "cautious_decay": False,
+    "normuon_beta": None,
+    "normuon_axis": "outputs",
+}
+_LINE_OPTIONS = "normuon_axis", "transposed", "matrices", "split"
 
 
 class Rule:
@@ -43,7 +52,23 @@ def format_of(options: Mapping[str, Any]) -> dict[str, Any]:
 
 def state_options(options: Mapping[str, Any]) -> dict[str, Any]:
     """Return those that decide which entries the state has."""
-    return format_of(options) | {flag: bool(options.get(flag)) for flag in _core.STATE_FLAGS}
+    flags = {flag: bool(options.get(flag)) for flag in _core.STATE_FLAGS}
+    beta = {} if options.get("normuon_beta") is None else {"normuon_beta": 0.0}
+    return format_of(options) | flags | beta
+
+
+def line_options(options: Mapping[str, Any]) -> list[str]:
+    """Return those that decide the shape of the variances, in a form that can be compared."""
+    keys = () if options.get("normuon_beta") is None else _LINE_OPTIONS
+    return [str(options.get(key)) for key in keys]
+
+
+def lines_of(
+    call: str, name: str, shape: Sequence[int], rule: tuple[str | None, dict[str, Any]]
+) -> tuple[int, ...] | None:
+    """Return the shape of a weight's variances, if it has any."""
+    found = _core.lines_of(call, name, shape, rule) if line_options(rule[1]) else None
+    return None if found is None else tuple(found)
 
 
 def slots_of(algorithm: str, dtype: str, options: Mapping[str, Any]) -> dict[str, str]:

@@ -25,6 +25,7 @@ LossScale: TypeAlias = float | Literal["dynamic"]
 Coefficients: TypeAlias = Sequence[float] | Sequence[Sequence[float]] | Literal["polar_express"]
 AdjustLr: TypeAlias = Literal["original", "match_rms_adamw", "spectral_unclamped"] | None
 Matrices: TypeAlias = Literal["flatten", "batch"] | None
+NeuronAxis: TypeAlias = Literal["outputs", "longer"]
 Moments: TypeAlias = Literal["float32", "bfloat16", "packed"]
 MasterBits: TypeAlias = Literal[32, 24, 16]
 PathLike: TypeAlias = str | os.PathLike[str]

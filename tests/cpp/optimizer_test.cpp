@@ -125,5 +125,19 @@ TEST_P(OptimizerTest, ARateMayLieOnTheDevice) {
   EXPECT_THROW(optimizer.step({{"w", gradient.view()}}, {.rates = rates}), ValueError);
 }
 
+TEST_P(OptimizerTest, ADecayAndAMomentumMayLieOnTheDevice) {
+  const Tensor weight = make({1}, {1, 1});
+  const Tensor gradient = make({2}, {1, 1});
+  const Tensor quarter = make({0.25}, {1});
+  Optimizer optimizer({{.parameters = {{"w", weight}}, .rule = Muon{.lr = 1, .schedule = {}}}});
+  const std::vector<std::optional<TensorView>> values{quarter.view()};
+  optimizer.step({{"w", gradient.view()}}, {.weight_decays = values, .momenta = values});
+  EXPECT_EQ(read(weight)[0], 0.75 - 1);
+  EXPECT_EQ(read(optimizer.state("w").at("momentum_buffer"))[0], 1.5);
+
+  optimizer.rule(0) = AdamW{};
+  EXPECT_THROW(optimizer.step({{"w", gradient.view()}}, {.momenta = values}), ValueError);
+}
+
 }  // namespace
 }  // namespace shardstep

@@ -16,6 +16,8 @@ struct AdamW {
   // These two cannot change between steps.
   MomentFormat moments = MomentFormat::kFloat32;
   int master_bits = 32;  // The precision at which a bfloat16 weight is kept: 32, 24 or 16.
+  // Decays only those elements that the update does not move away from zero.
+  bool cautious_decay = false;
 
   bool operator==(const AdamW&) const = default;
 };

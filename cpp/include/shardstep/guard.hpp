@@ -22,6 +22,8 @@ struct GuardOptions {
   // At least 3. A step is skipped if its norm exceeds mean + spike_sigmas * max(deviation,
   // mean / 20) of the last 128, once there are 64. That warns, but never throws.
   std::optional<double> spike_sigmas{};
+  // Fills Report::update_norms and weight_norms. With a communicator it cannot change.
+  bool track_norms = false;
 };
 
 // It halves on a non-finite step, though not below 1, and doubles after 2000 good steps in a row.
@@ -56,6 +58,7 @@ struct SkipCounts {
 class Report {
  public:
   class Outcome;
+  using Norms = std::vector<std::pair<std::string, double>>;
 
   explicit Report(std::shared_ptr<Outcome> outcome) : outcome_(std::move(outcome)) {}
 
@@ -69,7 +72,11 @@ class Report {
   std::vector<std::string> nonfinite_names() const;
   // Every trained tensor in listing order, with 0 for one that had no gradient. On several ranks
   // that is rank 0's order, followed by the names that each later rank adds.
-  std::vector<std::pair<std::string, double>> grad_norms() const;
+  Norms grad_norms() const;
+  // In that order and over all ranks: the change of each master weight, and its value afterwards.
+  // Absent on a skip, and without GuardOptions::track_norms.
+  std::optional<Norms> update_norms() const;
+  std::optional<Norms> weight_norms() const;
 
  private:
   std::shared_ptr<Outcome> outcome_;
@@ -79,8 +86,9 @@ namespace detail {
 
 // A report that shows these values, for Python's pickles. This is not part of the lasting API.
 Report report_of(Reason reason, std::optional<double> grad_norm, double clip,
-                 const std::vector<std::string>& nonfinite_names,
-                 const std::vector<std::pair<std::string, double>>& grad_norms);
+                 const std::vector<std::string>& nonfinite_names, const Report::Norms& grad_norms,
+                 const std::optional<Report::Norms>& update_norms = {},
+                 const std::optional<Report::Norms>& weight_norms = {});
 
 }  // namespace detail
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "shardstep/moments.hpp"
@@ -30,6 +31,8 @@ struct Muon {
   // How a weight of more than two axes is read: not at all, as its first axis against the rest,
   // or as one matrix for each index of the leading axes.
   enum class Matrices : std::uint8_t { kPlain, kFlatten, kBatch };
+  // NorMuon's lines: the outputs, or the indices of the longer side, which for a square are those.
+  enum class NeuronAxis : std::uint8_t { kOutputs, kLonger };
 
   double lr = 1e-3;
   double weight_decay = 0.1;
@@ -44,6 +47,11 @@ struct Muon {
   // As AdamW's, but without kPacked.
   MomentFormat moments = MomentFormat::kFloat32;
   int master_bits = 32;
+  bool cautious_decay = false;  // As AdamW's.
+  // NorMuon (Li et al., 2025): each line of the orthogonalised update is divided by the root of a
+  // running mean of its squares, which has this decay. The update keeps its norm.
+  std::optional<double> normuon_beta{};
+  NeuronAxis normuon_axis = NeuronAxis::kOutputs;
 
   bool operator==(const Muon&) const = default;
 };

@@ -53,6 +53,7 @@ void set_recent_norms(Optimizer& optimizer, const std::vector<double>& norms, St
 // A parameter's state under torch's keys: "step", "exp_avg", "exp_avg_sq", "max_exp_avg_sq" and
 // "momentum_buffer". bfloat16 weights add "master_remainder", or "master_remainder8" under 24
 // master bits, and float16 weights "master". "packed_moments" is uint8 with a last axis of 2.
+// NorMuon's "neuron_variance" has a value for each line, and is whole on every rank.
 using State = std::map<std::string, Tensor>;
 
 struct Parameter {
@@ -118,6 +119,9 @@ struct StepOptions {
   std::span<const std::optional<TensorView>> rates{};
   // One bool on the weights' device, which is read when the step runs, and acts as `skip` does.
   std::optional<TensorView> skip_if{};
+  // As `rates`, for weight_decay and for Muon's momentum.
+  std::span<const std::optional<TensorView>> weight_decays{};
+  std::span<const std::optional<TensorView>> momenta{};
 };
 
 // One gradient or none for each parameter, in the order that the groups list them.

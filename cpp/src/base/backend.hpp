@@ -13,6 +13,7 @@
 #include "kernels/head.hpp"
 #include "kernels/move.hpp"
 #include "kernels/muon.hpp"
+#include "kernels/neurons.hpp"
 #include "kernels/norms.hpp"
 #include "shardstep/build_info.hpp"
 #include "shardstep/communicator.hpp"
@@ -157,11 +158,14 @@ class Backend : NonCopyable {
   virtual void pack_stats(const PackStatsArgs& args, Stream stream) = 0;
   virtual void guard(const DecideArgs& args, Stream stream) = 0;
   virtual void elementwise(const ElementwiseArgs& args, Stream stream) = 0;
+  virtual void weigh_idle(const WeighArgs& args, Stream stream) = 0;
 
   virtual void muon_momentum(const MuonArgs& args, Stream stream) = 0;
   virtual void muon_pack(const MuonArgs& args, Stream stream) = 0;
   virtual void muon_apply(const MuonArgs& args, Stream stream) = 0;
   virtual void add_diagonal(const DiagonalArgs& args, Stream stream) = 0;
+  virtual void normalise_neurons(const NeuronArgs& args, Stream stream) = 0;
+  virtual void store_variances(const NeuronArgs& args, Stream stream) = 0;
   virtual std::unique_ptr<PlannedProduct> plan_product(const Product& product, void* workspace) = 0;
 
   virtual void fingerprint(const FingerprintArgs& args, Stream stream) = 0;

@@ -10,8 +10,8 @@
 
 namespace shardstep {
 
-// Both take numbers, plain structs, and strings, vectors and pairs of those. So one function that
-// lists a type's members serves to write it and to read it.
+// Both take numbers, plain structs, and strings, vectors, pairs and optionals of those. So one
+// function that lists a type's members serves to write it and to read it.
 struct Packer {
   void operator()(const auto&... values) { (put(values), ...); }
 
@@ -22,6 +22,9 @@ struct Packer {
   void put(const T& value) {
     if constexpr (requires { value.first; }) {
       (*this)(value.first, value.second);
+    } else if constexpr (requires { value.has_value(); }) {
+      put(value.has_value());
+      if (value) put(*value);
     } else if constexpr (std::is_trivially_copyable_v<T>) {
       bytes.append(reinterpret_cast<const char*>(&value), sizeof value);
     } else {
@@ -46,6 +49,10 @@ struct Unpacker {
   void take(T& value) {
     if constexpr (requires { value.first; }) {
       (*this)(value.first, value.second);
+    } else if constexpr (requires { value.has_value(); }) {
+      bool present = false;
+      take(present);
+      present ? take(value.emplace()) : value.reset();
     } else if constexpr (std::is_trivially_copyable_v<T>) {
       expect(sizeof value);
       bytes.copy(reinterpret_cast<char*>(&value), sizeof value);

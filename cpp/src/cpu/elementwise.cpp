@@ -1,4 +1,4 @@
-#include "cpu/access.hpp"
+#include "cpu/changes.hpp"
 #include "cpu/cpu_backend.hpp"
 #include "rules/registry.hpp"
 
@@ -50,10 +50,12 @@ SHARDSTEP_VECTORISED void update_chunk(const ElementwiseArgs& args, std::int64_t
   const TensorRow row = args.tables.tensors[chunk.item];
   Block buffer;
   NoiseBlock noise;
+  ChangeSums sums(args.tables, chunk.item);
   each_block(chunk, [&](Span span) {
     const Inputs inputs{&row, span, read(args.tables.gradients[chunk.item], span, buffer),
                         noise.data()};
     draw(row, update.noise_key, span, noise);
+    sums.before(span);
     update_weights(row, span, noise.data(), [&](float* weight) {
       with_elementwise(args.rule, [&]<class Traits>(Traits) {
         dispatch_arrays<Traits>(args.format,
@@ -62,7 +64,9 @@ SHARDSTEP_VECTORISED void update_chunk(const ElementwiseArgs& args, std::int64_t
                                 });
       });
     });
+    sums.after(span);
   });
+  sums.submit();
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-#include "cpu/access.hpp"
+#include "cpu/changes.hpp"
 #include "cpu/cpu_backend.hpp"
 
 namespace shardstep::cpu {
@@ -66,18 +66,22 @@ SHARDSTEP_VECTORISED void pack_chunk(const MuonArgs& args, std::int64_t index) {
 SHARDSTEP_VECTORISED void apply_chunk(const MuonArgs& args, std::int64_t index) {
   const Portion portion{{args, index}};
   if (!portion.update.active) return;
+  ChangeSums sums(args.tables, portion.matrix.tensor);
   portion.each_run([&](Span span, std::int64_t in_scratch) {
     Block buffer;
     const float* stored = read(args.scratch, {in_scratch, span.count}, buffer);
     NoiseBlock noise;
     if (portion.row.format.master_bits < 32)
       draw(portion.row, portion.update.noise_key, span, noise);
+    sums.before(span);
     update_weights(portion.row, span, noise.data(), [&](float* __restrict weight) {
       for (int i = 0; i < span.count; ++i) {
         weight[i] = muon_weight(portion.update, portion.matrix.lr_scale, weight[i], stored[i]);
       }
     });
+    sums.after(span);
   });
+  sums.submit();
 }
 
 }  // namespace

@@ -32,6 +32,7 @@ class Guard {
   std::int64_t staging_bytes() const { return reducer_ ? reducer_->staging_bytes() : 0; }
   // What stands in for a gradient that this rank lacks.
   View absent() const { return reducer_ ? reducer_->zeros() : View{}; }
+  Chunks chunks() const { return norms_.chunks().all(); }  // Of every row.
 
   // Only reads. It adds the dynamic scale to `unscale`, if there is one.
   void measure(const StepContext& step, Unscale& unscale) const;

@@ -106,10 +106,11 @@ ReducedStats GuardReducer::combine(const LocalStats& own, Staging& staging, Stre
     if (groups_[options] < 0) continue;
     const RuleRow& rule = own.tables.rule(groups_[options]);
     const auto pair = [&](Drift kind) { return first_pair_of(options) + static_cast<int>(kind); };
-    tell(pair(Drift::kRate), {rule.lr});
-    tell(pair(Drift::kDecay), {rule.weight_decay});
-    tell(pair(Drift::kOther), {rule.update.first.complement, rule.update.second.complement,
-                               rule.update.eps, flag(rule.update.nesterov), flag(rule.maximize)});
+    tell(pair(Drift::kRate), {rule.lr.given});
+    tell(pair(Drift::kDecay), {rule.weight_decay.given});
+    tell(pair(Drift::kOther),
+         {rule.update.first.complement, rule.update.second.complement, rule.update.eps,
+          flag(rule.update.nesterov), flag(rule.maximize), flag(rule.update.decays_from == 0)});
   }
   presence_.flush(staging);
   told_.flush(staging);

@@ -31,10 +31,11 @@ Report::Outcome::Outcome(std::shared_ptr<const std::vector<std::string>> names, 
     : names_(std::move(names)), source_(std::move(source)) {}
 
 Report::Outcome::Outcome(std::vector<std::string> names, const Decision& decision,
-                         std::vector<Finding> findings)
+                         std::vector<Finding> findings, std::optional<std::vector<Change>> changes)
     : names_(std::make_shared<const std::vector<std::string>>(std::move(names))),
       decision_(decision),
-      findings_(std::move(findings)) {}
+      findings_(std::move(findings)),
+      changes_(std::move(changes)) {}
 
 void Report::Outcome::fetch() {
   if (!source_) return;
@@ -44,6 +45,9 @@ void Report::Outcome::fetch() {
     throw ValueError("the report is of a step in a CUDA graph that has not been replayed yet");
   decision_ = *source_->decision;
   findings_.assign(source_->findings, source_->findings + names_->size());
+  changes_.reset();
+  if (source_->changes != nullptr && decision_.reason == Reason::kNone)
+    changes_.emplace(source_->changes, source_->changes + names_->size());
   if (!source_->replayed) source_.reset();
 }
 
@@ -57,6 +61,18 @@ std::vector<Finding> Report::Outcome::findings() {
   const std::scoped_lock lock(mutex_);
   fetch();
   return findings_;
+}
+
+std::optional<Report::Norms> Report::Outcome::norms(double Change::* squares) {
+  const std::scoped_lock lock(mutex_);
+  fetch();
+  if (!changes_) return std::nullopt;
+  Norms found;
+  for (const Change& change : *changes_) {
+    const double norm = static_cast<float>(std::sqrt(change.*squares));
+    found.emplace_back((*names_)[found.size()], infinite_if_nan(norm));
+  }
+  return found;
 }
 
 std::vector<std::string> Report::Outcome::offenders() {
@@ -77,7 +93,8 @@ std::optional<std::string> Report::Outcome::complaint() {
            "all ranks, or in which whole weights have a gradient";
   }
   if (reason == Reason::kNonFinite) {
-    if (is_finite(made.norm)) return "a learning rate on the device is negative or not finite";
+    if (is_finite(made.norm))
+      return "a learning rate, weight decay or momentum on the device is out of range";
     return "non-finite values in the gradient of " + quote_some(offenders());
   }
   if (reason == Reason::kOverflow) {
@@ -104,9 +121,9 @@ double Report::clip() const { return skipped() ? 1.0 : outcome_->decision().clip
 
 std::vector<std::string> Report::nonfinite_names() const { return outcome_->offenders(); }
 
-std::vector<std::pair<std::string, double>> Report::grad_norms() const {
+Report::Norms Report::grad_norms() const {
   const std::vector<Finding> findings = outcome_->findings();
-  std::vector<std::pair<std::string, double>> norms;
+  Norms norms;
   norms.reserve(findings.size());
   for (std::size_t i = 0; i < findings.size(); ++i) {
     norms.emplace_back(outcome_->names()[i], infinite_if_nan(findings[i].norm));
@@ -114,9 +131,19 @@ std::vector<std::pair<std::string, double>> Report::grad_norms() const {
   return norms;
 }
 
+std::optional<Report::Norms> Report::update_norms() const {
+  return outcome_->norms(&Change::update);
+}
+
+std::optional<Report::Norms> Report::weight_norms() const {
+  return outcome_->norms(&Change::weight);
+}
+
 Report detail::report_of(Reason reason, std::optional<double> grad_norm, double clip,
                          const std::vector<std::string>& nonfinite_names,
-                         const std::vector<std::pair<std::string, double>>& grad_norms) {
+                         const Report::Norms& grad_norms,
+                         const std::optional<Report::Norms>& update_norms,
+                         const std::optional<Report::Norms>& weight_norms) {
   const std::unordered_set<std::string> offenders(nonfinite_names.begin(), nonfinite_names.end());
   std::vector<std::string> names;
   std::vector<Finding> findings;
@@ -124,8 +151,16 @@ Report detail::report_of(Reason reason, std::optional<double> grad_norm, double 
     names.push_back(name);
     findings.push_back({norm, offenders.contains(name), true});
   }
+  std::optional<std::vector<Change>> changes;
+  if (update_norms && weight_norms) {
+    changes.emplace();
+    for (std::size_t i = 0; i < names.size(); ++i)
+      changes->push_back(
+          {std::pow(update_norms->at(i).second, 2), std::pow(weight_norms->at(i).second, 2)});
+  }
   const Decision decision{reason, false, true, 1, grad_norm.value_or(0), clip, {}};
-  return Report(std::make_shared<Report::Outcome>(std::move(names), decision, std::move(findings)));
+  return Report(std::make_shared<Report::Outcome>(std::move(names), decision, std::move(findings),
+                                                  std::move(changes)));
 }
 
 }  // namespace shardstep

@@ -28,6 +28,7 @@ class Report::Outcome {
     Buffer memory;
     const Decision* decision;
     const Finding* findings;
+    const Change* changes;  // Likewise, if it tracks them and does not skip.
     std::shared_ptr<Event> done;
     Ranks ranks;            // If one of its communicators has failed, the decision means nothing.
     bool replayed = false;  // A graph writes it again and again, and it is never copied for good.
@@ -35,12 +36,14 @@ class Report::Outcome {
 
   Outcome(std::shared_ptr<const std::vector<std::string>> names, Source source);
   // Of a step that has been read.
-  Outcome(std::vector<std::string> names, const Decision& decision, std::vector<Finding> findings);
+  Outcome(std::vector<std::string> names, const Decision& decision, std::vector<Finding> findings,
+          std::optional<std::vector<Change>> changes);
 
   const std::vector<std::string>& names() const { return *names_; }
   // These wait for the step.
   Decision decision();
   std::vector<Finding> findings();
+  std::optional<Norms> norms(double Change::* squares);
   std::vector<std::string> offenders();
   // What went wrong and in which tensors, if the gradients' values caused a skip.
   std::optional<std::string> complaint();
@@ -54,6 +57,7 @@ class Report::Outcome {
   std::optional<Source> source_;
   Decision decision_{};
   std::vector<Finding> findings_;
+  std::optional<std::vector<Change>> changes_;
 };
 
 }  // namespace shardstep

@@ -9,13 +9,15 @@ StepQueue::StepQueue(Backend& backend, std::vector<std::string> names, std::int6
     : names_(std::make_shared<const std::vector<std::string>>(std::move(names))),
       watches_(&watches) {
   const std::int64_t findings_at = bytes_of<Decision>(1);
-  const std::int64_t staging_at = findings_at + bytes_of<Finding>(names_->size());
+  const std::int64_t changes_at = findings_at + bytes_of<Finding>(names_->size());
+  const std::int64_t staging_at = changes_at + bytes_of<Change>(names_->size());
   const std::int64_t slot_bytes = round_up(staging_at + staging_bytes, 256);
   memory_ = backend.allocate_shared(slot_bytes * std::ssize(slots_));
   void* base = memory_.get();
   for (Slot& slot : slots_) {
     slot = {advance(base, staging_at), static_cast<Decision*>(base),
-            static_cast<Finding*>(advance(base, findings_at)), backend.make_event()};
+            static_cast<Finding*>(advance(base, findings_at)),
+            static_cast<Change*>(advance(base, changes_at)), backend.make_event()};
     base = advance(base, slot_bytes);
   }
 }
@@ -37,15 +39,22 @@ std::shared_ptr<Report::Outcome> StepQueue::submit(Notes notes, const Ranks& ran
   pending_.back().notes = notes;
   return pending_.back().outcome = std::make_shared<Report::Outcome>(
              names_,
-             Report::Outcome::Source{memory_, slot.decision, slot.findings, slot.done, ranks});
+             Report::Outcome::Source{memory_, slot.decision, slot.findings,
+                                     notes.tracked ? slot.changes : nullptr, slot.done, ranks});
 }
 
-std::shared_ptr<Report::Outcome> StepQueue::hand_to_graph(std::shared_ptr<Event> done) {
+std::shared_ptr<Report::Outcome> StepQueue::hand_to_graph(std::shared_ptr<Event> done,
+                                                          bool tracked) {
   const Slot& slot = slots_.at(next_);
   *slot.decision = {};
-  return std::make_shared<Report::Outcome>(
-      names_,
-      Report::Outcome::Source{memory_, slot.decision, slot.findings, std::move(done), {}, true});
+  return std::make_shared<Report::Outcome>(names_,
+                                           Report::Outcome::Source{memory_,
+                                                                   slot.decision,
+                                                                   slot.findings,
+                                                                   tracked ? slot.changes : nullptr,
+                                                                   std::move(done),
+                                                                   {},
+                                                                   true});
 }
 
 void StepQueue::poll() {

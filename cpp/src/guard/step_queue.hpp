@@ -24,14 +24,16 @@ class StepQueue {
     void* staging;
     Decision* decision;
     Finding* findings;
+    Change* changes;
     std::shared_ptr<Event> done;
   };
 
-  // What the host knows of a step, for its warnings.
+  // What the host knows of a step, for its warnings and its report.
   struct Notes {
     bool warn_if_bad = false;
     bool zero_rates = false;
     bool with_ranks = false;
+    bool tracked = false;
   };
 
   struct Watches {
@@ -48,7 +50,7 @@ class StepQueue {
   // Marks the end of the step that used that slot.
   std::shared_ptr<Report::Outcome> submit(Notes notes, const Ranks& ranks, Stream stream);
   // For a step that went into a graph, whose replays each use that slot and then record `done`.
-  std::shared_ptr<Report::Outcome> hand_to_graph(std::shared_ptr<Event> done);
+  std::shared_ptr<Report::Outcome> hand_to_graph(std::shared_ptr<Event> done, bool tracked);
   // Gives up the acquired slot, whose staging memory the stream may still read.
   void release(Stream stream);
 

@@ -14,31 +14,40 @@
 
 namespace shardstep {
 
+// An option whose value may lie on the device, where the host cannot check it.
+struct Scheduled {
+  double given = 0;
+  const float* narrow = nullptr;
+  const double* wide = nullptr;
+
+  SHARDSTEP_INLINE bool on_device() const { return narrow != nullptr || wide != nullptr; }
+  SHARDSTEP_INLINE double value() const {
+    if (narrow != nullptr) return *narrow;
+    return wide != nullptr ? *wide : given;
+  }
+  bool operator==(const Scheduled&) const = default;
+};
+
 // A group's options: the part of Update that the host knows, and what completes it.
 struct RuleRow {
   Update update{};
-  double lr = 0;
-  double weight_decay = 0;
-  double lr_gain = 1;  // The most that the rule multiplies lr by.
+  Scheduled lr{};
+  Scheduled weight_decay{};
+  Scheduled momentum{};  // On the device, it stands in for update.first.
+  double lr_gain = 1;    // The most that the rule multiplies lr by.
   // A rule that counts steps has its moments' bias corrected for these.
   double beta1 = 0;
   double beta2 = 0;
   bool maximize = false;
   // One over the least gradient that its state could not hold, which skips the step. 0 for none.
   float inverse_limit = 0;
-  // Either stands in for lr.
-  const float* narrow_lr = nullptr;
-  const double* wide_lr = nullptr;
 
-  SHARDSTEP_INLINE double rate() const {
-    if (narrow_lr != nullptr) return *narrow_lr;
-    return wide_lr != nullptr ? *wide_lr : lr;
-  }
-  // The host has checked lr, but cannot see the other two.
-  SHARDSTEP_INLINE bool rate_is_sound() const {
-    if (narrow_lr == nullptr && wide_lr == nullptr) return true;
-    const double value = rate();
-    return value >= 0 && value * fmax(fmax(1.0, weight_decay), lr_gain) <= FLT_MAX;
+  SHARDSTEP_INLINE bool is_sound() const {
+    const double rate = lr.value();
+    const double decay = weight_decay.value();
+    const double beta = momentum.value();
+    return rate >= 0 && decay >= 0 && decay <= FLT_MAX && beta >= 0 && beta < 1 &&
+           rate * fmax(fmax(1.0, decay), lr_gain) <= FLT_MAX;
   }
   bool operator==(const RuleRow&) const = default;
 };
@@ -76,7 +85,7 @@ struct DecideArgs {
   const View* gradients;
   const TensorRow* tensors;
   const RuleRow* rules;
-  std::int64_t rules_to_check;  // None, unless some rate lies on the device.
+  std::int64_t rules_to_check;  // None, unless some option lies on the device.
   Reason known;                 // A skip that the host has already seen, or kNone.
   const std::uint8_t* skip;     // The caller's flag, if any.
   double max_norm;
@@ -125,7 +134,7 @@ SHARDSTEP_INLINE Reason foregone(const DecideArgs& args, bool lopsided) {
 SHARDSTEP_INLINE Reason judge_values(const DecideArgs& args, const Magnitude& total, double clip) {
   if (!is_finite(total.squares)) return Reason::kNonFinite;
   for (std::int64_t rule = 0; rule < args.rules_to_check; ++rule) {
-    if (!args.rules[rule].rate_is_sound()) return Reason::kNonFinite;
+    if (!args.rules[rule].is_sound()) return Reason::kNonFinite;
   }
   return overflows(total.peak, clip) ? Reason::kOverflow : Reason::kNone;
 }
@@ -137,7 +146,9 @@ SHARDSTEP_INLINE DynamicScale next_scale(DynamicScale now, const Decision& decis
   return {fminf(now.scale * 2, kLargestScale), 0};
 }
 
-SHARDSTEP_INLINE Decision decide(const DecideArgs& args, const Magnitude& total, bool lopsided) {
+// `recent` is the spike test's history, or a copy of it that is quicker to read.
+SHARDSTEP_INLINE Decision decide(const DecideArgs& args, const Magnitude& total, bool lopsided,
+                                 const NormHistory& recent) {
   Counters counters = *args.counters;
   Decision decision{foregone(args, lopsided), false, true, args.unscale.value(),
                     sqrt(total.squares),      1.0,   {}};
@@ -146,7 +157,7 @@ SHARDSTEP_INLINE Decision decide(const DecideArgs& args, const Magnitude& total,
   std::int64_t& bad_in_a_row = counters.skips.bad_in_a_row;
   if (decision.reason == Reason::kNone) {
     decision.reason = judge_values(args, total, decision.clip);
-    if (args.spikes.enter_and_judge(decision.norm) && decision.reason == Reason::kNone)
+    if (args.spikes.enter_and_judge(decision.norm, recent) && decision.reason == Reason::kNone)
       decision.reason = Reason::kSpike;
     if (args.unscale.dynamic_scale != nullptr && decision.reason != Reason::kSpike) {
       decision.routine = !is_finite(total.squares) && counters.scale.scale > 1;
@@ -186,8 +197,9 @@ SHARDSTEP_INLINE void settle(const DecideArgs& args, const Decision& decision,
   update.active = decision.reason == Reason::kNone && present;
   update.clip = Factor::of(decision.clip);
   update.unscale = decision.unscale * (rule.maximize ? -1.0F : 1.0F);
-  double rate = rule.rate();
-  update.decay = static_cast<float>(1 - rate * rule.weight_decay);
+  double rate = rule.lr.value();
+  update.decay = static_cast<float>(1 - rate * rule.weight_decay.value());
+  if (rule.momentum.on_device()) update.first = Average::of(rule.momentum.value());
   if (update.active && row.step != nullptr) {
     const auto step = static_cast<double>(++*row.step);
     update.noise_key = noise_key(row.seed, *row.step);

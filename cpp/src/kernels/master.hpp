@@ -47,7 +47,7 @@ struct Master<BFloat16, kBits> {
 
   SHARDSTEP_INLINE static void split(float master, BFloat16& weight, Extra& remainder,
                                      Noise noise) {
-    const float value = is_nan(master) ? float_of(0x7FC00000U) : master;
+    const float value = is_nan(master) ? not_a_number() : master;
     std::uint32_t bits = bits_of(value);
     if constexpr (kStochastic) bits = dithered<kDropped>(value, noise.weight());
     weight.bits = static_cast<std::uint16_t>((bits + (kHasExtra ? 0x8000U : 0U)) >> 16U);

@@ -88,13 +88,14 @@ SHARDSTEP_INLINE Factor muon_normaliser(const MuonArgs& args, const MuonChunk& c
     squares = copies[copy].squares > squares ? copies[copy].squares : squares;
   const double norm = sqrt(squares);
   if (norm == 0) return {};
-  if (!is_finite(norm)) return {float_of(0x7FC00000U), 1};
+  if (!is_finite(norm)) return {not_a_number(), 1};
   return Factor::of(kScratchScale / (norm < update.eps ? double{update.eps} : norm));
 }
 
 SHARDSTEP_INLINE float muon_weight(const Update& update, float lr_scale, float weight,
                                    float stored) {
-  return weight * update.decay - update.rate * lr_scale * (stored * (1 / kScratchScale));
+  const float direction = stored * (1 / kScratchScale);
+  return update.decayed(weight, direction) - update.rate * lr_scale * direction;
 }
 
 // Adds `value` to the diagonal of each of `batch` contiguous n-by-n matrices in scratch.

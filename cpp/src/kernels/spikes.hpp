@@ -48,10 +48,10 @@ struct SpikeTest {
 
   // A spike is entered as the threshold, so that it does not hide the next, and a lasting change is
   // soon accepted.
-  SHARDSTEP_INLINE bool enter_and_judge(double norm) const {
+  SHARDSTEP_INLINE bool enter_and_judge(double norm, const NormHistory& recent) const {
     if (sigmas == 0 || norm == 0 || !is_finite(norm)) return false;
-    const double threshold = history->threshold(sigmas);
-    const std::int64_t place = history->entered;
+    const double threshold = recent.threshold(sigmas);
+    const std::int64_t place = recent.entered;
     history->enter(place, fmin(norm, threshold));
     shown->enter(place, fmin(norm, threshold));
     return norm > threshold;

@@ -1,8 +1,10 @@
 // The device-resident tables of a step, each with one row for each trained tensor.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 
+#include "kernels/changes.hpp"
 #include "kernels/state_format.hpp"
 #include "kernels/view.hpp"
 
@@ -14,6 +16,7 @@ struct TensorRow {
   void* extra = nullptr;  // See Master.
   void* moments[kMostMoments]{};
   std::int64_t* step = nullptr;
+  float* lines = nullptr;  // A value for each line of its matrices, over all ranks.
   std::int32_t group = 0;
   StateFormat format{};
   bool whole_quads = true;  // Its state and its logical indices both fall into aligned fours.
@@ -30,7 +33,7 @@ struct Average {
   float beta = 0;
   float complement = 1;
 
-  static Average of(double beta) {
+  SHARDSTEP_INLINE static Average of(double beta) {
     return {static_cast<float>(beta), static_cast<float>(1 - beta)};
   }
   template <class Math = ExactMath>
@@ -55,9 +58,15 @@ struct alignas(16) Update {
   bool active = false;
   std::uint16_t padding = 0;  // Kernels load it with the rest, so it is written too.
   std::uint64_t noise_key = 0;
-  std::uint64_t more_padding = 0;
+  // An element decays unless its direction times its weight is below this: 0 for cautious decay.
+  float decays_from = -HUGE_VALF;
+  std::uint32_t more_padding = 0;
 
   SHARDSTEP_INLINE float gradient(float raw) const { return clip.times(raw * unscale); }
+  // The weight is then to move against `direction`.
+  SHARDSTEP_INLINE float decayed(float weight, float direction) const {
+    return direction * weight < decays_from ? weight : weight * decay;
+  }
   bool operator==(const Update&) const = default;
 };
 
@@ -65,6 +74,13 @@ struct Tables {
   const View* gradients = nullptr;
   const TensorRow* tensors = nullptr;
   const Update* updates = nullptr;
+  Tracking tracking{};
+};
+
+// Tracks the weights that a step leaves alone. The chunks' items are tensors.
+struct WeighArgs {
+  Chunks chunks;
+  Tables tables;
 };
 
 // For the kernel that serves every element-wise rule. The chunks' items are tensors, which all

@@ -46,6 +46,7 @@ Engine::Engine(StepPlan&& plan, const Engine* previous, Stream stream)
                  stream),
       guard_(params(), *plan_.catalog, ranks(), previous != nullptr ? &previous->guard_ : nullptr,
              stream),
+      tracker_(params(), *plan_.catalog, ranks().comm, stream),
       watches_{{*plan_.catalog, previous != nullptr ? &previous->watches_.idle : nullptr},
                previous != nullptr ? previous->watches_.drift : std::make_shared<DriftWatch>()},
       queue_(*backend_, plan_.catalog->names(), tables_.staging_bytes() + guard_.staging_bytes(),

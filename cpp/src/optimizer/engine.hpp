@@ -7,6 +7,7 @@
 #include <string_view>
 #include <vector>
 
+#include "guard/norm_tracker.hpp"
 #include "optimizer/gradient_source.hpp"
 #include "optimizer/step_plan.hpp"
 
@@ -64,7 +65,8 @@ class Engine : NonCopyable {
   void check_usable(std::string_view call) const;
   void prepare(Stream stream);
   void finish();
-  void take_rates(const StepOptions& options);
+  void take_scheduled(const char* key, Scheduled RuleRow::* option,
+                      std::span<const std::optional<TensorView>> values);
   // Orders `stream` behind the previous call, and takes a slot.
   const StepQueue::Slot& begin(Stream stream);
   void end_without_step(Stream stream);
@@ -73,6 +75,7 @@ class Engine : NonCopyable {
   void confirm(const StepOptions& options) const;
   void check_same_call(std::string_view call, Stream stream) const;
   bool zero_rates(const StepOptions& options) const;
+  void update(const StepContext& step);
   void run(const StepContext& step);
   std::shared_ptr<Report::Outcome> capture(const GuardOptions& guard, const StepOptions& options);
 
@@ -81,6 +84,7 @@ class Engine : NonCopyable {
   StepTables tables_;
   GradientSource gradients_;
   Guard guard_;
+  NormTracker tracker_;
   std::vector<std::pair<std::string, std::unique_ptr<Updater>>> updaters_;  // With their phases.
   StepQueue::Watches watches_;
   StepQueue queue_;

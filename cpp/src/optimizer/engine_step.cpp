@@ -14,22 +14,26 @@ void Engine::check_usable(std::string_view call) const {
   throw Error(cat(call, ": ", kUndefined));
 }
 
-void Engine::take_rates(const StepOptions& options) {
-  const auto& rates = options.rates;
-  if (!rates.empty() && rates.size() != rule_rows_.size())
-    throw ValueError(
-        cat("step: got ", rates.size(), " rates, expected none or ", rule_rows_.size()));
-  for (std::size_t group = 0; group < rates.size(); ++group) {
-    const std::optional<TensorView>& rate = rates[group];
-    if (!rate) continue;
-    const std::string role = cat("group ", group, ": lr");
+void Engine::take_scheduled(const char* key, Scheduled RuleRow::* option,
+                            std::span<const std::optional<TensorView>> values) {
+  if (!values.empty() && values.size() != rule_rows_.size()) {
+    throw ValueError(cat("step: got ", values.size(), " ",
+                         option == &RuleRow::lr ? "rates" : cat("values of ", key),
+                         ", expected none or ", rule_rows_.size()));
+  }
+  for (std::size_t group = 0; group < values.size(); ++group) {
+    const std::optional<TensorView>& value = values[group];
+    if (!value) continue;
+    const std::string role = cat("group ", group, ": ", key);
     const ErrorLabel label{"step", role};
-    check_one_element(label, *rate);
-    check_device(label, *rate, params().device());
-    check_dtype(label, rate->dtype, {kFloat32, kFloat64});
-    if (rate->dtype == kFloat32)
-      rule_rows_[group].narrow_lr = static_cast<const float*>(rate->data);
-    if (rate->dtype == kFloat64) rule_rows_[group].wide_lr = static_cast<const double*>(rate->data);
+    if (option == &RuleRow::momentum && !has_rate(params().rules()[group], key))
+      throw ValueError(cat(label, " is given, but the group's rule has none"));
+    check_one_element(label, *value);
+    check_device(label, *value, params().device());
+    check_dtype(label, value->dtype, {kFloat32, kFloat64});
+    Scheduled& own = rule_rows_[group].*option;
+    if (value->dtype == kFloat32) own.narrow = static_cast<const float*>(value->data);
+    if (value->dtype == kFloat64) own.wide = static_cast<const double*>(value->data);
   }
 }
 
@@ -51,7 +55,14 @@ void Engine::check(const std::vector<Rule>& rules, const GuardOptions& guard, Gr
   refuse_if(gradients_.micro_batches() > 0, "an open window");
   refuse_if(guard.nonfinite == NonFinite::kError, "nonfinite='error', which waits for the device");
   check_rules("step", rules);
-  take_rates(options);
+  take_scheduled("lr", &RuleRow::lr, options.rates);
+  take_scheduled("weight_decay", &RuleRow::weight_decay, options.weight_decays);
+  take_scheduled("momentum", &RuleRow::momentum, options.momenta);
+  if (ranks().comm && guard.track_norms != plan_.tracks_norms) {
+    throw ValueError(
+        "step: track_norms has changed, but on several ranks it is fixed; "
+        "give it to the constructor");
+  }
   if (options.skip_if) {
     const ErrorLabel label{"step", "skip"};
     check_one_element(label, *options.skip_if);
@@ -101,10 +112,24 @@ void Engine::check_same_call(std::string_view call, Stream stream) const {
 }
 
 bool Engine::zero_rates(const StepOptions& options) const {
-  const auto still = [&](const Param& param) { return rule_rows_[param.group].lr == 0; };
+  const auto still = [&](const Param& param) { return rule_rows_[param.group].lr.given == 0; };
   // Another rank's parameters may have a rate.
   return options.rates.empty() && plan_.catalog->entries.size() == plan_.params.trained().size() &&
          std::ranges::all_of(plan_.params.trained(), still);
+}
+
+void Engine::update(const StepContext& step) {
+  const Stream stream = step.options.stream;
+  Tables tables = step.tables.tables();
+  if (step.guard.track_norms) tables.tracking = tracker_.begin(stream);
+  for (const auto& [name, updater] : updaters_) {
+    const Phase phase(name.c_str());
+    updater->run(tables, stream);
+  }
+  if (!step.guard.track_norms) return;
+  const auto own = [](Presence each) { return each == Presence::kOwn; };
+  const Chunks idle = std::ranges::all_of(gradients_.presence(), own) ? Chunks{} : guard_.chunks();
+  tracker_.end(tables, idle, step.slot.changes, stream);
 }
 
 void Engine::run(const StepContext& step) {
@@ -112,12 +137,7 @@ void Engine::run(const StepContext& step) {
   guard_.measure(step, unscale);
   if (can_call_off()) confirm(step.options);
   step.tables.set_rules(rule_rows_);
-  if (guard_.decide(step, unscale, gradients_.presence())) {
-    for (const auto& [name, updater] : updaters_) {
-      const Phase phase(name.c_str());
-      updater->run(step.tables.tables(), step.options.stream);
-    }
-  }
+  if (guard_.decide(step, unscale, gradients_.presence())) update(step);
   gradients_.end_step(step);
   guard_state().defined = true;
 }
@@ -140,9 +160,9 @@ std::shared_ptr<Report::Outcome> Engine::launch(const GuardOptions& guard,
     throw;
   }
   last_step()->record(stream);
-  return queue_.submit(
-      {guard.nonfinite == NonFinite::kSkip, zero_rates(options), ranks().comm.has_value()}, ranks(),
-      stream);
+  return queue_.submit({guard.nonfinite == NonFinite::kSkip, zero_rates(options),
+                        ranks().comm.has_value(), guard.track_norms},
+                       ranks(), stream);
 }
 
 std::shared_ptr<Report::Outcome> Engine::capture(const GuardOptions& guard,
@@ -158,7 +178,7 @@ std::shared_ptr<Report::Outcome> Engine::capture(const GuardOptions& guard,
   Staging staging(*backend_, slot.staging, stream);
   run({guard, options, tables, slot, staging, true});
   last_step()->record_in_replays(stream);
-  return queue.hand_to_graph(last_step());
+  return queue.hand_to_graph(last_step(), guard.track_norms);
 }
 
 void Engine::accumulate(Gradients gradients, const Count& count, const GuardOptions& guard,

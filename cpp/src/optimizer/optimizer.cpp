@@ -16,6 +16,14 @@ std::vector<Group> with_rules(std::string_view call, Engine& engine,
   for (std::int64_t group = 0; group < std::ssize(groups); ++group) {
     check_same_format({call, group}, groups[group].rule, rules[group]);
     groups[group].rule = rules[group];
+    // Variances of other lines than the new rule's mean nothing.
+    for (Parameter& param : groups[group].parameters) {
+      const auto found = param.state.find(kVarianceSlot.key);
+      if (found == param.state.end() || param.handling.frozen) continue;
+      const Shape& shape = param.part ? param.part->shape : param.weight.shape();
+      const Shape lines = footprint_of({call, "weight", &param.name}, shape, rules[group]).lines;
+      if (lines != found->second.shape()) param.state.erase(found);
+    }
   }
   return groups;
 }

@@ -39,6 +39,7 @@ Fields fields_for_all(const StepPlan& plan, const Request& request) {
                 {{"max_grad_norm", guard.max_grad_norm ? cat(*guard.max_grad_norm) : "None"},
                  {"nonfinite", guard.nonfinite == NonFinite::kSkip ? "'skip'" : "'error'"},
                  {"spike_sigmas", guard.spike_sigmas ? cat(*guard.spike_sigmas) : "None"},
+                 {"track_norms", plan.tracks_norms ? "True" : "False"},
                  {"loss_scale", scale_text(fixed_scale(guard))}});
   for (std::size_t group = 0; zero && group < plan.params.rules().size(); ++group)
     describe(fields, group, plan.params.rules()[group], false);
@@ -78,7 +79,9 @@ StepPlan check_locally(Request& request) {
     param.format = format_of(rule, param.weight.dtype());
     param.slots = slots_of(rule, param.weight.dtype());
     double& gain = plan.lr_gains[param.group];
-    gain = std::max(gain, footprint_of({call, "weight", &param.name}, param.shape(), rule).lr_gain);
+    Footprint footprint = footprint_of({call, "weight", &param.name}, param.shape(), rule);
+    gain = std::max(gain, footprint.lr_gain);
+    param.lines = std::move(footprint.lines);
   }
   for (std::size_t group = 0; group < rules.size(); ++group)
     row_of({call, static_cast<std::int64_t>(group)}, rules[group], plan.lr_gains[group]);
@@ -95,7 +98,7 @@ bool same_layout(const StepPlan& a, const StepPlan& b) {
 std::int64_t state_bytes(const Rule& rule, DType weight) {
   std::int64_t bytes = 0;
   for (const StateSlot& slot : slots_of(rule, weight))
-    bytes += slot.kind == StateSlot::Kind::kStep ? 0 : slot.bytes();
+    bytes += slot.by_element() ? slot.bytes() : 0;
   return bytes;
 }
 
@@ -115,6 +118,7 @@ StepPlan plan_step(Request request, const StepPlan* previous, bool window_open) 
                          request.groups.size() != previous->params.rules().size();
   const auto check = [&] {
     StepPlan checked = check_locally(request);
+    checked.tracks_norms = previous != nullptr ? previous->tracks_norms : request.guard.track_norms;
     checked.new_layout = listening || !same_layout(checked, *previous);
     if (checked.new_layout && window_open) {
       throw ValueError(cat(call, ": the parameters or their rules changed while a window is open, ",

@@ -28,7 +28,8 @@ struct StepPlan {
   Fields structure;              // If it changes, the ranks must talk.
   std::vector<double> lr_gains;  // Each group's largest.
   std::shared_ptr<const Catalog> catalog{};
-  bool new_layout = true;  // The ranks have just talked, and will again once they have memory.
+  bool new_layout = true;     // The ranks have just talked, and will again once they have memory.
+  bool tracks_norms = false;  // As first given. Several ranks must keep to it, or they would hang.
 };
 
 // Collective, unless the layout is that of `previous`. With a window open, it must be.

@@ -29,6 +29,7 @@ struct Param : Parameter {
   Bounds bounds{};      // Under ZeRO, every rank's interval.
   StateFormat format{};
   std::vector<StateSlot> slots{};
+  Shape lines{};  // The shape of a slot of kind kLines.
 
   // Of the logical tensor.
   const Shape& shape() const { return part ? part->shape : weight.shape(); }

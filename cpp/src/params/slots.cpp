@@ -112,6 +112,7 @@ std::vector<StateSlot> slots_in(StateFormat format, std::span<const StateSlot> o
   if (counts || format.stochastic()) slots.push_back(kStepSlot);
   if (format.moments == MomentFormat::kPacked) slots.push_back(kPackedSlot);
   for (StateSlot slot : own) {
+    if (slot.kind == StateSlot::Kind::kLines) slots.push_back(slot);
     if (slot.kind != StateSlot::Kind::kMoment || format.moments == MomentFormat::kPacked) continue;
     if (format.moments == MomentFormat::kBFloat16) slot.dtype = kBFloat16;
     slots.push_back(slot);

@@ -14,16 +14,18 @@
 namespace shardstep {
 
 struct StateSlot {
-  // All but a step count have a value for each element.
-  enum class Kind : std::uint8_t { kStep, kMoment, kMaster };
+  // kLines has a value for each line of the tensor's matrices.
+  enum class Kind : std::uint8_t { kStep, kMoment, kMaster, kLines };
 
   const char* key;
-  const char* option = nullptr;  // The flag without which the rule does not keep it.
+  const char* option = nullptr;  // The option without which the rule does not keep it.
   DType dtype = kFloat32;
   Kind kind = Kind::kMoment;
   bool paired = false;  // A value is two bytes along a last axis, since torch cannot gather int16.
 
   std::int64_t bytes() const { return paired ? 2 : dtype.bytes(); }
+  // Whether it has a value for each element, and so is cut as the weight is. The rest is whole.
+  bool by_element() const { return kind == Kind::kMoment || kind == Kind::kMaster; }
 };
 
 inline constexpr StateSlot kStepSlot{"step", nullptr, kInt64, StateSlot::Kind::kStep};
@@ -32,6 +34,9 @@ inline constexpr StateSlot kSquareSlot{"exp_avg_sq"};
 // It stands for those two.
 inline constexpr StateSlot kPackedSlot{"packed_moments", nullptr, kUInt8, StateSlot::Kind::kMoment,
                                        true};
+
+inline constexpr StateSlot kVarianceSlot{"neuron_variance", "normuon_beta", kFloat32,
+                                         StateSlot::Kind::kLines};
 
 // What a 16-bit weight keeps beside it under any rule. See Master.
 inline constexpr StateSlot kMasterSlot{"master", nullptr, kFloat32, StateSlot::Kind::kMaster};

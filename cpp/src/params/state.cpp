@@ -11,6 +11,7 @@ namespace {
 // A shard's state is padded as the shard is.
 Shape shape_of(const Param& param, const StateSlot& slot) {
   if (slot.kind == StateSlot::Kind::kStep) return {};
+  if (slot.kind == StateSlot::Kind::kLines) return param.lines;
   Shape shape = param.shape();
   if (param.placement == Placement::kShard) shape = {param.weight.size()};
   if (param.placement == Placement::kZero) shape = {param.interval.size()};

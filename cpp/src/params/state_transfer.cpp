@@ -9,6 +9,8 @@
 namespace shardstep {
 namespace {
 
+bool is_whole(const std::string& key) { return key == kStepSlot.key || key == kVarianceSlot.key; }
+
 // Where each rank's state of one tensor lies, and where it is to lie.
 struct StateTransfer {
   std::vector<Interval> from;
@@ -75,7 +77,7 @@ Interval describe_state(std::string_view call, Param& param, Fields& fields, Str
     const ErrorLabel label{call, role, &param.name};
     check_memory(label, tensor.view());
     if (key == kPackedSlot.key) tensor = as_codes(label, tensor, stream);
-    if (key != kStepSlot.key && (tensor.size() != stop - start || start < 0 || stop > size)) {
+    if (!is_whole(key) && (tensor.size() != stop - start || start < 0 || stop > size)) {
       throw ValueError(cat(label, " has ", tensor.size(), " elements, expected those from ", start,
                            " to ", stop, " of ", size));
     }
@@ -105,7 +107,7 @@ void transfer_state(std::string_view call, ParamTable& params, const Communicato
     }
     // All is copied, even a step count, so that the old state's one allocation can go.
     for (auto& [key, tensor] : param.state) {
-      if (key == kStepSlot.key) {
+      if (is_whole(key)) {
         const Tensor old = std::exchange(tensor, Tensor::empty(tensor.shape(), tensor.dtype()));
         tensor.copy_from(old, stream);
       } else {

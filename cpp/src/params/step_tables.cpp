@@ -31,7 +31,8 @@ TensorRow row_for(const Param& param) {
     if (slot.kind == StateSlot::Kind::kStep) row.step = static_cast<std::int64_t*>(data);
     if (slot.kind == StateSlot::Kind::kMaster) row.extra = data;
     if (slot.kind == StateSlot::Kind::kMoment) row.moments[array++] = data;
-    if (slot.kind != StateSlot::Kind::kStep) row.whole_quads &= starts_a_quad(data);
+    if (slot.kind == StateSlot::Kind::kLines) row.lines = static_cast<float*>(data);
+    if (slot.by_element()) row.whole_quads &= starts_a_quad(data);
   }
   return row;
 }

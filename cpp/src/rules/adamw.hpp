@@ -16,6 +16,7 @@ struct RuleTraits<AdamW> : Elementwise {
       Option<AdamW, double>{"weight_decay", &AdamW::weight_decay},
       OptionPair<AdamW>{"betas", &AdamW::beta1, &AdamW::beta2},
       Option<AdamW, bool>{"maximize", &AdamW::maximize},
+      kCautiousDecay<AdamW>,
       Unsupported{"differentiable", "autograd cannot see into the step"},
   };
   static constexpr std::tuple kStructure{Option<AdamW, bool>{"amsgrad", &AdamW::amsgrad},
@@ -64,7 +65,8 @@ struct RuleTraits<AdamW> : Elementwise {
     largest = !amsgrad || square > largest ? square : largest;
     const float denominator = Math::line(update.correction, Math::root(largest), update.eps);
     // With eps = 0, an element that has seen no gradient would otherwise turn into NaN.
-    return Math::line(-update.rate, Math::quotient(mean, denominator), weight * update.decay);
+    const float direction = Math::quotient(mean, denominator);
+    return Math::line(-update.rate, direction, update.decayed(weight, direction));
   }
 };
 

@@ -15,6 +15,7 @@ void with_traits(const Rule& rule, const auto& body) {
 }
 
 std::string text_of(const auto& value) { return cat(value); }
+std::string text_of(const std::optional<double>& value) { return value ? cat(*value) : "None"; }
 std::string text_of(const Shape& sizes) { return shape_text(sizes); }
 std::string text_of(const Schedule& schedule) {
   std::string text;
@@ -37,8 +38,10 @@ template <class Options>
 bool flag_of(const Options& rule, std::string_view key) {
   bool flag = false;
   each_option(RuleTraits<Options>::kStructure, [&]<class Kind>(const Kind& option) {
-    if constexpr (std::is_same_v<Kind, Option<Options, bool>>)
+    if constexpr (std::is_same_v<Kind, Option<Options, bool>> ||
+                  std::is_same_v<Kind, Option<Options, std::optional<double>>>) {
       flag |= option.key == key && rule.*option.member;
+    }
   });
   return flag;
 }
@@ -67,7 +70,8 @@ void check_format(const Scope& scope, const auto& rule) {
                          R"( takes "float32" or "bfloat16")"));
   }
   for (const StateSlot& slot : Traits::kSlots) {
-    if (rule.moments != MomentFormat::kFloat32 && slot.option && flag_of(rule, slot.option))
+    if (slot.kind != StateSlot::Kind::kMoment || slot.option == nullptr) continue;
+    if (rule.moments != MomentFormat::kFloat32 && flag_of(rule, slot.option))
       throw ValueError(cat(scope, slot.option, R"( needs moments="float32")"));
   }
 }
@@ -156,10 +160,19 @@ RuleRow row_of(const Scope& scope, const Rule& rule, double lr_gain) {
     check_amount(scope, "weight_decay", own.weight_decay);
     check_amount(scope, "lr * weight_decay", own.lr * own.weight_decay);
     row = T::row(scope, own, lr_gain);
-    row.lr = own.lr;
-    row.weight_decay = own.weight_decay;
+    row.lr = {own.lr};
+    row.weight_decay = {own.weight_decay};
+    if (own.cautious_decay) row.update.decays_from = 0;
   });
   return row;
+}
+
+bool has_rate(const Rule& rule, std::string_view key) {
+  bool found = false;
+  with_traits(rule, [&]<class T>(T, const auto&) {
+    each_option(T::kRates, [&](const auto& option) { found |= option.key == key; });
+  });
+  return found;
 }
 
 bool same_structure(const Rule& a, const Rule& b) {

@@ -39,6 +39,7 @@ void check_structure(const Scope& scope, const Rule& rule);
 Footprint footprint_of(const ErrorLabel& label, const Shape& shape, const Rule& rule);
 RuleRow row_of(const Scope& scope, const Rule& rule, double lr_gain);
 
+bool has_rate(const Rule& rule, std::string_view key);  // Among its kRates.
 bool same_structure(const Rule& a, const Rule& b);
 // Adds a group's structure, or else its rates, to what the ranks compare.
 void describe(Fields& fields, std::size_t group, const Rule& rule, bool structure);

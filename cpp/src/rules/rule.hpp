@@ -1,7 +1,7 @@
 // What an update rule states about itself, as a specialisation of RuleTraits:
 //
 //   kName, kTitle  its "algorithm" in Python and in checkpoints, and its name in messages
-//   kRates         the options that may change from step to step
+//   kRates         the options that may change from step to step, with kCautiousDecay
 //   kStructure     the options whose change takes a new plan, with kMoments and kMasterBits
 //   kSlots         its state in float32, besides a 16-bit weight's master
 //   kPacks         whether its moments are a mean and a mean square, which can be packed
@@ -60,6 +60,9 @@ inline constexpr Choice<Options, MomentFormat> kMoments{
 template <class Options>
 inline constexpr Option<Options, int> kMasterBits{"master_bits", &Options::master_bits};
 
+template <class Options>
+inline constexpr Option<Options, bool> kCautiousDecay{"cautious_decay", &Options::cautious_decay};
+
 // A flag of torch's that must stay false.
 struct Unsupported {
   const char* key;
@@ -71,6 +74,7 @@ struct Footprint {
   double lr_gain = 0;      // The most that its shape multiplies lr by.
   double work = 0;         // Operations beyond those on each element.
   std::int64_t units = 1;  // How many equal pieces it falls into that can be stepped apart.
+  Shape lines{};           // The shape of state that has a value for each line of its matrices.
 };
 
 // The trained tensors of all ranks, of which a rule steps those that are its own.
@@ -122,7 +126,9 @@ inline constexpr int kMostMomentsOf = static_cast<int>(
 template <class Traits>
 inline constexpr int kFewestMomentsOf =
     kMostMomentsOf<Traits> -
-    static_cast<int>(std::ranges::count_if(Traits::kSlots, &StateSlot::option));
+    static_cast<int>(std::ranges::count_if(Traits::kSlots, [](const StateSlot& slot) {
+      return slot.kind == StateSlot::Kind::kMoment && slot.option != nullptr;
+    }));
 
 template <int kValue>
 using Constant = std::integral_constant<int, kValue>;

@@ -35,6 +35,7 @@ def resumed(
     guard.pop("recent_norms", None)
     # A run that was saved without the test does not take it away.
     guard["spike_sigmas"] = target.owner.spike_sigmas
+    guard["track_norms"] = target.owner.track_norms
     if parts.options and "spike_sigmas" in saved:
         guard["spike_sigmas"] = saved["spike_sigmas"]
     norms = saved.get("recent_norms", []) if parts.state else target.core.recent_norms()

@@ -16,15 +16,16 @@ class Listing:
 
     groups: list[tuple[str, Any]]  # Encoded, with positions among `tensors`.
     tensors: list[tuple[Any, str, str, str]]  # The options': a shape, dtype, home and checksum.
-    parameters: list[tuple[str, Any, dict[str, str], int | None, int | None]]  # As Record begins.
+    # As Record begins, and then the shapes of the state that has its own.
+    parameters: list[tuple[str, Any, dict[str, str], int | None, int | None, dict[str, Any]]]
     ranks: list[int] = field(default_factory=list)
 
     def facts(self, position: int) -> dict[str, str]:
         """Describe a parameter, for comparison with another rank's."""
-        name, shape, arrays, group, step = self.parameters[position]
+        name, shape, arrays, group, step, whole = self.parameters[position]
         role, state = (
             "frozen" if group is None else "trained",
-            ", ".join(sorted(arrays.keys() - {"weight"})),
+            ", ".join(sorted({*arrays, *whole} - {"weight"})),
         )
         return {
             f"weight {quoted(name)}": f"{role} {arrays['weight']} {tuple(shape)}",
@@ -57,7 +58,7 @@ def merge(gathered: Sequence[Any], first_tensors: int) -> Merged:
         first = listing.ranks[0] == 0
         places = {at: at for at in range(len(listing.groups))} if first else {}
         compared = set[tuple[int, int, int]]()
-        for position, (name, shape, arrays, group, step) in enumerate(listing.parameters):
+        for position, (name, shape, arrays, group, step, _) in enumerate(listing.parameters):
             if name in positions:
                 _compare(merged.mentions[positions[name]][0], (listing, position), compared)
                 merged.mentions[positions[name]].append((listing, position))
@@ -76,6 +77,20 @@ def merge(gathered: Sequence[Any], first_tensors: int) -> Merged:
             record = Record(str(base + at), tuple(shape), {"tensor": dtype}, home=home)
             merged.tensors.append((listing.ranks[0], at, record))
     return merged
+
+
+def enter_whole_state(merged: Merged, base: int) -> list[tuple[int, int, str, Record]]:
+    """Give the state that has a shape of its own the positions from `base` on, among the tensors.
+
+    Return for each the rank that writes it, its member there, its key and its record.
+    """
+    entered = list[tuple[int, int, str, Record]]()
+    for parameter, ((listing, member), *_) in zip(merged.parameters, merged.mentions, strict=True):
+        for key, shape in listing.parameters[member][5].items():
+            position = parameter.tensors[key] = base + len(entered)
+            record = Record(str(position), tuple(shape), {"tensor": "float32"}, home="cpu")
+            entered.append((listing.ranks[position % len(listing.ranks)], member, key, record))
+    return entered
 
 
 def _compare(

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from .. import _core, _warnings
-from .._rules import MASTER_DTYPES, STEP
+from .._rules import MASTER_DTYPES, STEP, VARIANCE
 from .._shard import flat_region
 from .._types import TensorLike
 from . import background, converting, guard, masters, matching, nonfinite, values
@@ -62,6 +62,8 @@ def load(target: CheckpointTarget, path: object, named: object, strict: object) 
                 if parts.options:
                     groups = matching.groups_for(manifest, groups, alike, tensors, checksum)
                 fits = target.core.fits("load", target.rules(groups))
+                if parts.state:
+                    matching.check_lines(manifest, pairs, target.rules(groups))
                 pending = [m.core_name for m, record in pairs if "pending" in record.arrays]
                 resumes = parts.state or parts.options
                 resumed = guard.resumed(target, manifest, parts, pending) if resumes else None
@@ -114,7 +116,11 @@ def _restores(parts: Parts, key: str) -> bool:
 def _within(parts: Parts, record: Record) -> Record:
     """Return it with only the arrays that these parts restore."""
     arrays = {key: dtype for key, dtype in record.arrays.items() if _restores(parts, key)}
-    return dataclasses.replace(record, arrays=arrays)
+    return dataclasses.replace(record, arrays=arrays, tensors=record.tensors if parts.state else {})
+
+
+def _whole_state(reader: Reader, record: Record) -> dict[str, Record]:
+    return {key: reader.manifest.tensors[position] for key, position in record.tensors.items()}
 
 
 def _rehearse(
@@ -131,6 +137,8 @@ def _rehearse(
                 needs += _weight_needs(member, record)
             elif member.group is not None or (member.state and not parts.state):
                 needs += needs_of(record, key, member.state_region, None)
+        for whole in _whole_state(reader, _within(parts, record)).values():
+            needs += needs_of(whole, "tensor", flat_region(whole.shape), None)
         if parts.state and "pending" in record.arrays:
             target.core.pending(member.core_name)  # Memory may run out now, but not later.
 
@@ -162,10 +170,14 @@ def _read_tensors(
 ) -> list[TensorLike]:
     """Return those in `extra` and the options."""
     tensors, needs = list[TensorLike](), []
-    for record in reader.manifest.tensors:
+    in_state = {at for each in reader.manifest.parameters for at in each.tensors.values()}
+    for position, record in enumerate(reader.manifest.tensors):
         # This shows that files of that size exist, before memory is taken for them.
         list(reader.locate(record, "tensor", 0, record.size))
         dtype = record.arrays["tensor"]
+        if position in in_state:
+            tensors.append(target.empty((0,), dtype, "cpu"))  # It only holds the place.
+            continue
         if record.home == "numpy" and not dtype.startswith(("bfloat", "float8")):
             tensors.append(np.empty(record.shape, dtype))
         else:
@@ -182,7 +194,7 @@ def _read_frozen_state(
 ) -> list[Member]:
     frozen = [(member, record) for member, record in pairs if member.group is None]
     for member, record in frozen:
-        target.make_room(member, _within(parts, record))
+        target.make_room(member, _within(parts, record), _whole_state(reader, record))
     _fill_state(reader, target, frozen, parts, [], pool)
     return [member for member, _ in frozen]
 
@@ -223,6 +235,12 @@ def _fill_state(
     for member, whole in pairs:
         wanted = {key: each for key, each in member.state.items() if _restores(parts, key)}
         held, record = target.arrays(member.name, wanted), _within(parts, whole)
+        if VARIANCE in held:
+            variances = held.pop(VARIANCE)
+            if saved := _whole_state(reader, record).get(VARIANCE):
+                needs += needs_of(saved, "tensor", flat_region(saved.shape), variances)
+            else:
+                variances.copy_from(_core.zeros(variances.shape, "float32"))
         for key in converting.as_saved(record, held):
             needs += needs_of(record, key, member.state_region, held[key])
         converting.fill(reader, member, record, held, pool)

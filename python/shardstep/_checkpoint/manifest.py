@@ -32,6 +32,8 @@ class Record:
     boxes: Boxes | None = None
     files: list[int] = field(default_factory=list)  # The i-th has bounds[i] to bounds[i + 1].
     bounds: list[int] = field(default_factory=lambda: [0])
+    # Of a parameter: its state that has a shape of its own, as positions in the manifest's tensors.
+    tensors: dict[str, int] = field(default_factory=dict)
 
     @property
     def size(self) -> int:
@@ -133,7 +135,7 @@ def _content_of(manifest: Manifest) -> dict[str, Any]:
                 "name": each.name,
                 "group": each.group,
                 "step": plain(each.step),
-                "tensors": {},
+                "tensors": each.tensors,
                 "tiling": tilings.get(each.boxes),
                 **_cut_of(each),
             }

@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 from .._core import BadValueError
 from .._positions import is_position
-from .._rules import FORMAT_OPTIONS
+from .._rules import FORMAT_OPTIONS, VARIANCE, lines_of
 from .._types import TensorLike
 from . import masters, values
 from .errors import quoted, some_quoted
@@ -81,6 +81,23 @@ def of_one_rule(
         elif parts.options:
             left[member.name] = "as to options, which are another rule's"
     return alike, left
+
+
+def check_lines(
+    manifest: Manifest, pairs: Pairs, rules: Sequence[tuple[str | None, dict[str, Any]]]
+) -> None:
+    """Refuse saved variances that are of other lines than the rules will have."""
+    ruled = [rule for rule in rules if rule[0]]
+    for member, record in pairs:
+        if member.group is None or VARIANCE not in record.tensors:
+            continue
+        saved = manifest.tensors[record.tensors[VARIANCE]].shape
+        own = lines_of("load", member.name, member.shape, ruled[member.group])
+        if own not in (None, saved):
+            raise BadValueError(
+                f"{VARIANCE} of {quoted(member.name)} has shape {saved} there, but {own} here; "
+                "load the options too"
+            )
 
 
 def left_alone(left: dict[str, str]) -> str:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from .. import _core, _warnings
-from .._rules import STEP
+from .._rules import STEP, VARIANCE
 from . import background, dtypes, listing, spread
 from .blocks import IoPool, block_size
 from .errors import quoted
@@ -99,7 +99,7 @@ def _planned(target: CheckpointTarget, folder: Folder, given: object) -> Writing
 
     with ranks.together():
         pool = IoPool(device_of(members))
-        arrays, parameters = _parameters(target, members, pending, pool)
+        arrays, whole, parameters = _parameters(target, members, pending, pool)
         sums = spread.checksums([(each, None) for each, _ in tensors[:in_options]])
         in_groups = [(*each, sum_) for each, sum_ in zip(_described(tensors), sums, strict=False)]
     listings = ranks.gather([groups, in_groups, parameters])
@@ -124,6 +124,10 @@ def _planned(target: CheckpointTarget, folder: Folder, given: object) -> Writing
             for at, each in enumerate(own_tensors[rank])
         ]
         extra.join(list(own_values), bases)
+        tensors += per_rank
+        for rank, member, key, record in listing.enter_whole_state(merged, len(values)):
+            values.append((rank, len(tensors), record))
+            tensors += [(whole[member][key], "cpu")] if rank == ranks.rank else []
         _check_length([groups, extra.encoded])
         manifest = Manifest(
             id=save_id,
@@ -141,7 +145,6 @@ def _planned(target: CheckpointTarget, folder: Folder, given: object) -> Writing
         )
         pieces = spread.pieces_of(shares, members, merged.parameters, ranks.rank)
         sources = {each.position: _origins(each, members, arrays) for each in shares}
-        tensors += per_rank
         for position, (rank, at, record) in enumerate(values, len(merged.parameters)):
             if rank == ranks.rank:
                 pieces.append((position, 0, record.size))
@@ -178,9 +181,9 @@ def _tensor(target: CheckpointTarget, where: str, value: Any) -> tuple[_core.Ten
 
 def _parameters(
     target: CheckpointTarget, members: Sequence[Member], pending: set[str], pool: IoPool
-) -> tuple[list[Arrays], list[Any]]:
-    """Return each member's arrays, and its entry in this rank's listing."""
-    held, counters = [], {}
+) -> tuple[list[Arrays], list[Arrays], list[Any]]:
+    """Return each member's arrays, its state of other shapes, and its entry in the listing."""
+    held, whole, counters = [], [], {}
     for member in members:
         if not dtypes.width(member.weight.dtype):
             raise _core.BadTypeError(
@@ -193,21 +196,27 @@ def _parameters(
         arrays = target.arrays(member.name, state)
         if STEP in arrays:
             counters[member.name] = arrays.pop(STEP)
+        whole.append({VARIANCE: arrays.pop(VARIANCE)} if VARIANCE in arrays else {})
         held.append({"weight": member.weight, **arrays})
 
     tray, view = pool.tray(8 * len(counters))
     tray.fetch([(elements, 0, 8, 8 * i) for i, elements in enumerate(counters.values())])
     steps = dict(zip(counters, np.frombuffer(view, np.int64).tolist(), strict=True))
-    return held, [
-        (
-            m.name,
-            m.shape,
-            {key: each.dtype for key, each in arrays.items()},
-            m.group,
-            steps.get(m.name),
-        )
-        for m, arrays in zip(members, held, strict=True)
-    ]
+    return (
+        held,
+        whole,
+        [
+            (
+                m.name,
+                m.shape,
+                {key: each.dtype for key, each in arrays.items()},
+                m.group,
+                steps.get(m.name),
+                {key: each.shape for key, each in others.items()},
+            )
+            for m, arrays, others in zip(members, held, whole, strict=True)
+        ],
+    )
 
 
 def _origins(

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from .. import _core
 from .._guarded import fits_dynamic_scale, fits_recent_norms
-from .._rules import RULES, STEP, may_keep, slots_of
+from .._rules import RULES, STEP, VARIANCE, may_keep, slots_of
 from .._shard import box_region
 from . import dtypes, values
 from .errors import quoted
@@ -140,6 +140,9 @@ def _manifest(top: _Object) -> Manifest:
         "parameters", MOST_RECORDS, lambda item, _: _parameter(item, groups, len(files), window)
     )
     if (version := top.count("version")) >= 2:
+        top.each(
+            "parameters", MOST_RECORDS, lambda item, i: _add_tensors(item, parameters[i], tensors)
+        )
         _add_boxes(top, parameters)
     _check_distinct("file", [each.name for each in files])
     _check_distinct("parameter", [each.name for each in parameters])
@@ -179,11 +182,18 @@ def _add_boxes(top: _Object, parameters: list[Record]) -> None:
 
     def add(item: _Object, index: int) -> None:
         record = parameters[index]
-        _refuse_newer(f"parameter {quoted(record.name)}", item.get("tensors", dict))
         if (position := item.maybe_count("tiling", len(tilings))) is not None:
             record.boxes = checked(position, record.shape)
 
     top.each("parameters", MOST_RECORDS, add)
+
+
+def _add_tensors(item: _Object, record: Record, tensors: list[Record]) -> None:
+    own = _Object(item.get("tensors", dict), f"parameter {quoted(record.name)}")
+    _refuse_newer(own.title, sorted(own.members.keys() - {VARIANCE}))
+    for key in own.members:
+        record.tensors[key] = own.count(key, 0, len(tensors))
+        own.need(tensors[record.tensors[key]].arrays["tensor"] == "float32", key, "float32 values")
 
 
 def _refuse_newer(title: str, unknown: Iterable[str]) -> None:
@@ -305,6 +315,8 @@ def _parameter(
         raise ValueError(f"in groups[{record.group}], {str(error).partition(': ')[2]}") from None
     needed = {key: dtypes.of_array(key, held) for key, held in slots.items()}
     counts = needed.pop(STEP, None) is not None
+    if needed.pop(VARIANCE, None):
+        item.need(VARIANCE in item.get("tensors", dict), "tensors", VARIANCE)
     item.need(state == needed, "arrays", f"a weight with {', '.join(needed)}")
     item.need((record.step is not None) == counts, "step", "a count" if counts else "none")
     return record

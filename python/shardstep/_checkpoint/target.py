@@ -10,7 +10,7 @@ from .. import _core
 from .._communicator import Communicator
 from .._core import Region
 from .._guarded import Guarded
-from .._rules import MASTER_DTYPES, MOMENT_KEYS, PACKED, may_keep
+from .._rules import MASTER_DTYPES, MOMENT_KEYS, PACKED, VARIANCE, may_keep
 from .._shard import flat_region
 from .._types import StreamLike, TensorLike
 from .errors import quoted
@@ -50,7 +50,8 @@ class Member:
             if (key, tensor.dtype) in may_keep(self.weight.dtype):
                 self.state[key] = tensor
             elif key not in MASTER_DTYPES:
-                self.state[key] = tensor.to(dtype="float32") if key in MOMENT_KEYS else tensor
+                widened = key in (*MOMENT_KEYS, VARIANCE)
+                self.state[key] = tensor.to(dtype="float32") if widened else tensor
         if self.shard is None and (self.state or group is not None):
             self.interval = core.state_interval(core_name)
 
@@ -134,8 +135,8 @@ class CheckpointTarget(ABC):
                         result[key] = own[key]
         return result
 
-    def make_room(self, member: Member, record: Record) -> None:
-        """Give a frozen member new state for the record's, if this optimizer can keep any."""
+    def make_room(self, member: Member, record: Record, whole: Mapping[str, Record]) -> None:
+        """Give a frozen member new state for these records, if this optimizer can keep any."""
         member.state = {}
 
 

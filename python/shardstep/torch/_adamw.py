@@ -40,13 +40,15 @@ class AdamW(GuardedOptimizer):
         fused: bool | None = None,
         moments: Moments = "float32",
         master_bits: MasterBits = 32,
+        cautious_decay: bool = False,
         max_grad_norm: float | None = None,
         nonfinite: NonFinite = "skip",
         loss_scale: LossScale = 1.0,
         spike_sigmas: float | None = None,
+        track_norms: bool = False,
         zero: bool = False,
         comm: Comm = None,
     ) -> None:
         defaults = options_among(locals(), "adamw")
-        guard = max_grad_norm, nonfinite, loss_scale, spike_sigmas
+        guard = max_grad_norm, nonfinite, loss_scale, spike_sigmas, track_norms
         super().__init__(params, defaults, guard, zero, comm)

@@ -8,8 +8,17 @@ import torch
 from torch.optim.optimizer import ParamsT
 
 from .._muon import DEFAULT_COEFFICIENTS
-from .._rules import FORMAT_OPTIONS, RULES, options_among
-from .._types import AdjustLr, Coefficients, LossScale, MasterBits, Matrices, Moments, NonFinite
+from .._rules import FORMAT_OPTIONS, LATER_OPTIONS, RULES, options_among
+from .._types import (
+    AdjustLr,
+    Coefficients,
+    LossScale,
+    MasterBits,
+    Matrices,
+    Moments,
+    NeuronAxis,
+    NonFinite,
+)
 from ._communicator import Comm
 from ._names import names_of
 from ._optim.fsdp import fsdp1_shard, refuse_fsdp1
@@ -47,15 +56,19 @@ class Muon(GuardedOptimizer):
         split: Sequence[int] | None = None,
         moments: Moments = "float32",
         master_bits: MasterBits = 32,
+        cautious_decay: bool = False,
+        normuon_beta: float | None = None,
+        normuon_axis: NeuronAxis = "outputs",
         max_grad_norm: float | None = None,
         nonfinite: NonFinite = "skip",
         loss_scale: LossScale = 1.0,
         spike_sigmas: float | None = None,
+        track_norms: bool = False,
         zero: bool = False,
         comm: Comm = None,
     ) -> None:
         defaults = {"algorithm": "muon", **options_among(locals(), "muon")}
-        guard = max_grad_norm, nonfinite, loss_scale, spike_sigmas
+        guard = max_grad_norm, nonfinite, loss_scale, spike_sigmas, track_norms
         super().__init__(params, defaults, guard, zero, comm)
 
     @classmethod
@@ -95,8 +108,8 @@ class Muon(GuardedOptimizer):
         lines = [f"{type(self).__name__}(max_grad_norm={self.max_grad_norm})"]
         for index, names in enumerate(names_of(self.param_groups)):
             group = self.param_groups[index]
-            optional = "transposed", "matrices", "split", *FORMAT_OPTIONS
-            keys = ["lr", "weight_decay", *filter(group.get, optional)]
+            layout = filter(group.get, ("transposed", "matrices", "split"))
+            keys = ["lr", "weight_decay", *layout, *filter(group.__contains__, LATER_OPTIONS)]
             shown = ", ".join(f"{key}={group[key]!r}" for key in keys)
             elements = sum(param.numel() for param in group["params"])
             lines.append(

@@ -9,6 +9,8 @@ import shardstep as ss
 from runs import noise
 from support import state
 
+WHOLE = "step", "neuron_variance"
+
 
 def cut(pick, box, pieces):
     """Halve boxes at random, so that the result need not be a grid. Some may be empty."""
@@ -86,7 +88,9 @@ class BoxRun:
             if name in pending:
                 arrays["pending"] = torch.from_dlpack(self.opt._core.pending(name))
             for key, array in arrays.items():
-                box, shape = ("whole", ()) if key == "step" else (self.boxes[name], own.shape)
+                box, shape = (
+                    ("whole", array.shape) if key in WHOLE else (self.boxes[name], own.shape)
+                )
                 if key == "packed_moments":
                     array = array[..., 0] + 256 * array[..., 1].int()
                 # Not as tensors, which would travel between processes in shared memory.
@@ -100,7 +104,9 @@ def assembled(specs, ranks):
     for found in ranks:
         for (name, key), (box, values) in found.items():
             if values.size:
-                blank = torch.full(() if key == "step" else shapes[name], torch.nan, device="cpu")
+                blank = torch.full(
+                    values.shape if key in WHOLE else shapes[name], torch.nan, device="cpu"
+                )
                 part = inside(whole.setdefault((name, key), blank.double()), box)
                 values = torch.from_numpy(values)
                 assert part.isnan().all() or torch.equal(part, values), (name, key)

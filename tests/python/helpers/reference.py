@@ -22,6 +22,13 @@ def guard(gradients, limit=None, loss_scale=1.0):
     return [gradient * clip for gradient in unscaled], norm
 
 
+def decayed(rule, direction):
+    shrunk = (1 - rule.lr * rule.weight_decay) * rule.weight
+    return (
+        shrunk.where(direction * rule.weight >= 0, rule.weight) if rule.cautious_decay else shrunk
+    )
+
+
 class AdamW:
     def __init__(
         self,
@@ -32,12 +39,13 @@ class AdamW:
         weight_decay=1e-2,
         amsgrad=False,
         maximize=False,
+        cautious_decay=False,
     ):
         self.weight = weight.detach().double()
         self.first = self.second = self.highest = torch.zeros_like(self.weight)
         self.lr, self.betas, self.eps, self.weight_decay = lr, betas, eps, weight_decay
         self.amsgrad, self.maximize = amsgrad, maximize
-        self.steps = 0
+        self.cautious_decay, self.steps = cautious_decay, 0
 
     def step(self, gradient):
         gradient = -gradient.double() if self.maximize else gradient.double()
@@ -48,7 +56,7 @@ class AdamW:
         self.highest = torch.maximum(self.highest, self.second) if self.amsgrad else self.second
         spread = (self.highest / (1 - beta2**self.steps)).sqrt() + self.eps
         direction = self.first / (1 - beta1**self.steps) / spread
-        self.weight = (1 - self.lr * self.weight_decay) * self.weight - self.lr * direction
+        self.weight = decayed(self, direction) - self.lr * direction
 
 
 def orthogonalize(x, schedule=DEFAULT, eps=1e-7, dtype=torch.float64):
@@ -78,12 +86,18 @@ class Muon:
         adjust_lr_fn="original",
         transposed=False,
         schedule=DEFAULT,
+        cautious_decay=False,
+        normuon_beta=None,
+        normuon_axis="outputs",
     ):
         self.weight = weight.detach().double()
         self.buffer = torch.zeros_like(self.weight)
         self.lr, self.weight_decay, self.momentum = lr, weight_decay, momentum
         self.nesterov, self.schedule = nesterov, schedule
         rows, cols = reversed(weight.shape) if transposed else weight.shape
+        self.cautious_decay, self.beta, self.variance = cautious_decay, normuon_beta, 0
+        by_outputs = normuon_axis == "outputs" or rows >= cols
+        self.along = 1 if by_outputs != transposed else 0
         self.scale = {
             "original": math.sqrt(max(1, rows / cols)),
             "match_rms_adamw": 0.2 * math.sqrt(max(rows, cols)),
@@ -94,8 +108,13 @@ class Muon:
         mu, gradient = self.momentum, gradient.double()
         self.buffer = mu * self.buffer + (1 - mu) * gradient
         direction = (1 - mu) * gradient + mu * self.buffer if self.nesterov else self.buffer
-        update = self.lr * self.scale * orthogonalize(direction, self.schedule)
-        self.weight = (1 - self.lr * self.weight_decay) * self.weight - update
+        direction = orthogonalize(direction, self.schedule)
+        if self.beta is not None:
+            means = direction.square().mean(self.along, keepdim=True)
+            self.variance = self.beta * self.variance + (1 - self.beta) * means
+            evened = direction / (self.variance.sqrt() + 1e-10)
+            direction = evened * (direction.norm() / evened.norm()).nan_to_num()
+        self.weight = decayed(self, direction) - self.lr * self.scale * direction
 
 
 def head(input, weight, target, bias=None, *, softcap=None, z_loss=0, temperature=1, **options):

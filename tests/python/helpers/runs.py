@@ -49,6 +49,8 @@ class Run:
             "muon": ss.Muon(lr=0.3, matrices="flatten"),
             None: None,
         }
+        if any(own == "normuon" for *_, own in specs):
+            rules["normuon"] = ss.Muon(lr=0.3, matrices="batch", normuon_beta=0.9)
         self.weights = {
             name: self.place(noise(shape, dtype, 100 * seed + i))
             for i, (name, shape, dtype, _) in enumerate(specs)
@@ -97,6 +99,8 @@ class Run:
             spans.update(
                 weight=(weight.start, weight.stop) if flat else (0, math.prod(shape)), step=(0, 1)
             )
+            if "neuron_variance" in arrays:
+                spans["neuron_variance"] = 0, arrays["neuron_variance"].numel()
             for key, array in arrays.items():
                 start, stop = spans[key]
                 assert not array.flatten()[stop - start :].any(), "padding stays zero"

@@ -224,3 +224,36 @@ def test_the_first_step_can_be_captured():
     graph.replay()
     graph.replay()
     assert_close(weight, 0.8, atol=1e-6)
+
+
+def with_schedules():
+    loop = Loop(normuon_beta=0.9, cautious_decay=True, track_norms=True)
+    muon, adamw = loop.opt.param_groups
+    muon.update(weight_decay=torch.tensor(0.2), momentum=torch.tensor(0.85, dtype=torch.float64))
+    adamw.update(weight_decay=torch.tensor(0.3, dtype=torch.float64), cautious_decay=True)
+    return loop, [muon["weight_decay"], muon["momentum"], adamw["weight_decay"]]
+
+
+def test_replays_follow_a_decay_and_a_momentum_on_the_device():
+    (eager, eager_values), (replayed, values) = with_schedules(), with_schedules()
+    graph, _ = captured(replayed.opt.step)
+    for turn in range(1, 4):
+        for value in *eager_values, *values:
+            value.add_(0.03)
+        eager.feed(turn)
+        replayed.feed(turn)
+        eager.opt.step()
+        graph.replay()
+        assert list(map(bits, replayed.params)) == list(map(bits, eager.params))
+        assert replayed.opt.report.update_norms == pytest.approx(eager.opt.report.update_norms)
+
+
+@pytest.mark.parametrize(("which", "value"), [(0, -1), (1, 1), (1, torch.nan), (2, torch.inf)])
+def test_a_decay_or_momentum_that_would_be_refused_skips_the_replay(which, value):
+    loop, values = with_schedules()
+    graph, _ = captured(loop.opt.step)
+    before = list(map(bits, loop.params))
+    values[which].fill_(value)
+    graph.replay()
+    assert (loop.opt.report.reason, loop.opt.report.weight_norms) == ("nonfinite", None)
+    assert list(map(bits, loop.params)) == before

@@ -27,6 +27,11 @@ def random_specs(seed):
             first = pick.randint(0, sides[transposed] - 1)
             split = [first, sides[transposed] - first] if first else None
             options = {"transposed": transposed, "matrices": matrices, "split": split}
+            if (seed + index) % 2:
+                options |= {
+                    "normuon_beta": 0.8,
+                    "normuon_axis": ["outputs", "longer"][seed // 2 % 2],
+                }
             rule = functools.partial(ss.Muon, lr=0.3, **options)
         specs.append((f"p{index}", shape, pick.choice(DTYPES), rule))
     return specs
@@ -52,6 +57,8 @@ def test_random_tilings_follow_one_process(on_ranks, seed):
         if key == "weight" and (name, "momentum_buffer") in expected:
             change = ours[name, key] - start[name, key], values - start[name, key]
             assert relative_error(*change) < 0.01
+        elif key == "neuron_variance":
+            assert relative_error(ours[name, key], values) < 0.01
         else:
             assert_close(ours[name, key], values, rtol=1e-5, atol=1e-6)
 

@@ -22,8 +22,8 @@ Jobs::Jobs(std::span<const Catalog::Entry> entries) {
     const bool stacked = entry.shape.size() > 2 && rule->matrices == Muon::Matrices::kBatch;
     std::size_t index = 0;
     for (const Matrix& matrix : matrices_of({}, entry.shape, *rule))
-      jobs_.push_back(
-          {matrix, patches_[found->second][index++], tiling, *schedule, entry.row, stacked});
+      jobs_.push_back({matrix, patches_[found->second][index++], tiling, *schedule, entry.row,
+                       stacked, rule->normuon_beta});
   }
 }
 

@@ -17,6 +17,7 @@ struct Job {
   const Schedule* schedule;
   std::size_t tensor;  // Its row in this rank's tables, if it has one.
   bool is_expert;      // One of a stack.
+  std::optional<double> normuon_beta{};
 
   // No region holds all of it.
   bool cut() const { return patches.front().region != patches.back().region; }

@@ -54,6 +54,15 @@ double lr_scale_of(const Matrix& matrix, const Muon& rule) {
   return std::sqrt(std::max(1.0, outputs / inputs));
 }
 
+Matrix block_of(const Stack& stack, std::int64_t outputs, const Muon& rule) {
+  const std::int64_t inputs = rule.transposed ? stack.rows : stack.cols;
+  const bool by_outputs = rule.normuon_axis == Muon::NeuronAxis::kOutputs || outputs >= inputs;
+  Matrix matrix{stack.rows, stack.cols, 0, by_outputs != rule.transposed};
+  (rule.transposed ? matrix.cols : matrix.rows) = outputs;
+  matrix.lr_scale = lr_scale_of(matrix, rule);
+  return matrix;
+}
+
 // Indices that follow one another both in a box and in its tensor.
 struct Run {
   std::int64_t in_box;
@@ -166,15 +175,25 @@ std::vector<Matrix> matrices_of(const ErrorLabel& label, const Shape& shape, con
   }
 
   std::vector<Matrix> matrices;
+  std::int64_t lines = 0;
   for (std::int64_t index = 0; index < stack.count; ++index) {
     for (const std::int64_t block : blocks) {
-      Matrix matrix{stack.rows, stack.cols, 0};
-      (rule.transposed ? matrix.cols : matrix.rows) = block;
-      matrix.lr_scale = lr_scale_of(matrix, rule);
-      matrices.push_back(matrix);
+      Matrix& matrix = matrices.emplace_back(block_of(stack, block, rule));
+      matrix.first_line = lines;
+      lines += matrix.lines();
     }
   }
   return matrices;
+}
+
+Shape lines_of(const Shape& shape, const Muon& rule) {
+  const Stack stack = stack_of({}, shape, rule.matrices);
+  Shape lines;
+  if (rule.matrices == Muon::Matrices::kBatch) lines.assign(shape.begin(), shape.end() - 2);
+  lines.push_back(0);
+  for (const std::int64_t block : blocks_of({}, rule.transposed ? stack.cols : stack.rows, rule))
+    lines.back() += block_of(stack, block, rule).lines();
+  return lines;
 }
 
 std::vector<std::vector<Patch>> patches_of(const Shape& shape, const Muon& rule,

@@ -15,6 +15,11 @@ struct Matrix {
   std::int64_t rows;
   std::int64_t cols;
   double lr_scale;
+  // NorMuon's lines are its rows or its columns, and follow so many others of its tensor's.
+  bool by_rows = true;
+  std::int64_t first_line = 0;
+
+  std::int64_t lines() const { return by_rows ? rows : cols; }
 
   // The operations that its iteration takes.
   double work() const {
@@ -36,6 +41,9 @@ struct Patch {
 
 // Checks that the rule can read `shape` as matrices.
 std::vector<Matrix> matrices_of(const ErrorLabel& label, const Shape& shape, const Muon& rule);
+
+// The shape of a value for each of their lines: the stack's axes, then the blocks' lines joined.
+Shape lines_of(const Shape& shape, const Muon& rule);
 
 // For each of those matrices, its patches in the order of the regions.
 std::vector<std::vector<Patch>> patches_of(const Shape& shape, const Muon& rule,

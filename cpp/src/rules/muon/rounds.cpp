@@ -123,7 +123,9 @@ class RoundPlanner {
       const MuonPlan local = plan_muon(jobs_, chosen, budget);
       for (const Wave& wave : local.waves) {
         const std::size_t begin = plan_.order.size();
-        for (std::size_t i = wave.begin; i < wave.end; ++i) assemble(local.matrices[i], arrivals);
+        const auto matrices = std::span(local.matrices).subspan(wave.begin, wave.end - wave.begin);
+        for (const MuonPlan::Place& matrix : matrices) assemble(matrix, arrivals);
+        plan_.owned.emplace_back(matrices.begin(), matrices.end());
         round.waves.push_back({wave.batch, begin, plan_.order.size(), wave.padded});
         plan_.arrivals.end_batch();
       }

@@ -32,6 +32,7 @@ struct MuonRounds {
 
   std::vector<std::int32_t> order;  // The rows, as they are packed.
   std::vector<Round> rounds;
+  std::vector<std::vector<MuonPlan::Place>> owned;  // The matrices of each wave of each round.
   PieceList arrivals;  // Between scratch and the incoming message, a batch for each wave.
   bool exchanges = false;
   std::int64_t scratch_elements = 0;

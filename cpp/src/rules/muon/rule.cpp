@@ -1,6 +1,7 @@
 #include "rules/muon/rule.hpp"
 
 #include "rules/muon/updater.hpp"
+#include "shardstep/error.hpp"
 
 namespace shardstep {
 
@@ -16,6 +17,9 @@ RuleRow RuleTraits<Muon>::row(const Scope& scope, const Muon& rule, double lr_ga
 
 void RuleTraits<Muon>::check_structure(const Scope& scope, const Muon& rule) {
   check_schedule(scope, rule.schedule);
+  if (rule.normuon_beta) check_fraction(scope, "normuon_beta", *rule.normuon_beta);
+  if (rule.normuon_axis > Muon::NeuronAxis::kLonger)
+    throw ValueError(cat(scope, "normuon_axis is not a NeuronAxis"));
 }
 
 Footprint RuleTraits<Muon>::footprint(const ErrorLabel& label, const Shape& shape,
@@ -27,6 +31,7 @@ Footprint RuleTraits<Muon>::footprint(const ErrorLabel& label, const Shape& shap
     footprint.lr_gain = std::max(footprint.lr_gain, matrix.lr_scale);
     footprint.work += matrix.work();
   }
+  if (rule.normuon_beta) footprint.lines = lines_of(shape, rule);
   return footprint;
 }
 
@@ -43,10 +48,11 @@ void RuleTraits<Muon>::estimate(const Workload& workload, detail::CostEstimate& 
   const Routes routes = plan_routes(jobs.all(), world_size);
   // The rest of a rank's planning, so that timing this times all of it.
   plan_rounds(jobs.all(), routes, 0, std::int64_t{1} << 30);
-  cost.calls += routes.traffic(0).calls;
+  const Traffic means = Traffic::all_reduce(bytes_of<float>(shared_lines(jobs.all())), world_size);
+  cost.calls += routes.traffic(0).calls + means.calls;
   for (int rank = 0; rank < world_size; ++rank) {
     cost.work[rank] += routes.loads[rank].work;
-    cost.bytes_sent[rank] += routes.traffic(rank).bytes_sent;
+    cost.bytes_sent[rank] += routes.traffic(rank).bytes_sent + means.bytes_sent;
   }
 }
 

@@ -15,6 +15,7 @@ struct RuleTraits<Muon> {
       Option<Muon, double>{"weight_decay", &Muon::weight_decay},
       Option<Muon, double>{"momentum", &Muon::momentum},
       Option<Muon, bool>{"nesterov", &Muon::nesterov},
+      kCautiousDecay<Muon>,
       Unsupported{"maximize", "only AdamW has it"},
   };
   static constexpr std::tuple kStructure{
@@ -24,11 +25,13 @@ struct RuleTraits<Muon> {
       Option<Muon, bool>{"transposed", &Muon::transposed},
       Choice<Muon, Muon::Matrices>{"matrices", &Muon::matrices, {"", "flatten", "batch"}},
       Option<Muon, Shape>{"split", &Muon::split},
+      Option<Muon, std::optional<double>>{"normuon_beta", &Muon::normuon_beta},
+      Choice<Muon, Muon::NeuronAxis>{"normuon_axis", &Muon::normuon_axis, {"outputs", "longer"}},
       kMoments<Muon>,
       kMasterBits<Muon>,
   };
   static constexpr bool kPacks = false;
-  static constexpr std::array kSlots{StateSlot{"momentum_buffer"}};
+  static constexpr std::array kSlots{StateSlot{"momentum_buffer"}, kVarianceSlot};
 
   static RuleRow row(const Scope& scope, const Muon& rule, double lr_gain);
   static void check_structure(const Scope& scope, const Muon& rule);

@@ -26,6 +26,7 @@ MuonUpdater::MuonUpdater(std::span<const Job> jobs, const Where& where)
       norms_(*backend_, plan_.held, plan_.norms, where.stream),
       ordered_(*backend_, in_order(plan_), where.stream, plan_.order),
       arrivals_(*backend_, plan_.arrivals, where.stream),
+      neurons_(device_, jobs, plan_, where.stream),
       memory_(where.memory) {
   const Backend::Traits traits = backend_->traits();
   const std::array sizes{plan_.scratch_elements > 0 ? traits.workspace_bytes : 0,
@@ -80,6 +81,7 @@ void MuonUpdater::run(const Tables& tables, Stream stream) {
                       Reduction::kSum, stream);
   }
 
+  neurons_.begin(stream);
   std::size_t index = 0;
   for (const Round& round : plan_.rounds) {
     MuonArgs away = args;
@@ -92,6 +94,7 @@ void MuonUpdater::run(const Tables& tables, Stream stream) {
     away.chunks = ordered_.of_items(round.away.start, round.away.stop);
     backend_->muon_apply(away, stream);
   }
+  neurons_.end(comm_, tables, stream);
 }
 
 void MuonUpdater::run_wave(const Wave& wave, std::size_t index, MuonArgs args,
@@ -111,6 +114,7 @@ void MuonUpdater::run_wave(const Wave& wave, std::size_t index, MuonArgs args,
     const Phase phase("shardstep: Newton-Schulz");
     args.scratch.data = iterations_[index].run(stream);
   }
+  neurons_.normalise(index, args.tables, args.scratch.data, stream);
   move(Move::kGather);
   backend_->muon_apply(args, stream);
 }

@@ -6,7 +6,7 @@
 #include <optional>
 #include <vector>
 
-#include "rules/muon/rounds.hpp"
+#include "rules/muon/neurons.hpp"
 #include "rules/rule.hpp"
 
 namespace shardstep {
@@ -37,6 +37,7 @@ class MuonUpdater final : public Updater {
   Norms norms_;
   ChunkList ordered_;
   Moves arrivals_;
+  NeuronNormaliser neurons_;
   Memory memory_;
   std::array<std::int64_t, kEnd + 1> offsets_{};
   Buffer scratch_;

@@ -1,6 +1,6 @@
 """A torch optimizer, as checkpoints see it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -110,7 +110,7 @@ class TorchTarget(CheckpointTarget):
             for (algorithm, own), (_, saved) in zip(self.groups(), groups, strict=True)
         ]
 
-    def make_room(self, member: Member, record: Record) -> None:
+    def make_room(self, member: Member, record: Record, whole: Mapping[str, Record]) -> None:
         ranks, device = self._sync.ranks, member.weight.device
         member.interval = None
         if ranks.zero and ranks.comm:  # The core moves it to its place when the weight thaws.
@@ -120,6 +120,9 @@ class TorchTarget(CheckpointTarget):
             key: self.empty(shape + tail_of(key), dtypes.of_entry(key, dtype), device)
             for key, dtype in record.arrays.items()
             if key != "weight"
+        }
+        member.state |= {
+            key: self.empty(each.shape, "float32", device) for key, each in whole.items()
         }
         if record.step is not None:
             member.state[STEP] = self.empty((), "int64", device)

@@ -14,7 +14,7 @@ import torch
 from ... import _core, _keepalive, _warnings
 from ..._communicator import refusing
 from ..._core import BadValueError
-from ..._rules import STATE_KEYS, state_options
+from ..._rules import STATE_KEYS, line_options, state_options
 from ..._types import StreamLike, TensorLike
 from .._communicator import device_of, is_distributed
 from .._compat import local, spec_of
@@ -81,9 +81,9 @@ class CoreSync:
             check_limit(members, guard)
             specs = specs_of(members, rules, state, ranks.zero, {})
         if ranks.comm and not ranks.zero:
-            # The constructor has compared these. From then on the guard does, and only warns.
+            # The constructor has compared the rest. From then on the guard does, and only warns.
             specs = [((name, _without_rates(group)), params) for (name, group), params in specs]
-            guard = {}
+            guard = {"track_norms": guard["track_norms"]}
         comm = ranks.comm._core if ranks.comm else None
         # A stage that trains nothing still takes part in the guard, on the others' kind of device.
         device = device_of(members.names()) if comm else torch.device("cpu")
@@ -329,11 +329,13 @@ def check_limit(members: Members, guard: dict[str, Any]) -> None:
     for key in ("max_grad_norm", "spike_sigmas") if members.fsdp1_shard else ():
         if guard[key] is not None:
             refuse_fsdp1(members.fsdp1_shard, key)
+    if guard["track_norms"]:
+        refuse_fsdp1(members.fsdp1_shard, "track_norms")
 
 
 def structure_of(rules: Rules) -> list[tuple[object, ...]]:
-    """The options that decide which entries the state has."""
-    return [(name, state_options(group)) for name, group in rules]
+    """The options that decide which entries the state has, and their shapes."""
+    return [(name, state_options(group), line_options(group)) for name, group in rules]
 
 
 def fingerprint_of(rules: Rules, state: State, by_memory: bool = True) -> bytes:

@@ -9,7 +9,7 @@ import torch
 
 from ... import _core
 from ..._core import BadValueError
-from ..._rules import FORMAT_OPTIONS, PACKED, STATE_KEYS, STEP, format_of
+from ..._rules import ELEMENT_KEYS, FORMAT_OPTIONS, LATER_OPTIONS, PACKED, STEP, format_of
 from .counters import refusal
 from .members import Rules
 
@@ -23,14 +23,17 @@ def drop_defaults(group: dict[str, Any]) -> None:
     """torch.distributed.checkpoint refuses a stored run that lacks one of a group's keys."""
     if isinstance(group.get("master_bits"), np.integer):  # `torch.load` would refuse it.
         group["master_bits"] = int(group["master_bits"])
-    for key, default in FORMAT_OPTIONS.items():
-        if type(group.get(key)) is type(default) and group[key] == default:
+    for key, default in LATER_OPTIONS.items():
+        if key in group and type(group[key]) is type(default) and group[key] == default:
             del group[key]
 
 
 def mark(groups: Sequence[dict[str, Any]], with_norms: bool) -> int:
     """Say in a state dict's groups how its state is stored, and return the dict's version."""
-    if not with_norms and all(format_of(group) == FORMAT_OPTIONS for group in groups):
+    later = (
+        group.get(key) not in (None, off) for group in groups for key, off in LATER_OPTIONS.items()
+    )
+    if not with_norms and not any(later):
         return 1
     for group in groups:
         group[STORED] = tuple(format_of(group).values())
@@ -65,7 +68,7 @@ def refuse_mixture(name: str, keys: Set[str], own: Set[str], stated: Set[str] | 
 
 def converted(name: str, entry: dict[str, Any], slots: Set[str]) -> dict[str, Any]:
     """Return a loaded entry with the keys of `slots`. Copying it changes a moment's dtype."""
-    arrays = {key: entry[key] for key in STATE_KEYS if key in entry and key != STEP}
+    arrays = {key: entry[key] for key in ELEMENT_KEYS if key in entry}
     if not (foreign := {key: each for key, each in arrays.items() if key not in slots}):
         return entry
     wanted = [key for key in slots if key not in arrays]

@@ -4,11 +4,21 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
+import numpy as np
 import torch
 
-from ... import _core
+from ... import _core, _warnings
 from ..._positions import is_position
-from ..._rules import MASTER_DTYPES, STATE_KEYS, STEP, slots_of, tail_of
+from ..._rules import (
+    ELEMENT_KEYS,
+    MASTER_DTYPES,
+    STATE_KEYS,
+    STEP,
+    VARIANCE,
+    lines_of,
+    slots_of,
+    tail_of,
+)
 from .._compat import local
 from .._dtensor import part_of, shape_of
 from .._names import listed_once
@@ -87,13 +97,15 @@ def specs_of(
             given = {}
         elif name in members.trained:
             weight, part = local(param), part_of(name, param)
-            arrays = given.keys() - {STEP}
+            arrays = given.keys() & ELEMENT_KEYS
             if part or zero:
                 given.update({key: flat(key, given[key]) for key in arrays})
             elif any(
                 getattr(given[k], "shape", None) != shape_of(param) + tail_of(k) for k in arrays
             ):
                 given = {} if is_blank(entry) else given
+            if VARIANCE in given:
+                drop_other_lines(given, lines_for(name, param, rules[groups[param]]))
         specs[groups.get(param, 0)].append(
             (name, weight, given, part, intervals.get(param), is_position(name))
         )
@@ -102,6 +114,23 @@ def specs_of(
 
 def slots_for(param: torch.Tensor, algorithm: str, options: Mapping[str, Any]) -> dict[str, str]:
     return slots_of(algorithm, str(param.dtype).removeprefix("torch."), options)
+
+
+def lines_for(
+    name: str, param: torch.Tensor, rule: tuple[str, dict[str, Any]], call: str = "Optimizer"
+) -> tuple[int, ...] | None:
+    return lines_of(call, name, shape_of(param), rule)
+
+
+def drop_other_lines(entry: dict[str, Any], lines: tuple[int, ...] | None) -> None:
+    """Variances mean nothing to a rule that has other lines."""
+    if lines and VARIANCE in entry and (shape := tuple(np.shape(entry[VARIANCE]))) != lines:
+        if not is_blank({VARIANCE: entry[VARIANCE]}):
+            _warnings.warn(
+                f"a {VARIANCE} of shape {shape} starts afresh, since its group's options now "
+                f"give it the shape {lines}"
+            )
+        del entry[VARIANCE]
 
 
 def flat(key: str, value: torch.Tensor) -> torch.Tensor:

@@ -36,9 +36,14 @@ Loss = TypeVar("Loss")
 
 
 class GuardedOptimizer(Checkpointed, GroupedOptimizer):
-    """`max_grad_norm`, `nonfinite`, `loss_scale` and `spike_sigmas` may change between steps."""
+    """`max_grad_norm`, `nonfinite`, `loss_scale` and `spike_sigmas` may change between steps.
 
-    spike_sigmas: float | None = None  # For pickles that lack it.
+    So may `track_norms`, on a single rank.
+    """
+
+    # For pickles that lack them.
+    spike_sigmas: float | None = None
+    track_norms = False
     _unbound: Unbound | None  # Until the first step.
     # Lightning's wrapper takes on our class, and passes on only the attributes that it lacks.
     _itself: Callable[[], Any]
@@ -52,11 +57,12 @@ class GuardedOptimizer(Checkpointed, GroupedOptimizer):
         self,
         params: ParamsT,
         defaults: dict[str, Any],
-        guard: tuple[float | None, NonFinite, LossScale, float | None],
+        guard: tuple[float | None, NonFinite, LossScale, float | None, bool],
         zero: bool,
         comm: Comm,
     ) -> None:
-        self.max_grad_norm, self.nonfinite, self._loss_scale, self.spike_sigmas = guard
+        self.max_grad_norm, self.nonfinite, self._loss_scale = guard[:3]
+        self.spike_sigmas, self.track_norms = guard[3:]
         self._itself = weakref.ref(self)
         self._lock, self._by_id, zero = threading.RLock(), {}, zero_flag(zero)
         with failing_together(self._by_id.values(), zero, comm):
@@ -217,6 +223,7 @@ class GuardedOptimizer(Checkpointed, GroupedOptimizer):
                 **super().__getstate__(),
                 **{key: vars(self)[key] for key in ("max_grad_norm", "nonfinite", "_loss_scale")},
                 "spike_sigmas": self.spike_sigmas,
+                "track_norms": self.track_norms,
                 "recent_norms": self._sync.core.recent_norms(),
                 "scaler": self._scaler(),
                 "skip_counts": _warnings.skip_counts(self._sync.core, to_save=True),

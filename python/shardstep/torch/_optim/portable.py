@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ..._rules import STATE_KEYS, STEP, tail_of
+from ..._rules import ELEMENT_KEYS, STATE_KEYS, STEP, VARIANCE, tail_of
 from .._compat import local, spec_of
 from .._dtensor import like
 from .blank import Blank
@@ -28,6 +28,8 @@ def portable(
             value = value.clone()  # torch.save refuses its address, which is the next tensor's.
         if key == STEP:
             result[key] = followers.add(value, _count_tensor)
+        elif key == VARIANCE:
+            result[key] = value.detach()
         elif spec_of(param):
             result[key] = gatherable(like(param, local(value).detach(), tail_of(key)))
         elif interval is not None:
@@ -36,7 +38,7 @@ def portable(
             result[key] = followers.add(entry[STEP], _laid_out_as(param, value))
         else:
             result[key] = value.detach()
-    if STEP in entry and (moments := [key for key in STATE_KEYS if key != STEP and key in entry]):
+    if STEP in entry and (moments := [key for key in ELEMENT_KEYS if key in entry]):
         follow_beside(result[STEP], result[moments[0]])
     if interval is not None:
         result["interval"] = interval

@@ -11,7 +11,16 @@ import torch
 
 from ... import _warnings
 from ..._core import Region
-from ..._rules import FORMAT_OPTIONS, MASTER_DTYPES, PACKED, STATE_KEYS, STEP, slots_of, tail_of
+from ..._rules import (
+    FORMAT_OPTIONS,
+    MASTER_DTYPES,
+    PACKED,
+    STATE_KEYS,
+    STEP,
+    VARIANCE,
+    slots_of,
+    tail_of,
+)
 from ..._shard import flat_region
 from .._compat import local
 from .._dtensor import is_dtensor, region_of, shape_of
@@ -20,7 +29,7 @@ from . import formats
 from .blank import Blank
 from .counters import Counters, refusal, take_counters
 from .matching import displaced, matched
-from .members import Interval, State, flat, slots_for
+from .members import Interval, State, flat, lines_for, slots_for
 from .zero_part import ZeroPart
 
 Intervals = dict[torch.Tensor, Interval]
@@ -73,6 +82,9 @@ def read(
             if entry and not _is_untouched(entry, required):
                 checked = _checked(json.dumps(name), entry, param, required, intervals)
                 slots = slots_for(param, own, taken).keys()
+                if VARIANCE in entry and VARIANCE in slots:
+                    lines = lines_for(name, param, (own, taken), "load_state_dict")
+                    _check_shape(f"{VARIANCE} of {json.dumps(name)}", entry[VARIANCE], lines)
                 was = None if stated is None else slots_for(param, own, {**taken, **stated}).keys()
                 formats.refuse_mixture(name, entry.keys(), slots, was)
                 result.entries[param] = formats.converted(name, checked, slots)
@@ -121,7 +133,7 @@ def _checked(
             result[key] = torch.tensor(_step_count(name, value), device="cpu")
         elif not isinstance(value, torch.Tensor) or value.is_meta or value.layout != torch.strided:
             raise refusal(f"{key} of {name} is a {type(value).__name__}, expected a dense tensor")
-        elif value.shape != (expected := shape + tail_of(key)):
+        elif key != VARIANCE and value.shape != (expected := shape + tail_of(key)):
             raise refusal(f"{key} of {name} has shape {tuple(value.shape)}, expected {expected}")
         elif key == PACKED and value.dtype != torch.uint8:
             raise refusal(f"{key} of {name} has dtype {value.dtype}, expected torch.uint8")
@@ -129,10 +141,17 @@ def _checked(
             del result[key]  # torch's loader has cast it, and its bits are gone.
         elif key not in (PACKED, *MASTER_DTYPES) and not value.is_floating_point():
             raise refusal(f"{key} of {name} has dtype {value.dtype}, expected a floating type")
+        elif key == VARIANCE:
+            result[key] = local(value)
         else:
             own = cut(name, key, value, param, held, region)
             result[key] = own.short() if own.dtype == torch.int32 else own
     return result
+
+
+def _check_shape(label: str, value: torch.Tensor, expected: tuple[int, ...] | None) -> None:
+    if local(value).shape != expected:
+        raise refusal(f"{label} has shape {tuple(local(value).shape)}, expected {expected}")
 
 
 def _is_all_of(param: torch.Tensor, interval: Sequence[int] | None) -> bool:

@@ -7,7 +7,7 @@ which the core later takes over.
 import json
 import weakref
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
@@ -15,7 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ... import _core
 from ..._communicator import Communicator, refusing
 from ..._core import BadValueError
-from ..._rules import MASTER_DTYPES, STATE_KEYS, STEP, tail_of
+from ..._rules import ELEMENT_KEYS, MASTER_DTYPES, STATE_KEYS, STEP, VARIANCE, tail_of
 from .._communicator import Comm
 from .._compat import local, spec_of
 from .._dtensor import part_of, region_of, shape_of
@@ -29,15 +29,25 @@ from .members import (
     Members,
     Rules,
     State,
+    drop_other_lines,
     flat,
     is_blank,
     is_trained,
+    lines_for,
     members_of,
     slots_for,
     specs_of,
 )
 from .ranks import Ranks, choose_ranks, with_own_nccl
 from .state_dict import cut
+
+
+class _Slots(NamedTuple):
+    dtypes: dict[str, str]
+    lines: tuple[int, ...] | None
+
+    def shape(self, key: str, elements: tuple[int, ...]) -> tuple[int, ...]:
+        return self.lines if key == VARIANCE and self.lines else (*elements, *tail_of(key))
 
 
 @dataclass
@@ -129,13 +139,13 @@ class Unbound:
                 regions = region_of("", old), region_of("", new)
                 state[new] = {
                     key: cut("a parameter that was replaced", key, value, new, *regions).clone()
-                    if key in STATE_KEYS and key != STEP
+                    if key in ELEMENT_KEYS
                     else value
                     for key, value in state.pop(old).items()
                 }
         for param, entry in state.items():
             own = local(param)
-            arrays = (flat(k, local(entry[k])) for k in STATE_KEYS if k != STEP and k in entry)
+            arrays = (flat(k, local(entry[k])) for k in ELEMENT_KEYS if k in entry)
             unfit = any((len(a), a.device) != (own.numel(), own.device) for a in arrays)
             if unfit and is_blank(entry):
                 for key in STATE_KEYS:
@@ -210,28 +220,29 @@ class Unbound:
             found.append((old, new if fits else None))
         return found
 
-    def _slots(self, rules: Rules, state: State) -> list[tuple[torch.Tensor, dict[str, str]]]:
+    def _slots(self, rules: Rules, state: State) -> list[tuple[torch.Tensor, _Slots]]:
         return [
-            (param, slots_for(param, *rules[index]))
-            for param, index in listed_once([group for _, group in rules]).values()
+            (param, _Slots(slots_for(param, *rules[index]), lines_for(name, param, rules[index])))
+            for name, (param, index) in listed_once([group for _, group in rules]).items()
             if is_trained(param, state, self.ranks)
         ]
 
     @torch.inference_mode(False)
-    def _fill_entry(self, param: torch.Tensor, slots: dict[str, str], state: State) -> Any:
+    def _fill_entry(self, param: torch.Tensor, slots: _Slots, state: State) -> Any:
         entry, own = state.setdefault(param, {}), local(param).detach()
         promise = self._promises.pop(param, None)
         shape = (own.numel(),) if part_of("", param) else own.shape
-        for key in set(STATE_KEYS).difference(slots):
+        for key in set(STATE_KEYS).difference(slots.dtypes):
             entry.pop(key, None)
-        for key, dtype in slots.items():
+        drop_other_lines(entry, slots.lines)
+        for key, dtype in slots.dtypes.items():
             if key in entry:
                 continue
             if key == STEP:
                 made = promise.step if promise else _counter(own)
             else:
                 made = torch.zeros(
-                    (*shape, *tail_of(key)), dtype=getattr(torch, dtype), device=own.device
+                    slots.shape(key, shape), dtype=getattr(torch, dtype), device=own.device
                 )
             if MASTER_DTYPES.get(key) == "float32":
                 made.view(own.shape).copy_(own)
@@ -241,7 +252,7 @@ class Unbound:
                 waiting.become(entry[key].detach())
         return entry
 
-    def _promise(self, param: torch.Tensor, slots: dict[str, str], state: State) -> dict[str, Any]:
+    def _promise(self, param: torch.Tensor, slots: _Slots, state: State) -> dict[str, Any]:
         promise, held = (
             self._promises.setdefault(param, _Promise(_counter(param))),
             weakref.ref(param),
@@ -251,10 +262,10 @@ class Unbound:
             if (owner := held()) is not None and owner in self._promises:
                 self._fill_entry(owner, slots, state)
 
-        entry: dict[str, Any] = {STEP: promise.step} if STEP in slots else {}
-        for key in (key for key in slots if key != STEP):
-            shape = torch.Size((*param.shape, *tail_of(key)))
-            entry[key] = blank(shape, getattr(torch, slots[key]), param.device, on_use)
+        entry: dict[str, Any] = {STEP: promise.step} if STEP in slots.dtypes else {}
+        for key in (key for key in slots.dtypes if key != STEP):
+            shape = torch.Size(slots.shape(key, param.shape))
+            entry[key] = blank(shape, getattr(torch, slots.dtypes[key]), param.device, on_use)
             promise.blanks.append((key, weakref.ref(entry[key])))
         return entry
 
