@@ -51,29 +51,11 @@ def run(name: str, dtype: torch.dtype, device: str) -> None:
     row(*cells)
 
 
-def spike_test(name: str) -> None:
-    """The two take turns. The test has a full history by the time that it is measured."""
-    model = Model(WORKLOADS[name].shapes, torch.float32, "cuda")
-    opt = sst.AdamW(model.params, max_grad_norm=1.0, spike_sigmas=6)
-    for _ in range(128):
-        opt.step()
-    times: dict[float | None, list[float]] = {None: [], 6: []}
-    for opt.spike_sigmas in [None, 6] * 2:
-        times[opt.spike_sigmas].append(model.time(opt.step)[1])
-    if opt.skipped_steps:
-        raise SystemExit("a step was skipped, so its time means nothing")
-    plain, tested = map(min, times.values())
-    row(name, f"{plain:.3f}", f"{tested:.3f}", f"{tested / plain:.3f}")
-
-
 def gpu_table() -> None:
     header("AdamW, ms", "shardstep", "torch", "speed-up", "floor", "over floor", "host", "device")
     for name in ["llama1b", "gpt2", "lora"]:
         run(name, torch.float32, "cuda")
     run("llama1b", torch.bfloat16, "cuda")
-    header("AdamW, float32", "plain", "with `spike_sigmas`", "ratio")
-    for name in "llama1b", "gpt2":
-        spike_test(name)
 
 
 def cpu_table() -> None:

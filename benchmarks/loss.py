@@ -1,5 +1,6 @@
-"""The example's loss under shardstep and under torch's Muon and AdamW, over several seeds."""
+"""The example's loss under each recipe, and under torch's Muon and AdamW, over several seeds."""
 
+import functools
 import importlib
 import statistics
 import sys
@@ -10,6 +11,13 @@ import torch
 from timing import header, row
 
 STEPS, LAST, SEEDS = 300, 50, 4
+VARIANTS: dict[str, dict[str, object]] = {
+    "basic routing": {"routing": "basic"},
+    "careful routing": {},
+    "careful, cautious decay": {"cautious_decay": True},
+    "careful, NorMuon": {"normuon_beta": 0.95},
+    "careful, both": {"normuon_beta": 0.95, "cautious_decay": True},
+}
 
 
 def table(device: str) -> None:
@@ -22,10 +30,11 @@ def table(device: str) -> None:
         *(f"seed {seed}" for seed in range(SEEDS)),
         "mean",
     )
-    for label, make in (
-        ("shardstep", example["make_optimizer"]),
-        ("torch", example["TorchOptimizers"]),
-    ):
+    makers = {"torch": example["TorchOptimizers"]} | {
+        label: functools.partial(example["make_optimizer"], **options)
+        for label, options in VARIANTS.items()
+    }
+    for label, make in makers.items():
         results = []
         for seed in range(SEEDS):
             torch.manual_seed(seed)

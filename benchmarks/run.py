@@ -8,9 +8,11 @@ import adamw
 import checkpoint
 import compact
 import head
+import iteration
 import loss
 import muon
 import quality
+import recipes
 import saving
 import scale
 import sharding
@@ -32,8 +34,10 @@ def main() -> None:
     }
     if gpu:
         tables = {
+            "iteration": iteration.table,
             "adamw": adamw.gpu_table,
             "muon": muon.table,
+            "recipes": recipes.table,
             "compact": compact.table,
             "quality": quality.table,
             "training": training.table,

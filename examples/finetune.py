@@ -74,7 +74,12 @@ def main() -> None:
             raise SystemExit(f"{error}; here, give --no-fuse") from None
     # This scale gives Muon's updates the size of AdamW's, so one rate serves both.
     opt = sst.Muon.for_model(
-        model, lr=args.lr, adjust_lr_fn="match_rms_adamw", adamw={"lr": args.lr}, max_grad_norm=1.0
+        model,
+        lr=args.lr,
+        adjust_lr_fn="match_rms_adamw",
+        adamw={"lr": args.lr},
+        max_grad_norm=1.0,
+        routing="careful",
     )
     settings = TrainingArguments(
         args.output,

@@ -12,6 +12,7 @@ import statistics
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -27,19 +28,21 @@ from gpt import CONTEXT, GPT
 from launch import RANK, RANKS, start, stop
 
 BATCH = 32
+NORMUON = {"normuon_beta": 0.95, "cautious_decay": True}
 
 
-def make_optimizer(model: GPT, zero: bool = False) -> sst.Muon:
-    return sst.Muon.for_model(model, lr=0.02, adamw={"lr": 3e-3}, max_grad_norm=1.0, zero=zero)
+def make_optimizer(model: GPT, **options: Any) -> sst.Muon:
+    options.setdefault("routing", "careful")
+    return sst.Muon.for_model(model, lr=0.02, adamw={"lr": 3e-3}, max_grad_norm=1.0, **options)
 
 
 class TorchOptimizers:
-    """The same step in plain torch, to compare with."""
+    """The same step in plain torch, to compare with. It cannot split the fused QKV."""
 
     def __init__(self, model: GPT) -> None:
         matrices, *rest = (
             {key: group[key] for key in ("params", "lr", "weight_decay")}
-            for group in make_optimizer(model).param_groups
+            for group in make_optimizer(model, routing="basic").param_groups
         )
         self.params = list(model.parameters())
         self.each = [torch.optim.Muon([matrices]), torch.optim.AdamW(rest, fused=True)]
@@ -160,6 +163,7 @@ def arguments() -> argparse.Namespace:
     parser.add_argument(
         "--spike-sigmas", type=float, metavar="K", help="skip spikes from step 65 on"
     )
+    parser.add_argument("--normuon", action="store_true", help="NorMuon, with cautious decay")
     parser.add_argument(
         "--fsdp", action="store_true", help="under torchrun: FSDP2 in place of ZeRO"
     )
@@ -201,8 +205,9 @@ def main() -> None:
         spread = set(trained.tokens.parameters() if args.vocab_parallel and RANKS > 1 else ())
         for module in [*trained.blocks, trained]:
             fully_shard(module, mesh=mesh, ignored_params=spread)
+    opt = make_optimizer(trained, zero=not sharded, **(NORMUON if args.normuon else {}))
     try:
-        train(trained, make_optimizer(trained, zero=not sharded), letters, data, args)
+        train(trained, opt, letters, data, args)
     except ss.CheckpointError as error:
         raise SystemExit(str(error)) from None
     weights = get_model_state_dict(trained, options=StateDictOptions(full_state_dict=True))

@@ -7,7 +7,7 @@ shift
 # cuBLASLt's own Hopper kernels crash under racecheck, so ours take all its products.
 export SHARDSTEP_PRODUCTS=hopper SHARDSTEP_REQUIRE_GPU=1
 # The tests that are left out would take minutes, and launch no kernel of ours that others do not.
-filter='*/cuda-*OffsetsPass2To31*:*CublasGivesTheSame*:FaultsTest.*'
+filter='*/cuda-*OffsetsPass2To31*:*Cublas*:FaultsTest.*'
 for tool in ${@:-memcheck racecheck initcheck}; do
   compute-sanitizer --tool "$tool" --error-exitcode 1 --force-blocking-launches \
     "$tests" --gtest_filter="$filter"

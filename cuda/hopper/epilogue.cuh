@@ -22,6 +22,7 @@ class Epilogue {
   __device__ __forceinline__ void advance(int step, const Strip& next) {
     if (step >= kSteps) return;
     held_.store(step, job_.d, job_.symmetric);
+    if (step == 0) take_factor(next);
     if (job_.beta == 0) return;
     if (step == 4) ask_for_c(next, 0);
     if (step == 5) {
@@ -37,8 +38,8 @@ class Epilogue {
 #pragma unroll
       for (int i = 0; i < kBoxes * kPairsPerBox; ++i) {
         const float2 c = added(i);
-        const __half2_raw pair = __floats2half2_rn(fmaf(job_.alpha, sums[2 * i], c.x),
-                                                   fmaf(job_.alpha, sums[2 * i + 1], c.y));
+        const __half2_raw pair =
+            __floats2half2_rn(fmaf(alpha_, sums[2 * i], c.x), fmaf(alpha_, sums[2 * i + 1], c.y));
         memcpy(&held_.pairs[i], &pair, sizeof pair);
       }
     };
@@ -49,7 +50,7 @@ class Epilogue {
         __half2_raw pair;
         memcpy(&pair, &held_.pairs[i], sizeof pair);
         const float2 c = __half22float2(pair);
-        return float2{job_.beta * c.x, job_.beta * c.y};
+        return float2{beta_ * c.x, beta_ * c.y};
       });
     }
     held_.strip = strip;
@@ -62,6 +63,13 @@ class Epilogue {
   static constexpr int kPairsPerBox = HeldStrip::kPairsPerBox;
 
   __device__ Barrier fetched() const { return held_.shared.fetched(held_.consumer); }
+
+  // Early, since the compiler would fill a wait in `hold` with work that needs too many registers.
+  __device__ void take_factor(const Strip& strip) {
+    const float factor = job_.factors != nullptr ? __ldcg(job_.factors + strip.corner.matrix) : 1;
+    alpha_ = job_.alpha * factor;
+    beta_ = job_.beta * factor;
+  }
 
   __device__ void ask_for_c(const Strip& strip, int first) const {
     fence_for_copies();
@@ -88,6 +96,8 @@ class Epilogue {
 
   const Job& job_;
   HeldStrip held_;
+  float alpha_ = 0;
+  float beta_ = 0;
 };
 
 }  // namespace shardstep::cuda::hopper

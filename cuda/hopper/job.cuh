@@ -16,6 +16,7 @@ struct Job {
   int cols;   // Boxes along n.
   float alpha;
   float beta;
+  const float* factors;  // On both of those, for each matrix. May be null.
   bool symmetric;
   bool squares;  // It is symmetric, and b is a's transpose.
 

@@ -119,6 +119,7 @@ class HopperProduct final : public PlannedProduct {
             .cols = boxes(n),
             .alpha = alpha,
             .beta = beta,
+            .factors = nullptr,
             .symmetric = symmetric,
             .squares = symmetric && a.data == b.data && a.transposed != b.transposed};
     map_matrices();
@@ -134,6 +135,8 @@ class HopperProduct final : public PlannedProduct {
     product_.shift(bytes);
     map_matrices();
   }
+
+  const float** factors() override { return &job_.factors; }
 
  private:
   void map_matrices() {

@@ -6,6 +6,7 @@
 #include <mutex>
 
 #include "base/library.hpp"
+#include "base/table.hpp"
 #include "base/text.hpp"
 #include "runtime/cuda_backend.hpp"
 #include "shardstep/error.hpp"
@@ -68,7 +69,7 @@ cublasLtHandle_t handle_for(int index) {
   return handle;
 }
 
-// A batch of row-major matrices, one after another, as they lie in memory.
+// A batch of row-major matrices, as they lie in memory.
 struct Matrices {
   cudaDataType type;
   std::int64_t rows;
@@ -76,6 +77,7 @@ struct Matrices {
   std::int64_t pitch;
   std::uint32_t alignment;  // In bytes.
   bool transposed = false;
+  std::int64_t stride = 0;  // From one to the next.
 };
 
 // d = alpha op(a) op(b) + beta c, with c laid out as d.
@@ -133,7 +135,7 @@ class Algorithm {
     set(blas_->MatrixLayoutSetAttribute, layout, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT,
         static_cast<std::int32_t>(problem_.batch));
     set(blas_->MatrixLayoutSetAttribute, layout, CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET,
-        matrices.rows * matrices.pitch);
+        matrices.stride);
     return layout;
   }
 
@@ -172,20 +174,35 @@ class Algorithm {
   cublasLtMatmulHeuristicResult_t choice_{};
 };
 
+// Computes d in bands of rows. With several, each ends at the diagonal, and the rest is mirrored.
 class LtProduct final : public PlannedProduct {
  public:
-  LtProduct(int index, const Product& product, void* workspace, std::size_t workspace_bytes)
-      : product_(product),
-        workspace_(workspace),
-        algorithm_(index, {dense(product.m, product.k, product.a.transposed),
-                           dense(product.k, product.n, product.b.transposed),
-                           dense(product.m, product.n, false), product.batch, CUBLAS_COMPUTE_32F,
-                           workspace_bytes}) {}
+  LtProduct(int index, const Product& product, std::int64_t height, const Flat& workspace)
+      : index_(index), product_(product), height_(height), workspace_(workspace.data) {
+    const auto [m, n, k] = std::array{product.m, product.n, product.k};
+    for (std::int64_t row = 0; row < m; row += height) {
+      const std::int64_t rows = std::min(height, m - row);
+      const std::int64_t cols = height < m ? row + rows : n;
+      bands_.emplace_back(
+          index,
+          Problem{part({rows, k}, {m, k}, product.a.transposed),
+                  part({k, cols}, {k, n}, product.b.transposed), part({rows, cols}, {m, n}, false),
+                  product.batch, CUBLAS_COMPUTE_32F, static_cast<std::size_t>(workspace.bytes())});
+    }
+  }
 
   void run(Stream stream) override {
-    algorithm_.run({product_.a.data, product_.b.data, product_.c, product_.d, product_.alpha,
-                    product_.beta, workspace_},
-                   stream);
+    const Product& all = product_;
+    std::int64_t row = 0;
+    for (const Algorithm& band : bands_) {
+      const std::int64_t in_a = bytes_of<Float16>(all.a.transposed ? row : row * all.k);
+      const std::int64_t in_d = bytes_of<Float16>(row * all.n);
+      band.run({shifted(all.a.data, in_a), all.b.data, shifted(all.c, in_d), shifted(all.d, in_d),
+                all.alpha, all.beta, workspace_},
+               stream);
+      row += height_;
+    }
+    if (bands_.size() > 1) backend(index_).mirror({all.d, all.n, all.batch, height_}, stream);
   }
 
   void shift(std::intptr_t bytes) override {
@@ -194,14 +211,20 @@ class LtProduct final : public PlannedProduct {
   }
 
  private:
-  static Matrices dense(std::int64_t rows, std::int64_t cols, bool transposed) {
-    if (transposed) std::swap(rows, cols);
-    return {CUDA_R_16F, rows, cols, cols, 128, transposed};  // Sides are multiples of 8.
+  using Sides = std::pair<std::int64_t, std::int64_t>;
+
+  static Matrices part(Sides own, Sides whole, bool transposed) {
+    if (transposed) std::swap(own.first, own.second);
+    const std::int64_t pitch = transposed ? whole.first : whole.second;
+    // Sides are multiples of 8, and heights of 64.
+    return {CUDA_R_16F, own.first, own.second, pitch, 128, transposed, whole.first * whole.second};
   }
 
+  int index_;
   Product product_;
+  std::int64_t height_;
   void* workspace_;
-  Algorithm algorithm_;
+  std::vector<Algorithm> bands_;
 };
 
 cudaDataType type_of(Scalar scalar) {
@@ -211,9 +234,9 @@ cudaDataType type_of(Scalar scalar) {
 
 }  // namespace
 
-std::unique_ptr<PlannedProduct> plan_with_blas(int index, const Product& product, void* workspace,
-                                               std::int64_t workspace_bytes) {
-  return std::make_unique<LtProduct>(index, product, workspace, workspace_bytes);
+std::unique_ptr<PlannedProduct> plan_with_blas(int index, const Product& product,
+                                               std::int64_t height, const Flat& workspace) {
+  return std::make_unique<LtProduct>(index, product, height, workspace);
 }
 
 void multiply_with_blas(int index, const Multiplication& product, const Flat& workspace,

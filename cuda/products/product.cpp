@@ -1,8 +1,10 @@
 // Chooses who multiplies. It goes by shapes and never by timing, so that results repeat.
 #include "hopper/product.hpp"
 
+#include <cmath>
 #include <cstdlib>
 
+#include "base/layout.hpp"
 #include "base/text.hpp"
 #include "hopper/launch.hpp"
 #include "hopper/logits.hpp"
@@ -27,6 +29,16 @@ bool wants_ours(bool is_faster) {
   if (choice == "cublas" || choice == "hopper") return choice == "hopper";
   throw ValueError(
       cat("SHARDSTEP_PRODUCTS is ", quote(choice), ", expected auto, cublas or hopper"));
+}
+
+// Of a symmetric result, cuBLASLt computes one triangle in four bands of rows, which is 5/8 of the
+// work. A small batch would leave the card idle between them, and is computed whole.
+std::int64_t band_height(const Product& product) {
+  constexpr std::int64_t kTile = 256;
+  constexpr double kLeastWork = 0x1p35;
+  const double work = static_cast<double>(product.batch) * std::pow(product.m, 3);
+  if (!product.symmetric || work < kLeastWork) return product.m;
+  return std::min(product.m, round_up(product.m, 4 * kTile) / 4);
 }
 
 // cuBLAS's fast kernels want sides that are multiples of 8. So a long side that is none gives up
@@ -62,8 +74,9 @@ std::optional<Multiplication> split_ragged(Multiplication& body) {
 
 std::unique_ptr<PlannedProduct> CudaBackend::plan_product(const Product& product, void* workspace) {
   auto ours = wants_ours(ours_is_faster(product)) ? hopper::plan(index_, product) : nullptr;
-  return ours ? std::move(ours)
-              : plan_with_blas(index_, product, workspace, traits().workspace_bytes);
+  if (ours) return ours;
+  return plan_with_blas(index_, product, band_height(product),
+                        {workspace, traits().workspace_bytes, kUInt8, Device::cuda(index_)});
 }
 
 void CudaBackend::multiply(const Multiplication& product, const Flat& workspace, Stream stream) {

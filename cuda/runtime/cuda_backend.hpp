@@ -60,11 +60,13 @@ class CudaBackend final : public Backend {
 
   void muon_momentum(const MuonArgs& args, Stream stream) override;
   void muon_pack(const MuonArgs& args, Stream stream) override;
+  void muon_repack(const RepackArgs& args, Stream stream) override;
   void muon_apply(const MuonArgs& args, Stream stream) override;
   void add_diagonal(const DiagonalArgs& args, Stream stream) override;
   void normalise_neurons(const NeuronArgs& args, Stream stream) override;
   void store_variances(const NeuronArgs& args, Stream stream) override;
   std::unique_ptr<PlannedProduct> plan_product(const Product& product, void* workspace) override;
+  void mirror(const MirrorArgs& args, Stream stream) override;
 
   void fingerprint(const FingerprintArgs& args, Stream stream) override;
   void lookup(const LookupArgs& args, Stream stream) override;
@@ -100,8 +102,10 @@ inline constexpr int kThreads = 256;
 
 const Library& driver();
 
-std::unique_ptr<PlannedProduct> plan_with_blas(int index, const Product& product, void* workspace,
-                                               std::int64_t workspace_bytes);
+// With a `height` below m, a symmetric product is computed in bands of so many rows, up to the
+// diagonal. It is then a multiple of MirrorArgs::kTile.
+std::unique_ptr<PlannedProduct> plan_with_blas(int index, const Product& product,
+                                               std::int64_t height, const Flat& workspace);
 void multiply_with_blas(int index, const Multiplication& product, const Flat& workspace,
                         Stream stream);
 

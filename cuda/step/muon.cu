@@ -68,20 +68,50 @@ struct Portion : MuonChunk {
       if (kAdvance && has_momentum) places[quad].store(row.moments[0], momenta[quad]);
     }
   }
+
+  template <class Place, class Scale>
+  __device__ void store(int first, const float (&direction)[4 * kTogether], void* scratch,
+                        Scale scale) const {
+#pragma unroll
+    for (int quad = 0; quad < kTogether; ++quad) {
+      Quad<Float16> packed;
+#pragma unroll
+      for (int lane = 0; lane < 4; ++lane)
+        packed[lane] = narrow<Float16>(scale(direction[4 * quad + lane]));
+      in_scratch<Place>(first + quad).store(scratch, packed);
+    }
+  }
+
+  __device__ void pack(void* scratch, Factor normaliser) const {
+    dispatch_on_gradient([&]<class G, class Codec, class Place>(G, Codec, Place) {
+#pragma unroll 1
+      for (int first = 0; first < quads_in(chunk); first += kTogether) {
+        float values[4 * kTogether]{};
+        if (update.active) direction<false, G, Codec, Place>(first, values);
+        store<Place>(first, values, scratch, [&](float value) { return normaliser.times(value); });
+      }
+    });
+  }
 };
 
+template <bool kPacks>
 __global__ __launch_bounds__(kThreads, 4) void momentum_kernel(MuonArgs args) {
   // Backwards, so that what is packed first is what is left in the cache.
   const std::int64_t index = gridDim.x - 1 - blockIdx.x;
   const Portion portion{{args, index}};
   Magnitude own{};
   if (portion.update.active) {
+    const float guess = kPacks ? muon_guess(portion) : 0;
     portion.dispatch_on_gradient([&]<class G, class Codec, class Place>(G, Codec, Place) {
 #pragma unroll 1
       for (int first = 0; first < quads_in(portion.chunk); first += kTogether) {
         float direction[4 * kTogether];
         portion.direction<true, G, Codec, Place>(first, direction);
         own.merge(magnitude_of(direction));
+        if constexpr (kPacks) {
+          portion.store<Place>(first, direction, args.scratch.data,
+                               [&](float value) { return value * guess; });
+        }
       }
     });
   }
@@ -98,22 +128,34 @@ __global__ __launch_bounds__(kThreads, 4) void pack_kernel(MuonArgs args) {
     shared[1] = once.power;
   }
   __syncthreads();
-  const Factor normaliser{shared[0], shared[1]};
-  portion.dispatch_on_gradient([&]<class G, class Codec, class Place>(G, Codec, Place) {
-#pragma unroll 1
-    for (int first = 0; first < quads_in(portion.chunk); first += kTogether) {
-      float direction[4 * kTogether]{};
-      if (portion.update.active) portion.direction<false, G, Codec, Place>(first, direction);
-#pragma unroll
-      for (int quad = 0; quad < kTogether; ++quad) {
-        Quad<Float16> packed;
-#pragma unroll
-        for (int lane = 0; lane < 4; ++lane)
-          packed[lane] = narrow<Float16>(normaliser.times(direction[4 * quad + lane]));
-        portion.in_scratch<Place>(first + quad).store(args.scratch.data, packed);
-      }
+  portion.pack(args.scratch.data, {shared[0], shared[1]});
+}
+
+// Each of a matrix's blocks finds its norm anew, and then mostly has nothing to do.
+constexpr int kRepackBlocks = 16;
+
+__global__ __launch_bounds__(kThreads, 4) void repack_kernel(RepackArgs args) {
+  const std::int64_t matrix = blockIdx.x / kRepackBlocks;
+  const std::int64_t begin = args.bounds[matrix];
+  const std::int64_t end = args.bounds[matrix + 1];
+  const Magnitude found = block_fold(args.all.partials, begin, end);
+  __shared__ float shared[2];
+  bool holds = false;
+  if (threadIdx.x == 0) {
+    const MuonChunk first(args.all, begin);
+    holds = guess_holds(first, found);
+    const double factor = holds ? muon_scale(first.update, found.squares) / muon_guess(first) : 1;
+    if (blockIdx.x % kRepackBlocks == 0) {
+      args.factors[matrix] = static_cast<float>(factor);
+      args.squared_factors[matrix] = static_cast<float>(factor * factor);
     }
-  });
+    const Factor once = muon_normaliser(first.update, found.squares);
+    shared[0] = once.rest;
+    shared[1] = once.power;
+  }
+  if (__syncthreads_or(holds)) return;
+  for (std::int64_t i = begin + blockIdx.x % kRepackBlocks; i < end; i += kRepackBlocks)
+    Portion{{args.all, i}}.pack(args.all.scratch.data, {shared[0], shared[1]});
 }
 
 template <class Format, class Place, class Sums>
@@ -167,11 +209,16 @@ __global__ __launch_bounds__(kThreads) void diagonal_kernel(DiagonalArgs args) {
 }  // namespace
 
 void CudaBackend::muon_momentum(const MuonArgs& args, Stream stream) {
-  launch(momentum_kernel, args.chunks.count, args, stream);
+  launch(args.scratch.data != nullptr ? momentum_kernel<true> : momentum_kernel<false>,
+         args.chunks.count, args, stream);
 }
 
 void CudaBackend::muon_pack(const MuonArgs& args, Stream stream) {
   launch(pack_kernel, args.chunks.count, args, stream);
+}
+
+void CudaBackend::muon_repack(const RepackArgs& args, Stream stream) {
+  launch(repack_kernel, args.count * kRepackBlocks, args, stream);
 }
 
 void CudaBackend::muon_apply(const MuonArgs& args, Stream stream) {

@@ -36,12 +36,8 @@ __global__ __launch_bounds__(kThreads, 5) void measure_kernel(MeasureArgs args) 
 }
 
 __global__ __launch_bounds__(kThreads) void fold_kernel(FoldArgs args) {
-  const std::int64_t end = args.bounds[blockIdx.x + 1];
-  Magnitude own{};
-#pragma unroll 8
-  for (std::int64_t i = args.bounds[blockIdx.x] + threadIdx.x; i < end; i += kThreads)
-    own.merge(args.partials[i]);
-  own = block_total(own);
+  const Magnitude own =
+      block_fold(args.partials, args.bounds[blockIdx.x], args.bounds[blockIdx.x + 1]);
   if (threadIdx.x == 0) args.totals[blockIdx.x] = own;
 }
 

@@ -63,4 +63,13 @@ __device__ inline Magnitude block_total(Magnitude own) {
   return own;
 }
 
+// The same for the partials from `begin` up to `end`.
+__device__ inline Magnitude block_fold(const Magnitude* partials, std::int64_t begin,
+                                       std::int64_t end) {
+  Magnitude own{};
+#pragma unroll 8
+  for (std::int64_t i = begin + threadIdx.x; i < end; i += kThreads) own.merge(partials[i]);
+  return block_total(own);
+}
+
 }  // namespace shardstep::cuda

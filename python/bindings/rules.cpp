@@ -127,6 +127,14 @@ struct Reader {
     read(option.key, rule.*option.member);
   }
 
+  // False would otherwise count as 0, and turn the option on.
+  template <class Options>
+  void take(const Option<Options, std::optional<double>>& option, Options& rule) const {
+    if (const py::handle given = find(option.key); given && py::isinstance<py::bool_>(given))
+      throw TypeError(complaint(option.key, given, "a number or None"));
+    read(option.key, rule.*option.member);
+  }
+
   template <class Options>
   void take(const OptionPair<Options>& option, Options& rule) const {
     const py::handle given = find(option.key);

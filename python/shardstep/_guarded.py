@@ -8,6 +8,8 @@ from . import _core, _warnings
 from ._types import LossScale, NonFinite, TensorLike
 from ._window import Window
 
+RECENT_NORMS = 128
+
 
 def is_dynamic(scale: object) -> bool:
     return isinstance(scale, str) and scale == "dynamic"
@@ -20,7 +22,7 @@ def fits_dynamic_scale(scale: object, good_steps: object) -> bool:
 
 
 def fits_recent_norms(norms: object) -> bool:
-    short = isinstance(norms, list | tuple) and len(norms) <= 128
+    short = isinstance(norms, list | tuple) and len(norms) <= RECENT_NORMS
     return short and all(type(each) is float and 0 < each < math.inf for each in cast(Any, norms))
 
 

@@ -103,6 +103,42 @@ TEST_P(OptimizerTest, EachDtypeGoesThroughBothRules) {
   }
 }
 
+TEST_P(OptimizerTest, NorMuonEvensOutTheLinesAndTheNormsAreTracked) {
+  constexpr std::int64_t kLines = 70;
+  constexpr std::int64_t kLength = 203;
+  std::vector<float> values(2 * kLines * kLength);
+  for (std::size_t i = 0; i < values.size() / 2; ++i)
+    values[i] = std::sin(static_cast<float>(i * i));
+  for (const bool transposed : {false, true}) {
+    // The second matrix has a gradient of zeros.
+    const Shape shape = transposed ? Shape{2, kLength, kLines} : Shape{2, kLines, kLength};
+    const Tensor weight = Tensor::zeros(shape, kFloat32, GetParam());
+    const Tensor gradient = make(values, shape);
+    const Tensor ones = make({1, 1, 1, 1}, {4});
+    const Muon muon{.lr = 1,
+                    .transposed = transposed,
+                    .matrices = Muon::Matrices::kBatch,
+                    .cautious_decay = true,
+                    .normuon_beta = 0.9};
+    Optimizer optimizer(
+        {{.parameters = {{"w", weight}}, .rule = muon},
+         {.parameters = {{"b", make({0, 0, 0, 0}, {4})}, {"idle", make({3, 4}, {2})}},
+          .rule = kPlain}},
+        {.spike_sigmas = 6, .track_norms = true});
+    const Report report = optimizer.step({{"w", gradient.view()}, {"b", ones.view()}});
+
+    const Report::Norms updates = report.update_norms().value_or(Report::Norms{});
+    EXPECT_NEAR(updates.at(1).second, 0.2, 1e-6);
+    EXPECT_EQ(report.weight_norms().value_or(Report::Norms{}).at(2).second, 5);
+    const std::vector<float> found = read(weight);
+    std::vector<double> squares(kLines);
+    for (std::int64_t i = 0; i < kLines * kLength; ++i)
+      squares[transposed ? i % kLines : i / kLength] += found[i] * found[i];
+    for (const double each : squares)
+      EXPECT_NEAR(std::sqrt(each * kLines) / updates.at(0).second, 1, 1e-3);
+  }
+}
+
 TEST_P(OptimizerTest, ARateMayLieOnTheDevice) {
   const Tensor weight = make({1}, {1});
   const Tensor gradient = make({1}, {1});

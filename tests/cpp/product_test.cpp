@@ -156,6 +156,29 @@ TEST_P(ProductTest, AGeneralResultOfAnySize) { check_general("hopper"); }
 
 TEST_P(ProductTest, CublasGivesTheSame) { check_general("cublas"); }
 
+TEST_P(ProductTest, CublasComputesOneTriangleInBands) {
+  for (int layout = 0; layout < 3; ++layout) {
+    check({1096, 1096, 72, 40, true, -1.5F, layout}, "cublas");
+    check({1024, 1024, 136, 40, true, 0, layout}, "cublas");
+  }
+}
+
+TEST_P(ProductTest, TheMirrorCompletesEachBandAndLeavesTheRest) {
+  constexpr std::int64_t kSide = 200;
+  constexpr std::int64_t kHeight = 128;
+  std::vector<float> values(2 * kSide * kSide);
+  for (std::size_t i = 0; i < values.size(); ++i) values[i] = static_cast<float>(i % 2039);
+  const Tensor matrices = make(values, {2, kSide, kSide}).to(GetParam(), kFloat16);
+  backend_for(GetParam()).mirror({matrices.data(), kSide, 2, kHeight}, {});
+  for (float* matrix : {values.data(), values.data() + kSide * kSide}) {
+    for (std::int64_t row = 0; row < kHeight; ++row) {
+      for (std::int64_t col = kHeight; col < kSide; ++col)
+        matrix[row * kSide + col] = matrix[col * kSide + row];
+    }
+  }
+  EXPECT_EQ(read(matrices), values);
+}
+
 TEST_P(ProductTest, EachClusterTakesManyTiles) {
   check({456, 456, 576, 100, true, -1.5F, 1});
   check({456, 456, 576, 100, true, 0, 2});

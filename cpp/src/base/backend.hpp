@@ -82,6 +82,16 @@ struct Product {
   }
 };
 
+// Completes contiguous n-by-n matrices of float16 whose bands of rows each end at the diagonal.
+struct MirrorArgs {
+  static constexpr int kTile = 64;
+
+  void* matrices;
+  std::int64_t n;  // A multiple of 8.
+  std::int64_t batch;
+  std::int64_t height;
+};
+
 // A product whose algorithm has been chosen.
 class PlannedProduct : NonCopyable {
  public:
@@ -89,6 +99,8 @@ class PlannedProduct : NonCopyable {
   virtual void run(Stream stream) = 0;
   // Its matrices and its workspace now lie `bytes` further on, and are aligned as they were.
   virtual void shift(std::intptr_t bytes) = 0;
+  // Where it would keep the address of a factor on each matrix's result. Null if it takes none.
+  virtual const float** factors() { return nullptr; }
 };
 
 // d = op(a) op(b), plus d if `adds`, for one set of row-major matrices whose rows lie a pitch
@@ -162,11 +174,14 @@ class Backend : NonCopyable {
 
   virtual void muon_momentum(const MuonArgs& args, Stream stream) = 0;
   virtual void muon_pack(const MuonArgs& args, Stream stream) = 0;
+  // Only a back end whose products take factors needs it, or is to pack with the momentum.
+  virtual void muon_repack(const RepackArgs& /*args*/, Stream /*stream*/) {}
   virtual void muon_apply(const MuonArgs& args, Stream stream) = 0;
   virtual void add_diagonal(const DiagonalArgs& args, Stream stream) = 0;
   virtual void normalise_neurons(const NeuronArgs& args, Stream stream) = 0;
   virtual void store_variances(const NeuronArgs& args, Stream stream) = 0;
   virtual std::unique_ptr<PlannedProduct> plan_product(const Product& product, void* workspace) = 0;
+  virtual void mirror(const MirrorArgs& /*args*/, Stream /*stream*/) {}  // For a GPU's products.
 
   virtual void fingerprint(const FingerprintArgs& args, Stream stream) = 0;
   virtual void lookup(const LookupArgs& args, Stream stream) = 0;

@@ -56,9 +56,9 @@ Norms::Norms(Backend& backend, const std::vector<Interval>& items,
       partials_(backend, static_cast<std::size_t>(chunks_.all().count)),
       totals_(backend, groups.size() - 1) {}
 
-void Norms::fold(Stream stream) const {
-  const auto items = static_cast<std::int64_t>(totals_.size());
-  backend_->fold({partials_.data(), bounds_.data(), items, totals_.data()}, stream);
+void Norms::fold(std::size_t begin, std::size_t end, Stream stream) const {
+  const auto items = static_cast<std::int64_t>(end - begin);
+  backend_->fold({partials_.data(), bounds_.data() + begin, items, totals_.data() + begin}, stream);
 }
 
 void Norms::measure(const View* gradients, Unscale unscale, Stream stream) const {

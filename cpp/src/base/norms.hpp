@@ -39,7 +39,10 @@ class Norms {
   Magnitude* partials() const { return partials_.data(); }
   const DeviceArray<Magnitude>& totals() const { return totals_; }
 
-  void fold(Stream stream) const;
+  const std::int64_t* bounds() const { return bounds_.data(); }  // Each total's first chunk.
+
+  void fold(Stream stream) const { fold(0, totals_.size(), stream); }
+  void fold(std::size_t begin, std::size_t end, Stream stream) const;  // Only these totals.
   // Both passes, where the items are the gradients themselves.
   void measure(const View* gradients, Unscale unscale, Stream stream) const;
 

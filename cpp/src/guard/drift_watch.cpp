@@ -9,8 +9,9 @@ namespace shardstep {
 namespace {
 
 // By Drift.
-constexpr std::array kOptions{"lr", "weight_decay", "betas, momentum, eps or a flag",
-                              "spike_sigmas, max_grad_norm, loss_scale or nonfinite"};
+constexpr std::array kOptions{
+    "lr", "weight_decay", "betas, momentum, eps or a flag",
+    "spike_sigmas or its recent norms, max_grad_norm, loss_scale or nonfinite"};
 
 // The count keeps messages distinct: Python shows a repeated warning only once.
 std::string so_far(std::int64_t steps) {

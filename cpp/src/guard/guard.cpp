@@ -44,10 +44,11 @@ bool Guard::decide(const StepContext& step, Unscale unscale,
   ReducedStats reduced;
   const auto* flag =
       static_cast<const std::uint8_t*>(options.skip_if ? options.skip_if->data : nullptr);
+  const SpikeTest spikes = state_->spike_test(guard.spike_sigmas.value_or(0));
   if (reducer_) {
-    reduced = reducer_->combine(
-        {norms_.totals().data(), presence, tables, guard, unscale.count, options.skip, flag},
-        staging, options.stream);
+    reduced = reducer_->combine({norms_.totals().data(), presence, tables, guard, unscale.count,
+                                 options.skip, flag, guard.spike_sigmas ? spikes.history : nullptr},
+                                staging, options.stream);
   } else if (options.skip || std::ranges::find(presence, Presence::kOwn) == presence.end()) {
     known = options.skip ? Reason::kRequested : Reason::kEmpty;
   }
@@ -63,7 +64,7 @@ bool Guard::decide(const StepContext& step, Unscale unscale,
        .known = known,
        .skip = flag,
        .max_norm = guard.max_grad_norm.value_or(std::numeric_limits<double>::infinity()),
-       .spikes = state_->spike_test(guard.spike_sigmas.value_or(0)),
+       .spikes = spikes,
        .unscale = unscale,
        .reduced = reduced,
        .counters = state_->on_device(),

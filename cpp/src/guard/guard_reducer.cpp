@@ -97,7 +97,7 @@ void GuardReducer::tell(int pair, std::initializer_list<double> values) {
 ReducedStats GuardReducer::combine(const LocalStats& own, Staging& staging, Stream stream) {
   for (std::size_t i = 0; i < own.presence.size(); ++i) presence_.set(i, own.presence[i]);
   told_.set(0, std::ranges::count(own.presence, Presence::kOwn));
-  told_.set(1, own.skip ? 1 : 0);
+  told_.set(ReducedStats::kSkipWord, own.skip ? 1 : 0);
   const auto flag = [](bool value) { return value ? 1.0 : 0.0; };
   tell(ReducedStats::kGuardPair,
        {own.guard.max_grad_norm.value_or(-1), own.guard.dynamic_scale ? 0 : own.guard.loss_scale,
@@ -115,8 +115,9 @@ ReducedStats GuardReducer::combine(const LocalStats& own, Staging& staging, Stre
   presence_.flush(staging);
   told_.flush(staging);
 
-  backend_->pack_stats(
-      {layout_, own.magnitudes, presence_.data(), told_.data(), own.count, own.skip_if}, stream);
+  backend_->pack_stats({layout_, own.magnitudes, presence_.data(), told_.data(), own.count,
+                        own.skip_if, own.history},
+                       stream);
   for (const auto& [words, reduction] : messages_of(layout_)) {
     const DType dtype = reduction == Reduction::kSum ? kFloat64 : kInt64;
     comms_.front().all_reduce({layout_.data + words.start, words.size(), dtype, device_}, reduction,

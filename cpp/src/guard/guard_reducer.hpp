@@ -17,6 +17,7 @@ struct LocalStats {
   const std::int64_t* count;  // Of the open window, if any.
   bool skip;
   const std::uint8_t* skip_if;  // On the device, if anywhere.
+  const NormHistory* history;   // Likewise.
 };
 
 class GuardReducer {

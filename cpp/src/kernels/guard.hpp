@@ -157,7 +157,11 @@ SHARDSTEP_INLINE Decision decide(const DecideArgs& args, const Magnitude& total,
   std::int64_t& bad_in_a_row = counters.skips.bad_in_a_row;
   if (decision.reason == Reason::kNone) {
     decision.reason = judge_values(args, total, decision.clip);
-    if (args.spikes.enter_and_judge(decision.norm, recent) && decision.reason == Reason::kNone)
+    // Ranks with other options or other norms would decide otherwise.
+    const bool alike =
+        args.reduced.data == nullptr || !args.reduced.differs(ReducedStats::kGuardPair);
+    if (args.spikes.enter_and_judge(decision.norm, recent, alike) &&
+        decision.reason == Reason::kNone)
       decision.reason = Reason::kSpike;
     if (args.unscale.dynamic_scale != nullptr && decision.reason != Reason::kSpike) {
       decision.routine = !is_finite(total.squares) && counters.scale.scale > 1;
@@ -196,6 +200,7 @@ SHARDSTEP_INLINE void settle(const DecideArgs& args, const Decision& decision,
   Update update = rule.update;
   update.active = decision.reason == Reason::kNone && present;
   update.clip = Factor::of(decision.clip);
+  update.gradient_norm = static_cast<float>(sqrt(own.squares) * decision.clip);
   update.unscale = decision.unscale * (rule.maximize ? -1.0F : 1.0F);
   double rate = rule.lr.value();
   update.decay = static_cast<float>(1 - rate * rule.weight_decay.value());

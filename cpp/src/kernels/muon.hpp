@@ -2,6 +2,10 @@
 //   momentum  updates M and measures U,
 //   pack      writes U, normalised, into scratch,
 //   apply     subtracts the orthogonalised scratch from the weight.
+//
+// Where the products can take a factor for each matrix, momentum packs U itself, at a scale that is
+// guessed from the gradient. `repack` then finds the factors, and packs again what float16 could
+// not hold at the guess.
 #pragma once
 
 #include <cmath>
@@ -26,6 +30,7 @@ struct MuonPatch {
   std::int64_t scratch_pitch = 0;
   std::int32_t tensor;
   float lr_scale;
+  float root_size;  // Of its tensor's number of elements.
   // Its matrix has a norm for each copy. All copies use the largest, so they get the same bits, and
   // none is left too large for the iteration if their gradients differ after all.
   std::int32_t first_norm;
@@ -48,6 +53,15 @@ struct MuonArgs {
   Magnitude* partials;     // Written by momentum, for each chunk.
   const Magnitude* norms;  // Read by pack.
   View scratch{};          // Contiguous: float16, or on the CPU float32 too.
+};
+
+// Each of its patches is a whole matrix, whose chunks have just been packed at the guess.
+struct RepackArgs {
+  MuonArgs all;                // With the chunks and the partials of every wave.
+  const std::int64_t* bounds;  // Each matrix's first chunk, and then the end.
+  std::int64_t count;
+  float* factors;  // What normalises each matrix as it then lies in scratch.
+  float* squared_factors;
 };
 
 // One chunk of one matrix, with its rows of the tables.
@@ -80,16 +94,36 @@ SHARDSTEP_INLINE float muon_direction(const Update& update, float gradient, floa
   return update.nesterov ? update.first.mix(momentum, gradient) : momentum;
 }
 
+SHARDSTEP_INLINE double muon_scale(const Update& update, double squares) {
+  const double norm = sqrt(squares);
+  return kScratchScale / (norm < update.eps ? double{update.eps} : norm);
+}
+
+SHARDSTEP_INLINE Factor muon_normaliser(const Update& update, double squares) {
+  if (squares == 0) return {};
+  if (!is_finite(squares)) return {not_a_number(), 1};
+  return Factor::of(muon_scale(update, squares));
+}
+
 SHARDSTEP_INLINE Factor muon_normaliser(const MuonArgs& args, const MuonChunk& chunk) {
-  const Update& update = chunk.update;
   const Magnitude* copies = args.norms + chunk.matrix.first_norm;
   double squares = copies[0].squares;
   for (int copy = 1; copy < chunk.matrix.norms; ++copy)
     squares = copies[copy].squares > squares ? copies[copy].squares : squares;
-  const double norm = sqrt(squares);
-  if (norm == 0) return {};
-  if (!is_finite(norm)) return {not_a_number(), 1};
-  return Factor::of(kScratchScale / (norm < update.eps ? double{update.eps} : norm));
+  return muon_normaliser(chunk.update, squares);
+}
+
+// It would give the gradient a root mean square of 32. That leaves U room to be a hundred times
+// smaller, and to have peaks of two thousand times that.
+SHARDSTEP_INLINE float muon_guess(const MuonChunk& chunk) {
+  return 32 * chunk.matrix.root_size / chunk.update.gradient_norm;
+}
+
+// Whether no element has overflowed, and all have the bits that they would have once normalised.
+SHARDSTEP_INLINE bool guess_holds(const MuonChunk& chunk, const Magnitude& found) {
+  const double guess = muon_guess(chunk);
+  return found.squares > 0 && is_finite(found.squares) && guess * found.peak <= 65504 &&
+         guess >= muon_scale(chunk.update, found.squares);
 }
 
 SHARDSTEP_INLINE float muon_weight(const Update& update, float lr_scale, float weight,

@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "kernels/norms.hpp"
+#include "kernels/spikes.hpp"
 
 namespace shardstep {
 
@@ -36,6 +37,7 @@ struct ReducedStats {
   // A value v comes with kMirror - v, whose maximum gives the least v. Here it is an infinity.
   static constexpr std::int64_t kMirror = std::int64_t{0x7FF} << 52U;
   // The first pairs are the window's count and the guard's options.
+  static constexpr int kSkipWord = 1;  // Among those that are told.
   static constexpr int kCountPair = 0;
   static constexpr int kGuardPair = 1;
 
@@ -57,7 +59,7 @@ struct ReducedStats {
   SHARDSTEP_INLINE std::int64_t told() const { return 2 + 2 * pairs; }
   SHARDSTEP_INLINE std::int64_t size() const { return told_at() + told(); }
   SHARDSTEP_INLINE bool any_gradient() const { return data[told_at()] != 0; }
-  SHARDSTEP_INLINE bool skip_requested() const { return data[told_at() + 1] != 0; }
+  SHARDSTEP_INLINE bool skip_requested() const { return data[told_at() + kSkipWord] != 0; }
   SHARDSTEP_INLINE std::int64_t* pair(std::int64_t i) const { return data + told_at() + 2 + 2 * i; }
   SHARDSTEP_INLINE bool differs(std::int64_t i) const { return pair(i)[0] > kMirror - pair(i)[1]; }
 
@@ -106,8 +108,9 @@ struct PackStatsArgs {
   const Magnitude* magnitudes;  // By row, as is the next.
   const Presence* presence;
   const std::int64_t* told;
-  const std::int64_t* count;  // Of the open window, if any.
-  const std::uint8_t* skip;   // The caller's flag, if any.
+  const std::int64_t* count;   // Of the open window, if any.
+  const std::uint8_t* skip;    // The caller's flag, if any.
+  const NormHistory* history;  // If there is a test for spikes.
 
   SHARDSTEP_INLINE std::int64_t items() const { return reduced.tensors + reduced.told(); }
 };
@@ -134,7 +137,7 @@ SHARDSTEP_INLINE void pack_stat(const PackStatsArgs& args, std::int64_t item) {
   const std::int64_t told = item - args.reduced.tensors;
   std::int64_t& word = args.reduced.data[args.reduced.told_at() + told];
   word = args.told[told];
-  if (told == 1 && args.skip != nullptr && *args.skip != 0) word = 1;
+  if (told == ReducedStats::kSkipWord && args.skip != nullptr && *args.skip != 0) word = 1;
   // No window is 0, and a count that was negative is 1.
   const std::int64_t count = args.count == nullptr ? 0
                              : *args.count < 0     ? 1
@@ -142,6 +145,11 @@ SHARDSTEP_INLINE void pack_stat(const PackStatsArgs& args, std::int64_t item) {
   if (&word == args.reduced.pair(ReducedStats::kCountPair)) word = count;
   if (&word == args.reduced.pair(ReducedStats::kCountPair) + 1)
     word = ReducedStats::kMirror - count;
+  const std::int64_t side = &word - args.reduced.pair(ReducedStats::kGuardPair);
+  if (args.history == nullptr || side < 0 || side > 1) return;
+  const std::uint64_t both = args.history->digest() + args.told[told - side];
+  word = static_cast<std::int64_t>(both % ReducedStats::kMirror);
+  if (side == 1) word = ReducedStats::kMirror - word;
 }
 
 }  // namespace shardstep

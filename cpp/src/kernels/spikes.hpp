@@ -29,6 +29,12 @@ struct NormHistory {
     entered = place + 1;
   }
 
+  // Enough to tell the ranks that have not loaded the same norms.
+  SHARDSTEP_INLINE std::uint64_t digest() const {
+    if (size() == 0) return 0;
+    return cast_bits<std::uint64_t>(at(0)) * 3 + cast_bits<std::uint64_t>(at(size() - 1)) + size();
+  }
+
   SHARDSTEP_INLINE double threshold(double sigmas) const {
     const int count = size();
     if (count < kFewest) return HUGE_VAL;
@@ -47,10 +53,10 @@ struct SpikeTest {
   NormHistory* shown = nullptr;  // In host memory, which is only written.
 
   // A spike is entered as the threshold, so that it does not hide the next, and a lasting change is
-  // soon accepted.
-  SHARDSTEP_INLINE bool enter_and_judge(double norm, const NormHistory& recent) const {
+  // soon accepted. Without `judges` the norm is only entered.
+  SHARDSTEP_INLINE bool enter_and_judge(double norm, const NormHistory& recent, bool judges) const {
     if (sigmas == 0 || norm == 0 || !is_finite(norm)) return false;
-    const double threshold = recent.threshold(sigmas);
+    const double threshold = judges ? recent.threshold(sigmas) : HUGE_VAL;
     const std::int64_t place = recent.entered;
     history->enter(place, fmin(norm, threshold));
     shown->enter(place, fmin(norm, threshold));

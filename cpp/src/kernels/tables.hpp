@@ -60,7 +60,7 @@ struct alignas(16) Update {
   std::uint64_t noise_key = 0;
   // An element decays unless its direction times its weight is below this: 0 for cautious decay.
   float decays_from = -HUGE_VALF;
-  std::uint32_t more_padding = 0;
+  float gradient_norm = 0;  // Clipped, and over all ranks.
 
   SHARDSTEP_INLINE float gradient(float raw) const { return clip.times(raw * unscale); }
   // The weight is then to move against `direction`.

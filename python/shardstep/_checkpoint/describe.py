@@ -42,7 +42,8 @@ def lines_of(manifest: Manifest) -> Iterator[str]:
 
     files = files_text(manifest)
     yield f"format version {manifest.version}, world size {manifest.world_size}, {files}"
-    yield f"guard: {options(manifest.guard)}, skipped_steps={manifest.skips[0]}"
+    guard = {key: each for key, each in manifest.guard.items() if key != "recent_norms"}
+    yield f"guard: {options(guard)}, skipped_steps={manifest.skips[0]}"
     window = manifest.window
     yield f"window: {options(vars(window)) if window else 'none open'}"
     for index, (algorithm, encoded) in enumerate(manifest.groups):
@@ -65,5 +66,5 @@ def _kind(record: Record) -> str:
 def _row(record: Record) -> tuple[str, ...]:
     role = "frozen" if record.group is None else f"group {record.group}"
     role += "" if record.step is None else f", step {record.step}"
-    state = ", ".join(sorted(record.arrays.keys() - {"weight"}))
+    state = ", ".join(sorted({*record.arrays, *record.tensors} - {"weight"}))
     return quoted(record.name)[1:-1], _kind(record), role, state

@@ -9,6 +9,7 @@ import statistics
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint import state_dict as through_torch
 
 import shardstep as ss
 import shardstep.torch as sst
@@ -136,6 +137,12 @@ def test_the_norms_are_state_and_the_test_is_an_option(tmp_path):
     assert (other.spike_sigmas, skipped(other, [99])) == (6, [])
 
 
+def test_a_state_dict_without_the_norms_warns():
+    reports(plain := in_torch(spike_sigmas=None), [1])
+    with pytest.warns(RuntimeWarning, match="it has no recent norms"):
+        in_torch().load_state_dict(plain.state_dict())
+
+
 def test_a_state_dict_with_unsound_norms_is_refused():
     packed = (opt := in_torch()).state_dict()
     assert packed["param_groups"][0]["shardstep_format"] == 2
@@ -197,3 +204,39 @@ def quietly(comm, *arguments):
 @pytest.mark.parametrize("how", ["zero", "fsdp"])
 def test_all_ranks_decide_alike(on_ranks, tmp_path, how):
     on_ranks(2, quietly, how, tmp_path)
+
+
+def stepped_with(model, opt, size):
+    model.zero_grad()
+    (model(torch.ones(2, 64)).mean() * size).backward()
+    opt.step()
+    return opt.report.reason
+
+
+def resumes_in_full(comm, broadcast):
+    model = wrapped(network(), "fsdp", 2)
+    opt, resumed = (make(model, "adamw", spike_sigmas=6) for _ in range(2))
+    for _ in range(5):
+        stepped_with(model, opt, 1)
+    options = through_torch.StateDictOptions(full_state_dict=True, broadcast_from_rank0=broadcast)
+    full = through_torch.get_optimizer_state_dict(model, opt, options=options)
+    given = {} if broadcast and comm.rank else full
+    through_torch.set_optimizer_state_dict(model, resumed, given, options=options)
+    assert resumed._handle().recent_norms() == opt._handle().recent_norms() != []
+
+
+@pytest.mark.parametrize("broadcast", [False, True])
+def test_a_full_state_dict_brings_every_rank_the_norms(on_ranks, broadcast):
+    on_ranks(2, resumes_in_full, broadcast)
+
+
+def with_other_norms(comm):
+    opt = guarded(comm=comm)
+    opt._handle().set_recent_norms([1.0] * 64 * comm.rank)
+    drift = pytest.warns(RuntimeWarning, match="its recent norms.* differs between the ranks")
+    with pytest.warns(RuntimeWarning, match="a spike"), drift:
+        assert (skipped(opt, [1000] + [1] * 128 + [1000]), opt.skipped_steps) == ([129], 1)
+
+
+def test_ranks_with_other_norms_skip_nothing_until_they_agree(on_ranks):
+    on_ranks(2, with_other_norms)

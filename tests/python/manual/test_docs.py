@@ -26,6 +26,7 @@ from frameworks import TOKENS, fsdp_anywhere, launched, tiny_gpt2, tiny_llama
 from meshes import Block, Model, stage_of
 from networks import make, mesh_of, network, train, whole, wrapped
 from ranks import run_on_ranks
+from reference import POLAR_EXPRESS
 from runs import FORMAT_1, Run
 from support import assert_close
 
@@ -172,7 +173,19 @@ def test_the_guard_page():
     model = nn.Linear(1, 1, bias=False)
     assert run("guard", model=model, loss=3 * model.weight.sum())["opt"].report.grad_norm == 3
     model.zero_grad()
-    assert run("guard", 1, model=model, loss=3 * model.weight.sum())["opt"].report.grad_norm == 3
+    assert run("guard", 2, model=model, loss=3 * model.weight.sum())["opt"].report.grad_norm == 3
+    run("guard", 1, model=model, batches=torch.ones(3, 1), writer=(writer := mock.Mock()))
+    logged = [(call.args[0], call.args[2]) for call in writer.add_scalar.mock_calls]
+    assert logged == [(f"{kind}_norms/weight", i) for i in (0, 1) for kind in ("update", "weight")]
+
+
+def test_the_recipes_page():
+    groups = run("recipes", model=tiny_llama())["opt"].param_groups
+    assert all(("normuon_beta" in group) == (group["algorithm"] == "muon") for group in groups)
+    weight = nn.Parameter(torch.zeros(4, 9))
+    weight.grad = torch.eye(4, 9)
+    run("recipes", 1, matrices=[weight], polar_express_coeffs=POLAR_EXPRESS)["opt"].step()
+    assert_close(weight, -0.02 * weight.grad, rtol=0.2)
 
 
 def test_the_torch_page():

@@ -22,7 +22,7 @@ def read_text():
 
 
 def test_training_goes_on_past_a_nan():
-    printed = run_example(EXAMPLE, "--steps", "25", "--inject-nan", "3")
+    printed = run_example(EXAMPLE, "--steps", "25", "--inject-nan", "3", "--normuon")
     assert "skipped: nonfinite in blocks.1.up.weight" in printed
     assert "skipped steps: 1" in printed
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", printed)]

@@ -95,6 +95,34 @@ def test_either_kind_of_product_repeats_its_bits(products, shape):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("spectrum", SPECTRA)
+@pytest.mark.parametrize("shape", [(200, 200), (768, 768), (700, 130)], ids=str)
+def test_a_step_is_as_accurate_as_the_iteration_alone(products, shape, spectrum):
+    x = with_spectrum(shape, spectrum)
+    found = update_from(x, momentum=0, transposed=shape[0] > shape[1])
+    assert relative_error(found, reference.orthogonalize(x)) <= allowed_error(x)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(130, 130), (136, 600), (301, 131)], ids=str)
+def test_a_momentum_of_any_size_beside_its_gradient(products, shape):
+    """The scale at which the momentum is packed is guessed from the whole stack's gradient."""
+    sizes = torch.tensor([1, 1e-2, 1e-3, 1e-6, 0, 1e2, 1e4, 1e8]).view(-1, 1, 1)
+    momenta = torch.randn(len(sizes), *shape) * sizes
+    gradient = torch.randn_like(momenta) * sizes.clamp(max=1)
+    weight, rule = torch.zeros_like(momenta), ss.Muon(lr=1, matrices="batch")
+    opt = ss.Optimizer([ss.Group({"w": weight}, rule)])
+    state(opt, "w")["momentum_buffer"].copy_(momenta)
+    opt.step({"w": gradient})
+    assert not weight[4].any()
+    for index in sizes.flatten().nonzero().flatten().tolist():
+        expected = reference.Muon(torch.zeros(shape), lr=1)
+        expected.buffer = momenta[index].double()
+        expected.step(gradient[index])
+        assert relative_error(weight[index], expected.weight) < 0.005, index
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize(("setting", "ours"), [("", True), ("hopper", True), ("cublas", False)])
 def test_the_setting_chooses_who_multiplies(cuda, monkeypatch, setting, ours):
     monkeypatch.setenv("SHARDSTEP_PRODUCTS", setting)
@@ -103,7 +131,8 @@ def test_the_setting_chooses_who_multiplies(cuda, monkeypatch, setting, ours):
         orthogonalize(x)
         torch.cuda.synchronize()
     used = any("hopper" in event.name and "product" in event.name for event in profile.events())
-    assert used == (ours and torch.cuda.get_device_capability() == (9, 0))
+    built = "90a" in ss.build_info()["cuda_architectures"]
+    assert used == (ours and built and torch.cuda.get_device_capability() == (9, 0))
 
 
 @pytest.mark.gpu

@@ -134,6 +134,7 @@ def test_compact_state_keeps_float32_variances(device):
         ({"normuon_beta": 1}, "normuon_beta is 1"),
         ({"normuon_beta": -0.1}, "normuon_beta is -0.1"),
         ({"normuon_beta": "yes"}, "normuon_beta is 'yes', expected a number"),
+        ({"normuon_beta": False}, "normuon_beta is False, expected a number or None"),
         ({"normuon_axis": "rows"}, "normuon_axis is 'rows', expected 'outputs' or 'longer'"),
         ({"cautious_decay": "no"}, "cautious_decay is 'no', expected True or False"),
         ({"algorithm": "adamw", "normuon_beta": 0.0}, "only Muon has it"),
@@ -200,6 +201,15 @@ def test_a_resumed_run_has_the_same_bits(device, tmp_path, way):
     else:
         other, resumed = copy.deepcopy((model, opt))
     assert stepped(other, resumed, 1) == stepped(model, opt, 1)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("key", RECIPE)
+def test_an_option_that_torch_would_drop_is_named(tmp_path, key):
+    stepped(*(saved := in_torch(spike_sigmas=6, **{key: RECIPE[key]})), 0)
+    dcp.save({"opt": saved[1]}, checkpoint_id=tmp_path, no_dist=True)
+    with pytest.raises(ss.Error, match=f"saved with {key}="):
+        dcp.load({"opt": in_torch(spike_sigmas=6)[1]}, checkpoint_id=tmp_path, no_dist=True)
 
 
 def test_a_run_saved_without_variances_starts_them_at_zero(tmp_path):

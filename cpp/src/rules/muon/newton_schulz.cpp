@@ -90,6 +90,7 @@ class Recorder {
   void* x() const { return x_; }
 
   std::vector<NewtonSchulz::Operation> operations;
+  std::vector<NewtonSchulz::Reader> readers;
 
  private:
   void* at(void* base, std::int64_t elements) const {
@@ -104,6 +105,12 @@ class Recorder {
     if (!same_pass) backwards_ = !backwards_;
     product.backwards = backwards_;
     operations.emplace_back(backend_->plan_product(product, workspace_));
+  }
+
+  // Of the latest product, whose first matrix has its square at that offset.
+  void note_reader(std::int64_t squares, bool twice) {
+    if (given_)
+      readers.push_back({std::get<0>(operations.back()).get(), squares / side_ / side_, twice});
   }
 
   // to = alpha left right + beta added, where `added` is `left` unless given.
@@ -150,6 +157,7 @@ class Recorder {
               0,
               true},
              x > 0);
+      note_reader(squares, true);
     });
   }
 
@@ -163,7 +171,9 @@ class Recorder {
               at(next_x_, x), stack.rows, stack.cols, side_, stack.count, 1,
               static_cast<float>(beta), false},
              x > 0);
+      note_reader(squares, false);
     });
+    given_ = false;
     std::swap(x_, next_x_);
   }
 
@@ -178,6 +188,7 @@ class Recorder {
   void* p_;
   void* q_;
   bool backwards_ = false;
+  bool given_ = true;  // X has not been replaced yet.
 };
 
 }  // namespace
@@ -248,7 +259,16 @@ NewtonSchulz::NewtonSchulz(Backend& backend, const Batch& batch, void* scratch, 
     left = left.subspan(length);
   }
   operations_ = std::move(recorder.operations);
+  readers_ = std::move(recorder.readers);
   result_ = recorder.x();
+}
+
+void NewtonSchulz::take_factors(const float* factors, const float* squared_factors) {
+  const auto able = [](const Reader& each) { return each.product->factors() != nullptr; };
+  has_factors_ = !readers_.empty() && std::ranges::all_of(readers_, able);
+  if (!has_factors_) return;
+  for (const auto& [product, first, twice] : readers_)
+    *product->factors() = (twice ? squared_factors : factors) + first;
 }
 
 void* NewtonSchulz::run(Stream stream) const {

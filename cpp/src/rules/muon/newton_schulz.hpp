@@ -50,16 +50,28 @@ class NewtonSchulz {
  public:
   using Operation = std::variant<std::unique_ptr<PlannedProduct>, DiagonalArgs>;
 
+  // A product that reads the matrices as they were given, from that one on.
+  struct Reader {
+    PlannedProduct* product;
+    std::int64_t first;
+    bool twice;
+  };
+
   NewtonSchulz(Backend& backend, const Batch& batch, void* scratch, void* workspace);
 
   // Returns where in the scratch the result lies, laid out and scaled as the input was.
   void* run(Stream stream) const;
   // The scratch and the workspace now lie `bytes` further on.
   void shift(std::intptr_t bytes);
+  // From now on each matrix is read times its factor, unless a product cannot do that.
+  void take_factors(const float* factors, const float* squared_factors);
+  bool has_factors() const { return has_factors_; }
 
  private:
   Backend* backend_;
   std::vector<Operation> operations_;
+  std::vector<Reader> readers_;
+  bool has_factors_ = false;
   void* result_;
 };
 

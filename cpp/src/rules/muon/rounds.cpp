@@ -1,5 +1,6 @@
 #include "rules/muon/rounds.hpp"
 
+#include <cmath>
 #include <map>
 
 namespace shardstep {
@@ -27,6 +28,7 @@ class RoundPlanner {
       add_own(round, jobs, budget);
       add_away(round, jobs);
     }
+    if (!plan_.exchanges && plan_.shared_norms == 0) renumber();
     return std::move(plan_);
   }
 
@@ -73,12 +75,26 @@ class RoundPlanner {
                               .pitch = patch.pitch,
                               .tensor = static_cast<std::int32_t>(job.tensor),
                               .lr_scale = static_cast<float>(job.matrix.lr_scale),
+                              .root_size = std::sqrt(
+                                  static_cast<float>(size_of(job.tiling->regions.front().shape()))),
                               .first_norm = first_norm,
                               .norms = static_cast<std::int32_t>(norms)});
         plan_.held.push_back(patch.held);
       }
       plan_.norms.push_back(plan_.rows.size());
     }
+  }
+
+  void renumber() {
+    const std::vector<MuonPatch> rows = plan_.rows;
+    const std::vector<Interval> held = plan_.held;
+    for (std::int32_t i = 0; i < std::ssize(rows); ++i) {
+      const std::int32_t row = std::exchange(plan_.order[i], i);
+      plan_.rows[i] = rows[row];
+      plan_.rows[i].first_norm = i;
+      plan_.held[i] = held[row];
+    }
+    plan_.local = true;
   }
 
   void place(std::size_t row, std::int64_t origin, std::int64_t pitch) {

@@ -35,6 +35,8 @@ struct MuonRounds {
   std::vector<std::vector<MuonPlan::Place>> owned;  // The matrices of each wave of each round.
   PieceList arrivals;  // Between scratch and the incoming message, a batch for each wave.
   bool exchanges = false;
+  // Every row is a whole matrix that stays here. Rows and norms are then in the order of the waves.
+  bool local = false;
   std::int64_t scratch_elements = 0;
   std::int64_t outbox_elements = 0;
   std::int64_t inbox_elements = 0;

@@ -27,6 +27,7 @@ MuonUpdater::MuonUpdater(std::span<const Job> jobs, const Where& where)
       ordered_(*backend_, in_order(plan_), where.stream, plan_.order),
       arrivals_(*backend_, plan_.arrivals, where.stream),
       neurons_(device_, jobs, plan_, where.stream),
+      factors_(*backend_, plan_.local ? 2 * plan_.rows.size() : 0),
       memory_(where.memory) {
   const Backend::Traits traits = backend_->traits();
   const std::array sizes{plan_.scratch_elements > 0 ? traits.workspace_bytes : 0,
@@ -54,8 +55,12 @@ void MuonUpdater::prepare(Stream stream) {
 void MuonUpdater::plan_products() {
   iterations_.clear();
   for (const Round& round : plan_.rounds) {
-    for (const Wave& wave : round.waves)
+    for (const Wave& wave : round.waves) {
       iterations_.emplace_back(*backend_, wave.batch, area(kMatrices), area(kWorkspace));
+      if (!plan_.local) continue;
+      const float* factors = factors_.data() + wave.begin;
+      iterations_.back().take_factors(factors, factors + plan_.rows.size());
+    }
   }
 }
 
@@ -70,16 +75,9 @@ void MuonUpdater::run(const Tables& tables, Stream stream) {
   // every read of the tensor copies with which Hopper's products store, ours or cuBLASLt's.
   if (scratch_ && !std::exchange(cleared_, true) && !capturing)
     backend_->clear(scratch_.get(), offsets_[kEnd], stream);
-  MuonArgs args{norms_.chunks().all(), tables, patches_.data(), norms_.partials(),
-                norms_.totals().data()};
-  backend_->muon_momentum(args, stream);
-  norms_.fold(stream);
-  if (comm_ && plan_.shared_norms > 0) {
-    // Only the squares are read afterwards, so what lies between them may be summed as doubles too.
-    static_assert(sizeof(Magnitude) == 2 * sizeof(double));
-    comm_->all_reduce({norms_.totals().data(), 2 * plan_.shared_norms, kFloat64, device_},
-                      Reduction::kSum, stream);
-  }
+  const MuonArgs args{norms_.chunks().all(), tables, patches_.data(), norms_.partials(),
+                      norms_.totals().data()};
+  if (!plan_.local) advance_all(args, stream);
 
   neurons_.begin(stream);
   std::size_t index = 0;
@@ -97,6 +95,35 @@ void MuonUpdater::run(const Tables& tables, Stream stream) {
   neurons_.end(comm_, tables, stream);
 }
 
+void MuonUpdater::advance_all(const MuonArgs& args, Stream stream) const {
+  backend_->muon_momentum(args, stream);
+  norms_.fold(stream);
+  if (comm_ && plan_.shared_norms > 0) {
+    // Only the squares are read afterwards, so what lies between them may be summed as doubles too.
+    static_assert(sizeof(Magnitude) == 2 * sizeof(double));
+    comm_->all_reduce({norms_.totals().data(), 2 * plan_.shared_norms, kFloat64, device_},
+                      Reduction::kSum, stream);
+  }
+}
+
+void MuonUpdater::pack_wave(const Wave& wave, std::size_t index, MuonArgs args,
+                            Stream stream) const {
+  const bool guesses = iterations_[index].has_factors();
+  if (plan_.local) {
+    MuonArgs own = args;
+    own.partials += ordered_.bounds()[wave.begin];
+    if (!guesses) own.scratch = {};
+    backend_->muon_momentum(own, stream);
+    if (!guesses) norms_.fold(wave.begin, wave.end, stream);
+  }
+  if (!guesses) return backend_->muon_pack(args, stream);
+  args.chunks = ordered_.all();
+  float* factors = factors_.data() + wave.begin;
+  backend_->muon_repack({args, norms_.bounds() + wave.begin, wave.batch.count(), factors,
+                         factors + plan_.rows.size()},
+                        stream);
+}
+
 void MuonUpdater::run_wave(const Wave& wave, std::size_t index, MuonArgs args,
                            Stream stream) const {
   const DType dtype = backend_->traits().scratch_dtype;
@@ -108,7 +135,7 @@ void MuonUpdater::run_wave(const Wave& wave, std::size_t index, MuonArgs args,
                   {.only = args.scratch, .flat = area(kInbox), .wire = Wire::kFloat16, .move = way},
                   stream);
   };
-  backend_->muon_pack(args, stream);
+  pack_wave(wave, index, args, stream);
   move(Move::kScatter);
   {
     const Phase phase("shardstep: Newton-Schulz");

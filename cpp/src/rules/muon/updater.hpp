@@ -1,5 +1,5 @@
-// Muon's part of a step: momentum for every matrix, then wave by wave pack, iterate and apply. On
-// several ranks, pieces travel to each matrix's owner and back, normalised and in float16.
+// Muon's part of a step: wave by wave momentum, pack, iterate and apply. Where pieces travel to
+// each matrix's owner and back, normalised and in float16, the momentum of all comes first.
 #pragma once
 
 #include <array>
@@ -26,6 +26,8 @@ class MuonUpdater final : public Updater {
 
   void* area(Area which) const { return advance(scratch_.get(), offsets_.at(which)); }
   void plan_products();
+  void advance_all(const MuonArgs& args, Stream stream) const;
+  void pack_wave(const Wave& wave, std::size_t index, MuonArgs args, Stream stream) const;
   void run_wave(const Wave& wave, std::size_t index, MuonArgs args, Stream stream) const;
   void exchange(const Round& round, bool outwards, Stream stream) const;
 
@@ -38,6 +40,7 @@ class MuonUpdater final : public Updater {
   ChunkList ordered_;
   Moves arrivals_;
   NeuronNormaliser neurons_;
+  DeviceArray<float> factors_;  // If the plan is local: one for each row, and then their squares.
   Memory memory_;
   std::array<std::int64_t, kEnd + 1> offsets_{};
   Buffer scratch_;

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ..._core import BadValueError
-from ..._guarded import fits_dynamic_scale, fits_recent_norms
+from ..._guarded import RECENT_NORMS, fits_dynamic_scale, fits_recent_norms
 
 _KEYS = "shardstep_format", "skipped_steps", "bad_steps_in_a_row", "loss_scale", "recent_norms"
 _LINK = "shardstep_counters"
@@ -25,7 +25,10 @@ def add_counters(groups: Sequence[dict[str, Any]], counters: Counters) -> None:
     scale, good_steps = counters.loss_scale, counters.good_steps
     # Under one key, as torch.distributed.checkpoint loads only those that the target has.
     scaler = float(scale or 1) if good_steps is None else (scale, good_steps)
-    values = counters.version, *counters.skips, scaler, counters.recent_norms
+    # Of one length, since it also takes each item of a tuple for a key.
+    norms = counters.recent_norms
+    padded = None if norms is None else (*norms, *[0.0] * (RECENT_NORMS - len(norms)))
+    values = counters.version, *counters.skips, scaler, padded
     groups[0].update(item for item in zip(_KEYS, values, strict=True) if item[1] is not None)
     # torch's `set_state_dict` drops an empty group's keys, so another group leads to them. They
     # cannot move there: its `load` refuses a key that an earlier checkpoint lacks. An empty mapping
@@ -47,16 +50,29 @@ def take_counters(groups: Sequence[dict[str, Any]]) -> Counters:
     skips = found.get("skipped_steps", 0), found.get("bad_steps_in_a_row", 0)
     if not all(isinstance(count, int) and 0 <= count < 2**63 for count in skips):
         raise refusal(f"the skip counts are {skips}, expected integers that are not negative")
-    if not fits_recent_norms(norms := found.get("recent_norms", ())):
-        raise refusal("expected recent_norms to be at most 128 positive numbers")
     # Names as keys show that torch has handled it. It may fill the gap with the present counters.
     handled = any(isinstance(key, str) for group in groups for key in group["params"])
     lost = handled and not groups[0]["params"] and not (links and found)
-    return Counters(skips, *_scaler_of(found.get("loss_scale")), version, norms, lost)
+    return Counters(
+        skips,
+        *_scaler_of(found.get("loss_scale")),
+        version,
+        _norms_of(found.get("recent_norms")),
+        lost,
+    )
 
 
 def refusal(problem: str) -> BadValueError:
     return BadValueError(f"load_state_dict: {problem}")
+
+
+def _norms_of(saved: Any) -> tuple[float, ...] | None:
+    norms = tuple(each for each in saved if each != 0) if isinstance(saved, list | tuple) else saved
+    if norms is None or fits_recent_norms(norms):
+        return norms
+    raise refusal(
+        f"expected recent_norms to be at most {RECENT_NORMS} numbers that are not negative"
+    )
 
 
 def _scaler_of(saved: Any) -> tuple[float | None, int | None]:

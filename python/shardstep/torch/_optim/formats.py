@@ -15,7 +15,7 @@ from .members import Rules
 
 _ALTERNATIVES = {"exp_avg", PACKED}, {"master_remainder", "master_remainder8"}
 
-# In each group of a state dict in format 2: its `moments` and `master_bits`, defaults included.
+# In each group of a state dict in format 2: the values of LATER_OPTIONS, defaults included.
 STORED = "shardstep_stored"
 
 
@@ -28,15 +28,16 @@ def drop_defaults(group: dict[str, Any]) -> None:
             del group[key]
 
 
+def _later_in(group: Mapping[str, Any]) -> dict[str, Any]:
+    return LATER_OPTIONS | {key: group[key] for key in LATER_OPTIONS if group.get(key) is not None}
+
+
 def mark(groups: Sequence[dict[str, Any]], with_norms: bool) -> int:
     """Say in a state dict's groups how its state is stored, and return the dict's version."""
-    later = (
-        group.get(key) not in (None, off) for group in groups for key, off in LATER_OPTIONS.items()
-    )
-    if not with_norms and not any(later):
+    if not with_norms and all(_later_in(group) == LATER_OPTIONS for group in groups):
         return 1
     for group in groups:
-        group[STORED] = tuple(format_of(group).values())
+        group[STORED] = tuple(_later_in(group).values())
     return 2
 
 
@@ -48,7 +49,17 @@ def stated_in(saved: Mapping[str, Any], version: int | None) -> Mapping[str, Any
     if version != 2:
         return FORMAT_OPTIONS if version == 1 else {}
     stored = saved.get(STORED)
-    return None if stored is None else dict(zip(FORMAT_OPTIONS, stored, strict=True))
+    return None if stored is None else dict(zip(FORMAT_OPTIONS, stored, strict=False))
+
+
+def refuse_lost_options(index: int, saved: Mapping[str, Any]) -> None:
+    """torch.distributed.checkpoint loads only the keys that a group has, or others on one rank."""
+    for (key, default), value in zip(LATER_OPTIONS.items(), saved.get(STORED, ()), strict=False):
+        if value != default and key not in saved and key not in FORMAT_OPTIONS:
+            raise refusal(
+                f"group {index} was saved with {key}={value!r}, which torch.distributed.checkpoint "
+                "loads only into a group that has the option; give it to the constructor"
+            )
 
 
 def refuse_mixture(name: str, keys: Set[str], own: Set[str], stated: Set[str] | None) -> None:
@@ -60,9 +71,9 @@ def refuse_mixture(name: str, keys: Set[str], own: Set[str], stated: Set[str] | 
     added = keys if stated is None else (keys & own) - stated
     if added - {STEP} or any(keys >= both for both in _ALTERNATIVES):
         raise refusal(
-            f"the state of {json.dumps(name)} was saved with other moments or master_bits, which "
-            "torch.distributed.checkpoint cannot convert; resume with the saved ones, and change "
-            "them through save and load"
+            f"the state of {json.dumps(name)} was saved with other moments or master_bits, or with "
+            "a recipe or spike_sigmas, which torch.distributed.checkpoint cannot convert; resume "
+            "with the saved options, and change them through save and load"
         )
 
 

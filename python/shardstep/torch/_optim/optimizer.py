@@ -189,11 +189,18 @@ class GuardedOptimizer(Checkpointed, GroupedOptimizer):
                     sync.keep(param, state, state.get(param, {}).pop("interval", None))
             self._sync.loaded(self._rules(), state)
             self._sync.core.set_skip_counts(*saved.counters.skips)
-            self._sync.core.set_recent_norms(saved.counters.recent_norms or ())
+            # Without the test, torch's broadcast would bring them to its first rank alone.
+            norms = () if self.spike_sigmas is None else saved.counters.recent_norms
+            self._sync.core.set_recent_norms(norms or ())
             was_dynamic = is_dynamic(self._loss_scale)
             if saved.counters.loss_scale is not None:
                 self._take_scaler(saved.counters.loss_scale, saved.counters.good_steps)
             self._sync.core.set_defined(True)
+            if norms is None and saved.entries:
+                _warnings.warn(
+                    "load_state_dict: it has no recent norms, so spike_sigmas skips nothing in the "
+                    "next 64 steps"
+                )
             if saved.counters.lost:
                 _warnings.warn(
                     "load_state_dict: torch.distributed.checkpoint has dropped the loss scale and "

@@ -74,6 +74,7 @@ def read(
         result.groups.append(
             taken := group | {k: v for k, v in saved.items() if k not in _NOT_TAKEN}
         )
+        formats.refuse_lost_options(index, saved)
         stated = formats.stated_in(saved, result.counters.version)
         for key, param, name in zip(keys, group["params"], names, strict=True):
             entry = packed["state"].get(key) or {}
