@@ -10,8 +10,8 @@
 #include "runtime/cuda_backend.hpp"
 
 namespace shardstep::cuda::hopper {
-namespace {
 
+// It has linkage, or nvcc would warn in a build for another card that its methods are unused.
 struct LogitJob {
   CUtensorMap a;
   CUtensorMap b;
@@ -39,6 +39,8 @@ __device__ __forceinline__ void each_tile(const LogitJob& job, Body body) {
               static_cast<std::int16_t>(within / height)});
   }
 }
+
+namespace {
 
 template <class T, bool kGradient>
 __device__ __forceinline__ void consume(const LogitJob& job, Shared shared, int consumer) {
