@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import inspect
 import math
 import os
 import re
@@ -66,9 +67,61 @@ def test_every_link_leads_somewhere(page):
         ]
 
 
-def test_the_api_page_lists_what_is_exported():
-    listed = set(re.findall(r"`(sst?\.\w+)`", PAGES["api"].read_text()))
-    assert listed == {f"ss.{name}" for name in ss.__all__} | {f"sst.{name}" for name in sst.__all__}
+def parameters_of(function):
+    """Its signature as text, without `self` and annotations."""
+    found = inspect.signature(function).parameters.values()
+    bare = [each.replace(annotation=each.empty) for each in found if each.name != "self"]
+    return str(inspect.Signature(bare))
+
+
+def parameters_in(text):
+    exec(f"from __future__ import annotations\ndef function{text}: ...", names := {})
+    return parameters_of(names["function"])
+
+
+def signature_of(value):
+    """Empty for a property, and for a class that users do not construct."""
+    if isinstance(value, property) or value is ss.Communicator:
+        return ""
+    if inspect.isclass(value):
+        return parameters_of(value) if inspect.isfunction(value.__init__) else ""
+    if inspect.isfunction(value) or inspect.ismethod(value):
+        return parameters_of(value)
+    # pybind11 starts the docstring with the signature.
+    return parameters_in(value.__doc__.splitlines()[0].removeprefix(value.__name__))
+
+
+def api_in_the_code():
+    modules = {"ss": ss, "sst": sst}
+    public = {f"{key}.{name}": getattr(m, name) for key, m in modules.items() for name in m.__all__}
+    classes = {name: value for name, value in public.items() if inspect.isclass(value)}
+    for name, owner in classes.items():
+        for base in owner.__mro__:
+            listed_apart = base is not owner and base in classes.values()
+            if listed_apart or not base.__module__.startswith("shardstep"):
+                continue
+            for key in vars(base).keys() - {"extra_repr", "profile_hook_step"}:  # torch's hooks.
+                member = None if key.startswith("_") else getattr(owner, key)
+                if callable(member) or isinstance(member, property):
+                    public[f"{name}.{key}"] = member
+    return {name + signature_of(value) for name, value in public.items()}
+
+
+def api_on_the_page():
+    """Reads the tables' first column. A member belongs to the names before it, or in the header."""
+    listed, owners = set(), []
+    rows = re.findall(r"^\| (`.*?) \|.*\n(\|---)?", PAGES["api"].read_text(), re.M)
+    for cell, is_header in rows:
+        entries = re.findall(r"`([\w.]+)(.*?)`", cell)
+        owners = [name for name, _ in entries if not name.startswith(".")] or owners
+        for name, text in () if is_header else entries:
+            names = [owner + name for owner in owners] if name.startswith(".") else [name]
+            listed |= {each + (text and parameters_in(text)) for each in names}
+    return listed
+
+
+def test_the_api_page_has_every_public_name_with_its_signature():
+    assert api_on_the_page() == api_in_the_code()
 
 
 def stepped(opt):
