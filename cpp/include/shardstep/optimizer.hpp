@@ -146,7 +146,8 @@ class Optimizer {
   ~Optimizer();
 
   // Checks every option and gradient, queues the step on the stream behind the previous one, and
-  // returns. It waits only under NonFinite::kError, or when eight steps are already queued.
+  // returns. It waits only under NonFinite::kError, when eight steps are already queued, or when
+  // a rule has changed its structure.
   // Gradients are only read, and their memory must stay valid in stream order.
   //
   // A stream that is being captured gets a step with these addresses and options, which may be

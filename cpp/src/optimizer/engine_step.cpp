@@ -108,7 +108,7 @@ void Engine::confirm(const StepOptions& options) const {
 void Engine::check_same_call(std::string_view call, Stream stream) const {
   const std::optional<Communicator>& comm = ranks().comm;
   if (comm && !comm->device().is_cuda() && (ranks().zero || !plan_.params.device().is_cuda()))
-    Handshake(*comm, call, stream).agree({});
+    Handshake(*comm, call, stream).agree(replanning(false));
 }
 
 bool Engine::zero_rates(const StepOptions& options) const {

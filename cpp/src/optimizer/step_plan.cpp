@@ -30,7 +30,8 @@ Fields structure_of(std::string_view call, const ParamTable& params, const Ranks
 // What all ranks must agree on. Without ZeRO, the rest concerns those that share a parameter.
 Fields fields_for_all(const StepPlan& plan, const Request& request) {
   const bool zero = plan.ranks.zero;
-  Fields fields{{"zero", zero ? "True" : "False"}};
+  Fields fields = replanning(true);
+  fields.emplace_back("zero", zero ? "True" : "False");
   if (!request.rehearsal)
     fields.emplace_back("the device", plan.params.device().is_cuda() ? "cuda" : "cpu");
   if (zero) fields.insert(fields.end(), plan.structure.begin(), plan.structure.end());
@@ -94,6 +95,10 @@ bool same_layout(const StepPlan& a, const StepPlan& b) {
 }
 
 }  // namespace
+
+Fields replanning(bool replans) {
+  return {{"a change to the parameters or their rules", replans ? "made" : "not made"}};
+}
 
 std::int64_t state_bytes(const Rule& rule, DType weight) {
   std::int64_t bytes = 0;

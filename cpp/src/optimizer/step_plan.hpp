@@ -32,6 +32,9 @@ struct StepPlan {
   bool tracks_norms = false;  // As first given. Several ranks must keep to it, or they would hang.
 };
 
+// What a rank that plans anew tells the others first, and a rank that does not may tell too.
+Fields replanning(bool replans);
+
 // Collective, unless the layout is that of `previous`. With a window open, it must be.
 StepPlan plan_step(Request request, const StepPlan* previous, bool window_open);
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import shardstep as ss
+from ranks import run_on_ranks
 from support import plain_adamw
 
 ADAMW = {"eps": 0.5, "weight_decay": 0.5, "betas": (0.9, 0.5), "amsgrad": True, "maximize": True}
@@ -69,3 +70,14 @@ def drifts(comm, path):
 
 def test_a_save_compares_the_guard_the_window_and_the_step_counts(on_ranks, tmp_path):
     on_ranks(2, drifts, tmp_path)
+
+
+def one_changes_its_rule(comm):
+    opt = ss.Optimizer([ss.Group({"w": torch.ones(2, 2)}, rule := ss.Muon())], comm=comm)
+    rule.ns_steps += comm.rank
+    with pytest.raises(ValueError, match="their rules is made on rank 1 but not made on rank 0"):
+        opt.step({"w": torch.ones(2, 2)})
+
+
+def test_a_rule_that_changes_on_one_rank_is_refused():
+    run_on_ranks("cpu", 2, one_changes_its_rule)
