@@ -1,38 +1,45 @@
-"""Draw docs/muon.svg from the table in docs/benchmarks.md. Needs matplotlib."""
+"""Draw docs/iteration.svg from the table in docs/benchmarks.md. Needs matplotlib."""
 
 from pathlib import Path
 
 from matplotlib import pyplot
 
 DOCS = Path(__file__).parents[1] / "docs"
-COLOURS = {
-    "torch": "#b8b8b8",
-    "gram-newton-schulz": "#7a7a7a",
-    "shardstep": "#1f6fd0",
-    "floor": "#bcd6f5",
-}
+OURS, THEIRS = "#1f6fd0", "#6a6a6a"
 
 
-def read_table() -> dict[str, dict[str, str]]:
+def read_table() -> list[list[str]]:
     text = (DOCS / "benchmarks.md").read_text()
-    lines = text[text.index("| Muon, float32 |") :].partition("\n\n")[0].splitlines()
-    titles, _, *rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in lines)
-    return {row[0]: dict(zip(titles, row, strict=True)) for row in rows}
+    lines = text[text.index("| rule | stack |") :].partition("\n\n")[0].splitlines()
+    return [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines[2:]]
+
+
+def short(stack: str) -> str:
+    for words in " bfloat16,", " moments", ", compiled loss":
+        stack = stack.replace(words, "", 1)
+    return stack.replace("Cut Cross Entropy", "CCE").rstrip(":")
 
 
 def main() -> None:
-    table = read_table()
-    pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "muon", "font.size": 9})
-    figure, panels = pyplot.subplots(
-        1, len(table), figsize=(9, 1.9), sharey=True, layout="constrained"
-    )
-    for panel, (workload, row) in zip(panels, table.items(), strict=True):
-        times = [float(row[who]) for who in COLOURS]
-        panel.bar_label(panel.barh(list(COLOURS), times, color=COLOURS.values()), fmt=" %.1f")
-        panel.set(title=workload, xticks=[], xlim=(0, 1.3 * max(times)), ylim=(3.5, -0.5))
-        panel.spines[["top", "right", "bottom"]].set_visible(False)
-    figure.supxlabel("Milliseconds for one Muon step with clipping, on an H200", fontsize=9)
-    figure.savefig(DOCS / "muon.svg", metadata={"Date": None, "Creator": None})
+    pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "iteration", "font.size": 9})
+    figure, panels = pyplot.subplots(1, 2, figsize=(9, 3.2), layout="constrained", sharex=True)
+    for panel, wanted in zip(panels, ("AdamW", "Muon"), strict=True):
+        for rule, stack, milliseconds, peak, _ in read_table():
+            if rule != wanted:
+                continue
+            point = float(peak), float(milliseconds)
+            colour = OURS if stack.startswith("shardstep") else THEIRS
+            panel.plot(*point, "o", color=colour)
+            # The smallest of ours lies close to the next, so its label goes below it.
+            offset = (-4, -13) if stack.endswith("16 bits") else (6, -3)
+            panel.annotate(
+                short(stack), point, offset, textcoords="offset points", color=colour, size=8
+            )
+        panel.set(title=wanted, xlabel="peak memory, GiB", xlim=(15, 36))
+        panel.margins(y=0.15)
+        panel.spines[["top", "right"]].set_visible(False)
+    panels[0].set_ylabel("ms an iteration")
+    figure.savefig(DOCS / "iteration.svg", metadata={"Date": None, "Creator": None})
 
 
 if __name__ == "__main__":

@@ -232,7 +232,8 @@ def test_the_guard_page():
     assert logged == [(f"{kind}_norms/weight", i) for i in (0, 1) for kind in ("update", "weight")]
 
 
-def test_the_recipes_page():
+def test_the_pages_on_muon_and_its_recipes():
+    assert run("muon", model=tiny_llama())["opt"].param_groups[0]["algorithm"] == "muon"
     groups = run("recipes", model=tiny_llama())["opt"].param_groups
     assert all(("normuon_beta" in group) == (group["algorithm"] == "muon") for group in groups)
     weight = nn.Parameter(torch.zeros(4, 9))
