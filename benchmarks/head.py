@@ -87,12 +87,9 @@ def ours(problem: Problem, title: str) -> None:
     problem.measure(f'{title}, `"none"`', lambda *given: each(*given).mean())
 
 
-def peers(vocabulary: int) -> dict[str, Loss]:
-    found: dict[str, Loss] = {"compiled torch": torch.compile(plain, dynamic=False)}
-    if hasattr(F, "linear_cross_entropy"):
-        found["`F.linear_cross_entropy`"] = functools.partial(
-            F.linear_cross_entropy, options=torch.nn.LinearCrossEntropyOptions()
-        )
+def fused_peers() -> dict[str, Loss]:
+    """Return those that are installed, and take any vocabulary."""
+    found: dict[str, Loss] = {}
     if importlib.util.find_spec("liger_kernel"):
         liger = importlib.import_module("liger_kernel.transformers.fused_linear_cross_entropy")
         fused = liger.LigerFusedLinearCrossEntropyLoss()
@@ -100,6 +97,16 @@ def peers(vocabulary: int) -> dict[str, Loss]:
     if importlib.util.find_spec("cut_cross_entropy"):
         cut = importlib.import_module("cut_cross_entropy")
         found["Cut Cross Entropy"] = cut.linear_cross_entropy
+    return found
+
+
+def peers(vocabulary: int) -> dict[str, Loss]:
+    found: dict[str, Loss] = {"compiled torch": torch.compile(plain, dynamic=False)}
+    if hasattr(F, "linear_cross_entropy"):
+        found["`F.linear_cross_entropy`"] = functools.partial(
+            F.linear_cross_entropy, options=torch.nn.LinearCrossEntropyOptions()
+        )
+    found |= fused_peers()
     # It wants aligned rows, and tuning it takes many minutes.
     if importlib.util.find_spec("quack") and vocabulary % 8 == 0:
         quack = importlib.import_module("quack.linear_cross_entropy")

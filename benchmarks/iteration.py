@@ -7,17 +7,16 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional as F
 
 import shardstep.torch as sst
+from head import Loss, fused_peers
 from llama import VOCABULARY, Llama
-from timing import Call, free_bytes, header, once, row
+from timing import Call, clipped, free_bytes, header, once, row
 
 BATCH, CONTEXT, STEPS, EPOCHS, LR = 4, 2048, 10, 4, 3e-4
 MUON: dict[str, Any] = {"lr": LR, "adjust_lr_fn": "match_rms_adamw"}
-
-Head = Callable[[Tensor, Tensor, Tensor], Tensor]  # Of a hidden state, a weight and targets.
 
 
 class Stack(NamedTuple):
@@ -25,7 +24,7 @@ class Stack(NamedTuple):
     label: str
     dtype: torch.dtype  # Of the weights. With float32 the model runs under autocast.
     make_step: Callable[[Llama], Call]
-    head: Head
+    head: Loss
 
 
 @torch.compile
@@ -33,23 +32,14 @@ def compiled_head(hidden: Tensor, weight: Tensor, target: Tensor) -> Tensor:
     return F.cross_entropy(F.linear(hidden, weight).float(), target)
 
 
-def clipped(model: Llama, *optimizers: torch.optim.Optimizer) -> Call:
-    params = list(model.parameters())
-
-    def step() -> None:
-        nn.utils.clip_grad_norm_(params, 1.0)
-        for opt in optimizers:
-            opt.step()
-
-    return step
-
-
 def torch_adamw(model: Llama) -> Call:
-    return clipped(model, torch.optim.AdamW(model.parameters(), LR, fused=True))
+    return clipped(model.parameters(), torch.optim.AdamW(model.parameters(), LR, fused=True))
 
 
 def flash_adamw(model: Llama) -> Call:
-    return clipped(model, importlib.import_module("flashoptim").FlashAdamW(model.parameters(), LR))
+    return clipped(
+        model.parameters(), importlib.import_module("flashoptim").FlashAdamW(model.parameters(), LR)
+    )
 
 
 def torch_muon(model: Llama) -> Call:
@@ -58,7 +48,9 @@ def torch_muon(model: Llama) -> Call:
     rest: list[dict[str, Any]] = [{"params": [model.tokens.weight]}]
     rest.append({"params": vectors, "weight_decay": 0})
     return clipped(
-        model, torch.optim.Muon(matrices, **MUON), torch.optim.AdamW(rest, LR, fused=True)
+        model.parameters(),
+        torch.optim.Muon(matrices, **MUON),
+        torch.optim.AdamW(rest, LR, fused=True),
     )
 
 
@@ -76,27 +68,16 @@ def ours(rule: str, dtype: torch.dtype, moments: str, bits: int) -> Stack:
     return Stack(rule, f"shardstep: {label}", dtype, make, sst.linear_cross_entropy)
 
 
-def peer_heads() -> dict[str, Head]:
-    heads: dict[str, Head] = {"compiled loss": compiled_head}
-    if importlib.util.find_spec("liger_kernel"):
-        liger = importlib.import_module("liger_kernel.transformers.fused_linear_cross_entropy")
-        fused = liger.LigerFusedLinearCrossEntropyLoss()
-        heads["Liger"] = lambda hidden, weight, target: fused(weight, hidden, target)
-    if importlib.util.find_spec("cut_cross_entropy"):
-        cut = importlib.import_module("cut_cross_entropy")
-        heads["Cut Cross Entropy"] = cut.linear_cross_entropy
-    return heads
-
-
 def stacks() -> list[Stack]:
     """Each rule's first is torch's."""
     wide, narrow = torch.float32, torch.bfloat16
-    heads = peer_heads() if importlib.util.find_spec("flashoptim") else {}
+    heads = {"compiled loss": compiled_head} | fused_peers()
     return [
         Stack("AdamW", "torch: float32, compiled loss", wide, torch_adamw, compiled_head),
         *(
             Stack("AdamW", f"flashoptim: bfloat16, {name}", narrow, flash_adamw, head)
             for name, head in heads.items()
+            if importlib.util.find_spec("flashoptim")
         ),
         ours("AdamW", wide, "float32", 32),
         ours("AdamW", narrow, "bfloat16", 24),

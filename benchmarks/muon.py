@@ -8,10 +8,10 @@ import torch
 
 import shardstep.torch as sst
 from timing import (
-    Call,
     Model,
     bytes_per_ms,
     check,
+    clipped,
     header,
     once,
     operations_per_ms,
@@ -44,14 +44,6 @@ def gram_muon(model: Model) -> torch.optim.Optimizer:
     return made
 
 
-def clipped(model: Model, optimizer: torch.optim.Optimizer) -> Call:
-    def step() -> None:
-        torch.nn.utils.clip_grad_norm_(model.params, 1.0)
-        optimizer.step()
-
-    return step
-
-
 def run(name: str) -> None:
     shapes = WORKLOADS[name].matrices
     model = Model(shapes, torch.float32, "cuda")
@@ -71,7 +63,7 @@ def run(name: str) -> None:
     device = model.time_on_device(ours.step)
     for peer in peers:
         twin = Model(shapes, torch.float32, "cuda")
-        step = clipped(twin, peer(twin))
+        step = clipped(twin.params, peer(twin))
         step()
         check("an update", update, update_of(twin), 0.05)  # torch iterates in bfloat16.
         theirs = twin.time(step)[1]

@@ -5,7 +5,7 @@ import gc
 import itertools
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -34,6 +34,18 @@ def once(call: Call) -> tuple[float, float]:
     returned = time.perf_counter()
     wait()
     return 1e3 * (returned - start), 1e3 * (time.perf_counter() - start)
+
+
+def clipped(params: Iterable[Tensor], *optimizers: torch.optim.Optimizer) -> Call:
+    """Return a step as torch's users take it: `clip_grad_norm_`, then each optimizer."""
+    listed = list(params)
+
+    def step() -> None:
+        nn.utils.clip_grad_norm_(listed, 1.0)
+        for opt in optimizers:
+            opt.step()
+
+    return step
 
 
 class Model:

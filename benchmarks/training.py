@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import shardstep.torch as sst
-from timing import Call, free_bytes, header, once, row
+from timing import Call, clipped, free_bytes, header, once, row
 
 BATCH, CONTEXT, STEPS = 8, 1024, 10
 LR, ADAMW = 0.02, {"lr": 3e-4}
@@ -31,13 +31,7 @@ def theirs(model: nn.Module, rule: str) -> Call:
         vectors = {"params": [p for p in params if p.ndim == 1], "weight_decay": 0}
         rest: list[dict[str, Any]] = [{"params": tables}, vectors]
         each = [torch.optim.Muon(matrices, LR), torch.optim.AdamW(rest, ADAMW["lr"], fused=True)]
-
-    def step() -> None:
-        nn.utils.clip_grad_norm_(params, 1.0)
-        for opt in each:
-            opt.step()
-
-    return step
+    return clipped(params, *each)
 
 
 def train(rule: str, who: str) -> tuple[float, float, float]:

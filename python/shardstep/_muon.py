@@ -28,8 +28,8 @@ class Muon(Rule):
     as its first axis against the rest ("flatten") or as a stack ("batch"). `split` cuts the output
     axis into blocks, each a matrix of its own.
 
-    `moments` and `master_bits` are as `AdamW`'s, but the momentum cannot be "packed".
-    So is `cautious_decay`.
+    `cautious_decay`, `moments` and `master_bits` are as `AdamW`'s, but the momentum cannot be
+    "packed".
 
     `normuon_beta` turns on NorMuon: each line of the update is divided by the root of a running
     mean of its squares, and the update keeps its norm. A line is an output neuron, or under

@@ -45,9 +45,12 @@ def options_among(arguments: Mapping[str, Any], algorithm: str) -> dict[str, Any
     return {key: arguments[key] for key in options_of(RULES[algorithm]())}
 
 
+def given_or(defaults: dict[str, Any], options: Mapping[str, Any]) -> dict[str, Any]:
+    return defaults | {key: options[key] for key in defaults if options.get(key) is not None}
+
+
 def format_of(options: Mapping[str, Any]) -> dict[str, Any]:
-    given = {key: options[key] for key in FORMAT_OPTIONS if options.get(key) is not None}
-    return FORMAT_OPTIONS | given
+    return given_or(FORMAT_OPTIONS, options)
 
 
 def state_options(options: Mapping[str, Any]) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import torch
 
 from ... import _core
 from ..._core import BadValueError
-from ..._rules import ELEMENT_KEYS, FORMAT_OPTIONS, LATER_OPTIONS, PACKED, STEP, format_of
+from ..._rules import ELEMENT_KEYS, FORMAT_OPTIONS, LATER_OPTIONS, PACKED, STEP, format_of, given_or
 from .counters import refusal
 from .members import Rules
 
@@ -28,16 +28,13 @@ def drop_defaults(group: dict[str, Any]) -> None:
             del group[key]
 
 
-def _later_in(group: Mapping[str, Any]) -> dict[str, Any]:
-    return LATER_OPTIONS | {key: group[key] for key in LATER_OPTIONS if group.get(key) is not None}
-
-
 def mark(groups: Sequence[dict[str, Any]], with_norms: bool) -> int:
     """Say in a state dict's groups how its state is stored, and return the dict's version."""
-    if not with_norms and all(_later_in(group) == LATER_OPTIONS for group in groups):
+    stored = [given_or(LATER_OPTIONS, group) for group in groups]
+    if not with_norms and all(each == LATER_OPTIONS for each in stored):
         return 1
-    for group in groups:
-        group[STORED] = tuple(_later_in(group).values())
+    for group, each in zip(groups, stored, strict=True):
+        group[STORED] = tuple(each.values())
     return 2
 
 
