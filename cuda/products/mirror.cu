@@ -1,5 +1,6 @@
 // Copies the lower triangle of symmetric matrices to the upper one. A block takes a tile.
 #include "runtime/cuda_backend.hpp"
+#include "runtime/pack.cuh"
 
 namespace shardstep::cuda {
 namespace {
@@ -8,9 +9,7 @@ constexpr int kTile = MirrorArgs::kTile;
 constexpr int kWidth = 8;  // Elements in one access.
 constexpr int kAcross = kTile / kWidth;
 
-struct alignas(16) Octet {
-  std::uint16_t values[kWidth];
-};
+using Octet = Pack<std::uint16_t, kWidth>;
 
 __global__ __launch_bounds__(kThreads) void mirror_kernel(MirrorArgs args) {
   const auto tiles = static_cast<unsigned>((args.n + kTile - 1) / kTile);
@@ -44,7 +43,7 @@ __global__ __launch_bounds__(kThreads) void mirror_kernel(MirrorArgs args) {
 #pragma unroll
     for (int i = 0; i < kWidth; ++i)
       octet.values[i] = static_cast<std::uint16_t>(words[across + i][col / 2] >> (col % 2 * 16));
-    *reinterpret_cast<Octet*>(matrix + (left + col) * args.n + top + across) = octet;
+    Octet::at(matrix + (left + col) * args.n + top + across) = octet;
   }
 }
 

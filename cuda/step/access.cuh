@@ -8,39 +8,41 @@
 
 #include "kernels/tables.hpp"
 #include "runtime/cuda_backend.hpp"
+#include "runtime/pack.cuh"
 
 namespace shardstep::cuda {
 
 inline constexpr int kQuadsPerThread = kChunkSize / kThreads / 4;
 
 template <class T>
-struct alignas(4 * sizeof(T)) Quad {
-  T values[4];
-
-  __device__ T& operator[](int lane) { return values[lane]; }
-  __device__ const T& operator[](int lane) const { return values[lane]; }
-};
+using Quad = Pack<T, 4>;
 
 // Out of line, because its divisions would swell every kernel.
 inline __device__ __noinline__ std::int64_t strided_offset(View view, std::int64_t index) {
   return view.offset(index);
 }
 
-struct Run {
+// A straight run lies in a full chunk whose indices all follow from an offset, and tests nothing.
+template <bool kIsStraight>
+struct BasicRun {
+  static constexpr bool kStraight = kIsStraight;
+
   std::int64_t begin;
   int count;  // Four, or none past the end of the chunk.
 
-  __device__ static Run at(std::int64_t begin, int left) { return {begin, left > 0 ? 4 : 0}; }
+  __device__ static BasicRun at(std::int64_t begin, int left) {
+    return {begin, kStraight || left > 0 ? 4 : 0};
+  }
 
   template <class Mapping>
-  __device__ Run map(Mapping mapping) const {
+  __device__ BasicRun map(Mapping mapping) const {
     return {mapping(begin), count};
   }
-  __device__ Run in(const View& /*contiguous*/) const { return *this; }
+  __device__ BasicRun in(const View& /*contiguous*/) const { return *this; }
 
   __device__ Quad<Noise> noise(const TensorRow& row, std::uint64_t key) const {
-    const View& indices = row.indices;
-    const auto at = row.origin + (indices.contiguous() ? begin : strided_offset(indices, begin));
+    const bool direct = kStraight || row.indices.contiguous();
+    const auto at = row.origin + (direct ? begin : strided_offset(row.indices, begin));
     const Noise noise = Noise::of_quad(key, static_cast<std::uint32_t>(at >> 2));
     return {noise, noise.next(), noise.next().next(), noise.next().next().next()};
   }
@@ -60,7 +62,12 @@ struct Run {
   }
 };
 
+using Run = BasicRun<false>;
+using Straight = BasicRun<true>;
+
 struct Lanes {
+  static constexpr bool kStraight = false;
+
   std::int64_t index[4];
   int count;
 
@@ -119,6 +126,11 @@ __device__ bool aligned(const T* data) {
 }
 
 __device__ inline bool has_runs(const Chunk& chunk) { return (chunk.begin | chunk.count) % 4 == 0; }
+
+// Given that it has runs.
+__device__ inline bool is_straight(const Chunk& chunk, const TensorRow& row) {
+  return chunk.count == kChunkSize && row.indices.contiguous();
+}
 
 template <class T>
 __device__ bool has_runs(const View& view) {

@@ -5,7 +5,8 @@ namespace shardstep::cuda {
 namespace {
 
 // A thread loads this many quads before it stores any, to keep enough reads in flight.
-constexpr int kTogether = 2;
+template <class Place>
+constexpr int kTogether = Place::kStraight ? 4 : 2;
 
 struct Portion : MuonChunk {
   // Calls `body` with the type of place to use for `view`, whose elements are T.
@@ -13,7 +14,8 @@ struct Portion : MuonChunk {
   __device__ void dispatch_on(const View& view, Body body) const {
     const bool runs = has_runs(chunk) && row.whole_quads &&
                       (matrix.origin | matrix.scratch_origin | matrix.cols | matrix.pitch) % 4 == 0;
-    dispatch_place(runs && has_runs<T>(view), body);
+    if (!runs || !has_runs<T>(view)) return body(Lanes{});
+    is_straight(chunk, row) && matrix.unbroken() ? body(Straight{}) : body(Run{});
   }
 
   // The same for the gradient, after its type and that of the momentum's format.
@@ -28,52 +30,62 @@ struct Portion : MuonChunk {
 
   template <class Place>
   __device__ Place in_tensor(int quad) const {
-    return place_of<Place>(chunk, quad).map([&](std::int64_t i) { return matrix.in_tensor(i); });
+    return place_of<Place>(chunk, quad).map([&](std::int64_t i) {
+      return Place::kStraight ? matrix.origin + i : matrix.in_tensor(i);
+    });
   }
 
   template <class Place>
   __device__ Place in_scratch(int quad) const {
-    return place_of<Place>(chunk, quad).map([&](std::int64_t i) { return matrix.in_scratch(i); });
+    return place_of<Place>(chunk, quad).map([&](std::int64_t i) {
+      return Place::kStraight ? matrix.scratch_origin + i : matrix.in_scratch(i);
+    });
   }
 
-  // Computes U for the quads from `first` on, after folding the gradient into the momentum if
-  // `kAdvance`. Past the end of the chunk it is zero.
-  template <bool kAdvance, class G, class Codec, class Place>
-  __device__ void direction(int first, float (&out)[4 * kTogether]) const {
+  // Calls `body` with the type of place, the number and the U of each two quads, after folding the
+  // gradient into the momentum if `kAdvance`. Past the end of the chunk U is zero.
+  template <bool kAdvance, class Body>
+  __device__ void each_direction(Body body) const {
     const bool has_momentum = row.moments[0] != nullptr;
-    Place places[kTogether];
-    Quad<G> raw[kTogether];
-    using Stored = typename Codec::Stored;
-    Quad<Stored> momenta[kTogether]{};
+    dispatch_on_gradient([&]<class G, class Codec, class Place>(G, Codec, Place) {
+      using Stored = typename Codec::Stored;
+#pragma unroll 1
+      for (int first = 0; first < quads_in(chunk); first += kTogether<Place>) {
+        Place places[kTogether<Place>];
+        Quad<G> raw[kTogether<Place>];
+        Quad<Stored> momenta[kTogether<Place>]{};
 #pragma unroll
-    for (int quad = 0; quad < kTogether; ++quad) {
-      places[quad] = in_tensor<Place>(first + quad);
-      raw[quad] = places[quad].in(gradient).template load<G>(gradient.data);
-      if (has_momentum) momenta[quad] = places[quad].template load<Stored>(row.moments[0]);
-    }
+        for (int quad = 0; quad < kTogether<Place>; ++quad) {
+          places[quad] = in_tensor<Place>(first + quad);
+          raw[quad] = places[quad].in(gradient).template load<G>(gradient.data);
+          if (has_momentum) momenta[quad] = places[quad].template load<Stored>(row.moments[0]);
+        }
+        float values[8];
 #pragma unroll
-    for (int quad = 0; quad < kTogether; ++quad) {
-      Quad<Noise> noise{};
-      if constexpr (kAdvance && Codec::kStochastic)
-        noise = places[quad].noise(row, update.noise_key);
+        for (int quad = 0; quad < kTogether<Place>; ++quad) {
+          Quad<Noise> noise{};
+          if constexpr (kAdvance && Codec::kStochastic)
+            noise = places[quad].noise(row, update.noise_key);
 #pragma unroll
-      for (int lane = 0; lane < 4; ++lane) {
-        Stored& momentum = momenta[quad][lane];
-        const float given = widen(raw[quad][lane]);
-        const float value = update.gradient(given);
-        if constexpr (kAdvance) advance_momentum<Codec>(update, value, noise[lane], momentum);
-        out[4 * quad + lane] =
-            has_momentum ? muon_direction(update, value, widen(momentum)) : given;
+          for (int lane = 0; lane < 4; ++lane) {
+            Stored& momentum = momenta[quad][lane];
+            const float given = widen(raw[quad][lane]);
+            const float value = update.gradient(given);
+            if constexpr (kAdvance) advance_momentum<Codec>(update, value, noise[lane], momentum);
+            values[quad % 2 * 4 + lane] =
+                has_momentum ? muon_direction(update, value, widen(momentum)) : given;
+          }
+          if (kAdvance && has_momentum) places[quad].store(row.moments[0], momenta[quad]);
+          if (quad % 2 == 1) body(Place{}, first + quad - 1, values);
+        }
       }
-      if (kAdvance && has_momentum) places[quad].store(row.moments[0], momenta[quad]);
-    }
+    });
   }
 
   template <class Place, class Scale>
-  __device__ void store(int first, const float (&direction)[4 * kTogether], void* scratch,
-                        Scale scale) const {
+  __device__ void store(int first, const float (&direction)[8], void* scratch, Scale scale) const {
 #pragma unroll
-    for (int quad = 0; quad < kTogether; ++quad) {
+    for (int quad = 0; quad < 2; ++quad) {
       Quad<Float16> packed;
 #pragma unroll
       for (int lane = 0; lane < 4; ++lane)
@@ -83,14 +95,15 @@ struct Portion : MuonChunk {
   }
 
   __device__ void pack(void* scratch, Factor normaliser) const {
-    dispatch_on_gradient([&]<class G, class Codec, class Place>(G, Codec, Place) {
-#pragma unroll 1
-      for (int first = 0; first < quads_in(chunk); first += kTogether) {
-        float values[4 * kTogether]{};
-        if (update.active) direction<false, G, Codec, Place>(first, values);
-        store<Place>(first, values, scratch, [&](float value) { return normaliser.times(value); });
-      }
-    });
+    if (update.active) {
+      each_direction<false>([&]<class Place>(Place, int first, const float (&direction)[8]) {
+        store<Place>(first, direction, scratch,
+                     [&](float value) { return normaliser.times(value); });
+      });
+    } else {
+      for (int first = 0; first < quads_in(chunk); ++first)
+        in_scratch<Lanes>(first).store(scratch, Quad<Float16>{});
+    }
   }
 };
 
@@ -102,16 +115,11 @@ __global__ __launch_bounds__(kThreads, 4) void momentum_kernel(MuonArgs args) {
   Magnitude own{};
   if (portion.update.active) {
     const float guess = kPacks ? muon_guess(portion) : 0;
-    portion.dispatch_on_gradient([&]<class G, class Codec, class Place>(G, Codec, Place) {
-#pragma unroll 1
-      for (int first = 0; first < quads_in(portion.chunk); first += kTogether) {
-        float direction[4 * kTogether];
-        portion.direction<true, G, Codec, Place>(first, direction);
-        own.merge(magnitude_of(direction));
-        if constexpr (kPacks) {
-          portion.store<Place>(first, direction, args.scratch.data,
-                               [&](float value) { return value * guess; });
-        }
+    portion.each_direction<true>([&]<class Place>(Place, int first, const float (&direction)[8]) {
+      own.merge(magnitude_of(direction));
+      if constexpr (kPacks) {
+        portion.store<Place>(first, direction, args.scratch.data,
+                             [&](float value) { return value * guess; });
       }
     });
   }
@@ -161,16 +169,16 @@ __global__ __launch_bounds__(kThreads, 4) void repack_kernel(RepackArgs args) {
 template <class Format, class Place, class Sums>
 __device__ void apply_chunk(const Portion& portion, const void* scratch, Sums& sums) {
 #pragma unroll 1
-  for (int first = 0; first < quads_in(portion.chunk); first += kTogether) {
-    Quad<Float16> stored[kTogether];
-    Weights<Format, Place> weights[kTogether];
+  for (int first = 0; first < quads_in(portion.chunk); first += kTogether<Place>) {
+    Quad<Float16> stored[kTogether<Place>];
+    Weights<Format, Place> weights[kTogether<Place>];
 #pragma unroll
-    for (int quad = 0; quad < kTogether; ++quad) {
+    for (int quad = 0; quad < kTogether<Place>; ++quad) {
       stored[quad] = portion.in_scratch<Place>(first + quad).template load<Float16>(scratch);
       weights[quad] = {portion.row, portion.in_tensor<Place>(first + quad)};
     }
 #pragma unroll
-    for (int quad = 0; quad < kTogether; ++quad) {
+    for (int quad = 0; quad < kTogether<Place>; ++quad) {
       Quad<Noise> noise{};
       if constexpr (Format::kStochastic)
         noise = weights[quad].place().noise(portion.row, portion.update.noise_key);

@@ -7,9 +7,7 @@ namespace {
 
 constexpr int kWidth = 8;
 
-struct alignas(16) Octet {
-  Float16 values[kWidth];
-};
+using Octet = Pack<Float16, kWidth>;
 
 // In a band of columns, so many threads lie side by side, and so many rows are read at once.
 constexpr int kAcross = NeuronMatrix::kBandCols / kWidth;

@@ -9,17 +9,9 @@
 
 #include "kernels/vocab.hpp"
 #include "runtime/cuda_backend.hpp"
+#include "runtime/pack.cuh"
 
 namespace shardstep::cuda {
-
-template <class T, int kCount>
-struct alignas(sizeof(T) * kCount < 16 ? sizeof(T) * kCount : 16) Pack {
-  T values[kCount];
-
-  // Packs of more than one element must be contiguous and aligned.
-  __device__ static Pack& at(T* first) { return *reinterpret_cast<Pack*>(first); }
-  __device__ static const Pack& at(const T* first) { return *reinterpret_cast<const Pack*>(first); }
-};
 
 inline constexpr int kPackSize = 8;
 
