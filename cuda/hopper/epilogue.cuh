@@ -21,7 +21,7 @@ class Epilogue {
 
   __device__ __forceinline__ void advance(int step, const Strip& next) {
     if (step >= kSteps) return;
-    held_.store(step, job_.d, job_.symmetric);
+    held_.store(step, job_.d, job_.mirror_span);
     if (step == 0) take_factor(next);
     if (job_.beta == 0) return;
     if (step == 4) ask_for_c(next, 0);
@@ -57,7 +57,7 @@ class Epilogue {
   }
 
   // After the last strip.
-  __device__ __forceinline__ void finish() { held_.finish(job_.d, job_.symmetric); }
+  __device__ __forceinline__ void finish() { held_.finish(job_.d, job_.mirror_span); }
 
  private:
   static constexpr int kPairsPerBox = HeldStrip::kPairsPerBox;

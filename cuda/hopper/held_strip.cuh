@@ -34,12 +34,12 @@ struct HeldStrip {
     sync_warpgroup(consumer);
   }
 
-  // Of a symmetric matrix, it also stores the box's mirror.
+  // It also stores the box's mirror, if one square of side `span` on the diagonal holds both.
   template <int kIndex>
-  __device__ __forceinline__ void store(const CUtensorMap& matrix, bool symmetric) const {
+  __device__ __forceinline__ void store(const CUtensorMap& matrix, int span) const {
     if (kIndex >= strip.boxes) return;
     const Corner at{strip.corner.col + kIndex * kBox, strip.corner.row, strip.corner.matrix};
-    const bool mirrored = symmetric && at.col != at.row;
+    const bool mirrored = (at.col ^ at.row) < span && at.col != at.row;
     wait_for_buffers();
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -56,17 +56,17 @@ struct HeldStrip {
   }
 
   // After each of the next strip's first kTileBoxes steps.
-  __device__ __forceinline__ void store(int step, const CUtensorMap& matrix, bool symmetric) const {
-    if (step == 0) store<0>(matrix, symmetric);
-    if (step == 1) store<1>(matrix, symmetric);
-    if (step == 2) store<2>(matrix, symmetric);
-    if (step == 3) store<3>(matrix, symmetric);
+  __device__ __forceinline__ void store(int step, const CUtensorMap& matrix, int span) const {
+    if (step == 0) store<0>(matrix, span);
+    if (step == 1) store<1>(matrix, span);
+    if (step == 2) store<2>(matrix, span);
+    if (step == 3) store<3>(matrix, span);
   }
 
   // After the last strip.
-  __device__ __forceinline__ void finish(const CUtensorMap& matrix, bool symmetric) const {
+  __device__ __forceinline__ void finish(const CUtensorMap& matrix, int span) const {
 #pragma unroll
-    for (int step = 0; step < kTileBoxes; ++step) store(step, matrix, symmetric);
+    for (int step = 0; step < kTileBoxes; ++step) store(step, matrix, span);
     if (leads()) wait_until_boxes_are_stored();
   }
 

@@ -17,14 +17,23 @@ struct Job {
   float alpha;
   float beta;
   const float* factors;  // On both of those, for each matrix. May be null.
+  // Counted along k from a tile's first row and first column: where k starts to count a's and b's
+  // rows in memory. A symmetric operand turns at the diagonal, so only one triangle is read.
+  int a_turns;
+  int b_turns;
+  int mirror_span;  // A power of two: the side of the squares on the diagonal that are mirrored.
   bool symmetric;
-  bool squares;  // It is symmetric, and b is a's transpose.
+  bool squares;   // It is symmetric, and b is a's transpose.
+  bool overlaps;  // It need not wait for the kernel in front of it.
 
   __device__ void prefetch_maps() const {
     prefetch_map(a);
     prefetch_map(b);
     prefetch_map(c);
     prefetch_map(d);
+  }
+  __device__ Layout layout(int row, int col, int step) const {
+    return {step * kBox - (row & -kTile) >= a_turns, step * kBox - col >= b_turns};
   }
   // Whether a's boxes are among b's.
   __device__ bool reuses_b(const Tile& tile) const { return squares && tile.row == tile.col; }

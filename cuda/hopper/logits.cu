@@ -18,7 +18,9 @@ struct LogitJob {
   CUtensorMap d;  // If the block has rows.
   LogitBlock block;
   int steps;
+  static constexpr bool overlaps = false;
 
+  __device__ Layout layout(int /*row*/, int /*col*/, int /*step*/) const { return {}; }
   __device__ void prefetch_maps() const {
     prefetch_map(a);
     prefetch_map(b);
@@ -44,19 +46,19 @@ namespace {
 
 template <class T, bool kGradient>
 __device__ __forceinline__ void consume(const LogitJob& job, Shared shared, int consumer) {
-  MainLoop<T, false, false> loop(shared);
+  MainLoop<T> loop(shared);
   HeldStrip held{shared, consumer};
   each_tile(job, [&](const Tile& tile) {
     const Corner corner{tile.col * kTile, tile.row * kTile + strip_of(consumer) * kBox, 0};
 #pragma unroll
     for (int step = 0; step < kTileBoxes; ++step) {
-      loop.template step<kTileBoxes>(step, consumer);
-      held.store(step, job.d, false);
+      loop.template step<kTileBoxes>(step, consumer, {});
+      held.store(step, job.d, 0);
     }
     const LogitStrip strip(job.block, corner, kGradient);
 #pragma unroll 1
     for (int step = kTileBoxes; step < job.steps; ++step)
-      loop.template step<kTileBoxes>(step, consumer);
+      loop.template step<kTileBoxes>(step, consumer, {});
     StripSums& sums = loop.sums();
     strip.make_logits(sums);
     if constexpr (kGradient) {
@@ -66,15 +68,15 @@ __device__ __forceinline__ void consume(const LogitJob& job, Shared shared, int 
     }
     held.strip = {corner, job.block.rows != nullptr ? kTileBoxes : 0};
   });
-  held.finish(job.d, false);
+  held.finish(job.d, 0);
 }
 
 template <class T, bool kGradient>
 __global__ __launch_bounds__(kBlockThreads,
                              1) void logit_kernel(const __grid_constant__ LogitJob job) {
 #if SHARDSTEP_HOPPER
-  run_roles<false, false>(
-      job, [&](Shared shared, int consumer) { consume<T, kGradient>(job, shared, consumer); });
+  run_roles(job,
+            [&](Shared shared, int consumer) { consume<T, kGradient>(job, shared, consumer); });
 #endif
 }
 

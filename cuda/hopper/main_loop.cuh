@@ -1,7 +1,6 @@
 // The two roles in a block: one thread fills the ring of stages, and two warpgroups multiply.
-// kAcrossA and kAcrossB say that k counts an operand's rows in memory. A job has the operands' maps
-// `a` and `b`, its `steps` along k, `reuses_b(tile)`, `prefetch_maps()` and an overload of
-// `each_tile`.
+// A job has the operands' maps `a` and `b`, its `steps` along k, `layout(row, col, step)`,
+// `overlaps`, `reuses_b(tile)`, `prefetch_maps()` and an overload of `each_tile`.
 #pragma once
 
 #include "hopper/stages.cuh"
@@ -9,18 +8,18 @@
 
 namespace shardstep::cuda::hopper {
 
-template <bool kAcross>
-__device__ Corner corner_of(int position, int step, int matrix) {
-  return kAcross ? Corner{position, step * kBox, matrix} : Corner{step * kBox, position, matrix};
+__device__ inline Corner corner_of(bool across, int position, int step, int matrix) {
+  return across ? Corner{position, step * kBox, matrix} : Corner{step * kBox, position, matrix};
 }
 
 // Both blocks need all of b's boxes, so each fetches half of them for both.
-template <bool kAcrossA, bool kAcrossB, class Job>
+template <class Job>
 __device__ void produce(const Job& job, Shared shared) {
   Turn turn;
   each_tile(job, [&](const Tile& tile) {
     for (int step = 0; step < job.steps; ++step, ++turn.count) {
       const int stage = turn.stage();
+      const auto [across_a, across_b] = job.layout(tile.row * kTile, tile.col * kTile, step);
       shared.emptied(stage).wait(turn.parity() ^ 1U);
       shared.filled(stage).arrive_expecting(job.reuses_b(tile) ? kTileBoxes * kBoxBytes
                                                                : kStageBytes);
@@ -30,9 +29,9 @@ __device__ void produce(const Job& job, Shared shared) {
         const int box = 2 * rank_in_cluster() + i;
         const int col = tile.col * kTile + box * kBox;
         if (!job.reuses_b(tile))
-          load_box(shared.a(stage, i), job.a, corner_of<kAcrossA>(row, step, tile.matrix),
+          load_box(shared.a(stage, i), job.a, corner_of(across_a, row, step, tile.matrix),
                    shared.filled(stage));
-        load_box_twice(shared.b(stage, box), job.b, corner_of<kAcrossB>(col, step, tile.matrix),
+        load_box_twice(shared.b(stage, box), job.b, corner_of(across_b, col, step, tile.matrix),
                        shared.filled(stage));
       }
     }
@@ -40,24 +39,23 @@ __device__ void produce(const Job& job, Shared shared) {
 }
 
 // A warpgroup's products, of 16-bit operands of type T.
-template <class T, bool kAcrossA, bool kAcrossB>
+template <class T>
 class MainLoop {
  public:
   __device__ explicit MainLoop(Shared shared) : shared_(shared) {}
 
   // Starts that step of a strip. `a` says which of a stage's boxes is the strip's part of a.
   template <int kBoxes>
-  __device__ __forceinline__ void step(int index, int a) {
+  __device__ __forceinline__ void step(int index, int a, Layout layout) {
     const int stage = turn_.stage();
     shared_.filled(stage).wait(turn_.parity());
-    begin_products();
-#pragma unroll
-    for (int slice = 0; slice < kBox / 16; ++slice) {
-      multiply<T, kAcrossA, kAcrossB, kBoxes>(sums_, describe<kAcrossA>(shared_.a(stage, a), slice),
-                                              describe<kAcrossB>(shared_.b(stage), slice),
-                                              index + slice);
+    if (layout.across_a) {
+      start<true, true, kBoxes>(stage, index, a);
+    } else if (layout.across_b) {
+      start<false, true, kBoxes>(stage, index, a);
+    } else {
+      start<false, false, kBoxes>(stage, index, a);
     }
-    end_products();
     wait_for_products<1>();
     if (index > 0) release_previous_stage();
     ++turn_.count;
@@ -72,6 +70,18 @@ class MainLoop {
   }
 
  private:
+  template <bool kAcrossA, bool kAcrossB, int kBoxes>
+  __device__ __forceinline__ void start(int stage, int index, int a) {
+    begin_products();
+#pragma unroll
+    for (int slice = 0; slice < kBox / 16; ++slice) {
+      multiply<T, kAcrossA, kAcrossB, kBoxes>(sums_, describe<kAcrossA>(shared_.a(stage, a), slice),
+                                              describe<kAcrossB>(shared_.b(stage), slice),
+                                              index + slice);
+    }
+    end_products();
+  }
+
   // Both producers write to it, so each warp tells both.
   __device__ void release_previous_stage() const {
     const auto lane = static_cast<int>(threadIdx.x % 32);
@@ -85,7 +95,7 @@ class MainLoop {
 };
 
 // A kernel's body. Each of the warpgroups that multiply calls `consume(shared, its index)`.
-template <bool kAcrossA, bool kAcrossB, class Job, class Consume>
+template <class Job, class Consume>
 __device__ __forceinline__ void run_roles(const Job& job, Consume consume) {
   extern __shared__ char memory[];
   const auto start = static_cast<Address>(__cvta_generic_to_shared(memory));
@@ -100,14 +110,21 @@ __device__ __forceinline__ void run_roles(const Job& job, Consume consume) {
   }
   if (threadIdx.x == 32) job.prefetch_maps();
   sync_cluster();
-  wait_for_previous_kernel();
-  let_next_kernel_start();
+  // Of a kernel that overlaps the one in front of it, one idle warp waits in its place. So it still
+  // ends after that one, and the next starts after that one's end: at most two run at a time.
+  const bool stands_in = job.overlaps && blockIdx.x == gridDim.x - 1;
+  if (!job.overlaps) wait_for_previous_kernel();
+  if (!stands_in) let_next_kernel_start();
 
   // The shuffle tells the compiler that a warp agrees on it.
   const int group = __shfl_sync(~0U, static_cast<int>(threadIdx.x / 128), 0);
   if (group == kConsumers) {
     shrink_registers<40>();
-    if (threadIdx.x % 128 == 0) produce<kAcrossA, kAcrossB>(job, shared);
+    if (threadIdx.x % 128 == 0) produce(job, shared);
+    if (stands_in && threadIdx.x % 128 == 32) {
+      wait_for_previous_kernel();
+      let_next_kernel_start();
+    }
     __syncwarp();
     sync_cluster();  // Neither block may leave while the other can still reach its memory.
   } else {

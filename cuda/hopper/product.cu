@@ -12,9 +12,8 @@
 #include "runtime/cuda_backend.hpp"
 
 namespace shardstep::cuda::hopper {
-namespace {
 
-template <bool kAcrossA, bool kAcrossB>
+// It has linkage, or nvcc would warn in a build for another card that it is unused.
 class Consumer {
  public:
   __device__ Consumer(const Job& job, Shared shared, int index)
@@ -46,7 +45,7 @@ class Consumer {
     const Strip strip{corner, kBoxes};
 #pragma unroll 1
     for (int step = 0; step < job_.steps; ++step) {
-      loop_.template step<kBoxes>(step, a);
+      loop_.step<kBoxes>(step, a, job_.layout(corner.row, corner.col, step));
       epilogue_.advance(step, strip);
     }
     epilogue_.hold<kBoxes>(loop_.sums(), strip);
@@ -54,26 +53,32 @@ class Consumer {
 
   const Job& job_;
   int index_;
-  MainLoop<Float16, kAcrossA, kAcrossB> loop_;
+  MainLoop<Float16> loop_;
   Epilogue epilogue_;
 };
 
-template <bool kAcrossA, bool kAcrossB>
+namespace {
+
 __global__ __launch_bounds__(kBlockThreads,
                              1) void product_kernel(const __grid_constant__ Job job) {
 #if SHARDSTEP_HOPPER
-  run_roles<kAcrossA, kAcrossB>(job, [&](Shared shared, int index) {
-    Consumer<kAcrossA, kAcrossB>(job, shared, index).run();
-  });
+  run_roles(job, [&](Shared shared, int index) { Consumer(job, shared, index).run(); });
 #endif
 }
 
-using Kernel = void (*)(Job);
+constexpr int kAnySide = 1 << 30;
 
-// Muon never transposes both operands.
-Kernel kernel_for(const Product& product) {
-  if (product.b.transposed) return product.a.transposed ? nullptr : product_kernel<false, false>;
-  return product.a.transposed ? product_kernel<true, true> : product_kernel<false, true>;
+// Tiles on a symmetric operand's diagonal are whole, and are read as the product asks.
+int turn_of(Product::Operand operand, bool across) {
+  if (operand.symmetric) return across ? 0 : kTile;
+  return across ? INT32_MIN : INT32_MAX;
+}
+
+// Whether a never turns before b, as in all of Muon's products.
+bool has_layouts(const Product& product) {
+  const auto& [a, b] = std::tie(product.a, product.b);
+  if (!b.transposed && !b.symmetric) return true;
+  return !a.transposed && (!a.symmetric || (b.symmetric && product.symmetric));
 }
 
 CUtensorMap dense_map(Product::Operand operand, std::int64_t rows, std::int64_t cols,
@@ -106,7 +111,7 @@ class HopperProduct final : public PlannedProduct {
   HopperProduct(int device, const Product& product)
       : device_(device),
         product_(product),
-        launcher_(reinterpret_cast<const void*>(kernel_for(product))),
+        launcher_(reinterpret_cast<const void*>(product_kernel)),
         tiles_(shared_schedule(device, product, launcher_.clusters())) {
     const auto boxes = [](std::int64_t size) { return static_cast<int>((size + kBox - 1) / kBox); };
     const auto& [a, b, c, d, m, n, k, batch, alpha, beta, symmetric, backwards] = product;
@@ -120,15 +125,19 @@ class HopperProduct final : public PlannedProduct {
             .alpha = alpha,
             .beta = beta,
             .factors = nullptr,
+            .a_turns = turn_of(a, a.transposed),
+            .b_turns = turn_of(b, !b.transposed),
+            .mirror_span = symmetric ? kAnySide : 0,
             .symmetric = symmetric,
-            .squares = symmetric && a.data == b.data && a.transposed != b.transposed};
+            .squares = symmetric && a.data == b.data && a.transposed != b.transposed,
+            .overlaps = false};
     map_matrices();
   }
 
-  void run(Stream stream) override {
-    const DeviceScope scope(device_);
-    launcher_.launch(&job_, stream);
-  }
+  void run(Stream stream) override { launch(false, stream); }
+  void run_beside(Stream stream) override { launch(true, stream); }
+  bool links() const override { return true; }
+  void leave_unmirrored() override { job_.mirror_span = std::min(job_.mirror_span, kTile); }
 
   void shift(std::intptr_t bytes) override {
     const DeviceScope scope(device_);
@@ -139,6 +148,12 @@ class HopperProduct final : public PlannedProduct {
   const float** factors() override { return &job_.factors; }
 
  private:
+  void launch(bool overlaps, Stream stream) {
+    const DeviceScope scope(device_);
+    job_.overlaps = overlaps;
+    launcher_.launch(&job_, stream);
+  }
+
   void map_matrices() {
     const auto& [a, b, c, d, m, n, k, batch, alpha, beta, symmetric, backwards] = product_;
     job_.a = dense_map(a, m, k, batch);
@@ -160,7 +175,7 @@ std::unique_ptr<PlannedProduct> plan(int device, const Product& product) {
   const DeviceScope scope(device);
   const bool fits = std::max(product.m, product.n) < std::int64_t{INT16_MAX} * kTile &&
                     product.k < INT32_MAX - kBox;
-  if (!is_present(device) || !fits || kernel_for(product) == nullptr) return nullptr;
+  if (!is_present(device) || !fits || !has_layouts(product)) return nullptr;
   return std::make_unique<HopperProduct>(device, product);
 }
 

@@ -54,14 +54,21 @@ std::vector<Tile> schedule(const Product& product, int clusters) {
   using Load = std::pair<std::int64_t, int>;
   std::priority_queue<Load, std::vector<Load>, std::greater<>> loads;
   for (int cluster = 0; cluster < clusters; ++cluster) loads.emplace(0, cluster);
-  std::vector<std::size_t> taken(clusters);
-  std::vector<Tile> table(clusters, Tile{-1, 0, 0});
+  std::vector<std::vector<Tile>> taken(clusters);
   for (const Tile& tile : tiles) {
     const auto [load, cluster] = loads.top();
     loads.pop();
     loads.emplace(load + (whole(tile) ? kWholeCost : kDiagonalCost), cluster);
-    table.resize(std::max(table.size(), (taken[cluster] + 2) * clusters), Tile{-1, 0, 0});
-    table[taken[cluster]++ * clusters + cluster] = tile;
+    taken[cluster].push_back(tile);
+  }
+
+  // The longest lists come first, since beside another product the first clusters start earliest.
+  const std::size_t most = std::ranges::max_element(taken, {}, std::ranges::size)->size();
+  std::vector<Tile> table((most + 1) * clusters, Tile{-1, 0, 0});
+  for (int place = clusters - 1; place >= 0; --place, loads.pop()) {
+    const std::vector<Tile>& own = taken[loads.top().second];
+    for (std::size_t turn = 0; turn < own.size(); ++turn)
+      table[turn * clusters + place] = own[turn];
   }
   return table;
 }

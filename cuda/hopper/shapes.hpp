@@ -25,6 +25,12 @@ inline constexpr int kBlockThreads = 128 * (kConsumers + 1);
 // and share its operands in the cache.
 inline constexpr int kBandRows = 8;
 
+// Whether k counts each operand's rows in memory. For a it does so only if it does for b.
+struct Layout {
+  bool across_a;
+  bool across_b;
+};
+
 // Rows and columns count tiles.
 struct alignas(8) Tile {
   std::int32_t matrix;  // Negative at the end of a cluster's list.

@@ -43,6 +43,17 @@ TEST(MuonPlanTest, EveryMatrixHasAPlaceOfItsOwnWithinTheBudget) {
   for (std::size_t i = 0; i < shapes.size(); ++i) EXPECT_EQ(placed.count(i), 1U);
 }
 
+TEST(MuonPlanTest, ASmallWaveRunsWithItsNeighbourInScratchOfItsOwn) {
+  const std::vector<Shape> shapes{{200, 200}, {24, 24}, {16, 16}, {184, 184}, {176, 176}};
+  const MuonPlan plan = plan_for(shapes, 400'000);
+  std::vector<std::int64_t> origins;
+  origins.reserve(plan.waves.size());
+  for (const Wave& wave : plan.waves) origins.push_back(wave.origin);
+  EXPECT_EQ(origins, (std::vector<std::int64_t>{0, 160'000, 0, 1024, 0}));
+  EXPECT_EQ(plan.scratch_elements, 160'000 + 4 * 24 * 24);
+  EXPECT_EQ(plan_for(shapes, 160'000).waves[1].origin, 0);
+}
+
 TEST(MuonPlanTest, AMatrixOverTheBudgetGoesAlone) {
   const MuonPlan plan = plan_for({{64, 64}, {64, 64}}, 100);
   EXPECT_EQ(plan.waves.size(), 2U);

@@ -59,6 +59,7 @@ struct Product {
   struct Operand {
     const void* data;
     bool transposed = false;
+    bool symmetric = false;  // It is the result of a symmetric product.
   };
 
   Operand a;
@@ -101,6 +102,13 @@ class PlannedProduct : NonCopyable {
   virtual void shift(std::intptr_t bytes) = 0;
   // Where it would keep the address of a factor on each matrix's result. Null if it takes none.
   virtual const float** factors() { return nullptr; }
+
+  // Among products that all say so, the two calls below may be used.
+  virtual bool links() const { return false; }
+  // From now on a symmetric result may lack what only other readers need of its upper triangle.
+  virtual void leave_unmirrored() {}
+  // It may overlap the product in front of it on the stream, so neither may touch the other's d.
+  virtual void run_beside(Stream stream) { run(stream); }
 };
 
 // d = op(a) op(b), plus d if `adds`, for one set of row-major matrices whose rows lie a pitch

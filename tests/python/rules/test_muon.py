@@ -3,6 +3,7 @@ import torch
 
 import reference
 import shardstep as ss
+import shardstep.torch as sst
 from support import DTYPES, all_bits, assert_close, bits, master, relative_error, state
 
 
@@ -92,6 +93,31 @@ def test_either_kind_of_product_repeats_its_bits(products, shape):
     x = torch.randn(shape)
     first = orthogonalize(x)
     assert all(torch.equal(orthogonalize(x), first) for _ in range(20))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("graphed", [False, True])
+def test_products_that_share_the_card_keep_their_order(products, graphed):
+    """Two waves take turns, and one has three stacks, whose products differ much in length."""
+    shapes = [(5, 520, 520), (1, 520, 9000), (30, 1040, 520), (2, 520, 800)]
+    weights = [torch.nn.Parameter(torch.zeros(shape)) for shape in shapes]
+    for weight in weights:
+        weight.grad = torch.randn_like(weight)
+    opt = sst.Muon(weights, lr=1, weight_decay=0, momentum=0, matrices="batch")
+    opt.step()
+    first = [weight.detach().clone() for weight in weights]
+    for weight in weights:
+        rows, cols = weight.shape[1:]
+        expected = torch.stack([reference.orthogonalize(each) for each in weight.grad])
+        assert relative_error(-weight.detach() / max(1, rows / cols) ** 0.5, expected) < 0.005
+    if graphed:
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            opt.step()
+    for _ in range(20):
+        for weight in weights:
+            weight.detach().zero_()
+        graph.replay() if graphed else opt.step()
+        assert all(map(torch.equal, weights, first))
 
 
 @pytest.mark.gpu

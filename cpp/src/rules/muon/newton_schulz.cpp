@@ -44,7 +44,7 @@ std::size_t run_length(std::span<const Quintic> steps, std::size_t most) {
   return length;
 }
 
-// Writes down the operations, and tracks which buffer holds which matrix.
+// Writes down the passes, and tracks which buffer holds which matrix.
 class Recorder {
  public:
   Recorder(Backend& backend, const Batch& batch, void* scratch, void* workspace)
@@ -80,7 +80,7 @@ class Recorder {
       }
       if (first) {
         const auto value = static_cast<float>(step.a * kScratchScale);
-        operations.emplace_back(DiagonalArgs{z_, side_, batch_->count(), value});
+        passes.back().diagonal = {z_, side_, batch_->count(), value};
         std::swap(z_, q_);
       }
     }
@@ -89,7 +89,7 @@ class Recorder {
 
   void* x() const { return x_; }
 
-  std::vector<NewtonSchulz::Operation> operations;
+  std::vector<NewtonSchulz::Pass> passes;
   std::vector<NewtonSchulz::Reader> readers;
 
  private:
@@ -101,22 +101,23 @@ class Recorder {
   // Both factors carry the scratch's scale, and the result is to carry it once.
   void record(Product product, bool same_pass = false) {
     product.alpha /= kScratchScale;
+    if (!same_pass) passes.emplace_back();
     // Each pass starts where the one before ended.
-    if (!same_pass) backwards_ = !backwards_;
-    product.backwards = backwards_;
-    operations.emplace_back(backend_->plan_product(product, workspace_));
+    product.backwards = passes.size() % 2 == 1;
+    passes.back().products.push_back(backend_->plan_product(product, workspace_));
   }
 
   // Of the latest product, whose first matrix has its square at that offset.
   void note_reader(std::int64_t squares, bool twice) {
     if (given_)
-      readers.push_back({std::get<0>(operations.back()).get(), squares / side_ / side_, twice});
+      readers.push_back({passes.back().products.back().get(), squares / side_ / side_, twice});
   }
 
   // to = alpha left right + beta added, where `added` is `left` unless given.
   void square(void* to, void* left, Product::Operand right, double alpha, double beta,
               void* added = nullptr) {
-    record({{left},
+    right.symmetric = true;
+    record({{left, false, true},
             right,
             added != nullptr ? added : left,
             to,
@@ -166,7 +167,7 @@ class Recorder {
     each_stack([&](const Batch::Stack& stack, std::int64_t x, std::int64_t squares) {
       const bool tall = stack.rows > stack.cols;
       const Product::Operand matrix{at(x_, x)};
-      const Product::Operand other{at(factor, squares), tall};
+      const Product::Operand other{at(factor, squares), tall, true};
       record({tall ? matrix : other, tall ? other : matrix, beta != 0 ? matrix.data : nullptr,
               at(next_x_, x), stack.rows, stack.cols, side_, stack.count, 1,
               static_cast<float>(beta), false},
@@ -187,7 +188,6 @@ class Recorder {
   void* z_;
   void* p_;
   void* q_;
-  bool backwards_ = false;
   bool given_ = true;  // X has not been replaced yet.
 };
 
@@ -258,9 +258,14 @@ NewtonSchulz::NewtonSchulz(Backend& backend, const Batch& batch, void* scratch, 
     }
     left = left.subspan(length);
   }
-  operations_ = std::move(recorder.operations);
+  passes_ = std::move(recorder.passes);
   readers_ = std::move(recorder.readers);
   result_ = recorder.x();
+  for (const Pass& pass : passes_)
+    linked_ &= std::ranges::all_of(pass.products, &PlannedProduct::links);
+  if (!linked_) return;
+  for (const Pass& pass : passes_)
+    std::ranges::for_each(pass.products, &PlannedProduct::leave_unmirrored);
 }
 
 void NewtonSchulz::take_factors(const float* factors, const float* squared_factors) {
@@ -271,24 +276,31 @@ void NewtonSchulz::take_factors(const float* factors, const float* squared_facto
     *product->factors() = (twice ? squared_factors : factors) + first;
 }
 
-void* NewtonSchulz::run(Stream stream) const {
-  for (const Operation& operation : operations_) {
-    if (const auto* diagonal = std::get_if<DiagonalArgs>(&operation)) {
-      backend_->add_diagonal(*diagonal, stream);
-    } else {
-      std::get<0>(operation)->run(stream);
+void NewtonSchulz::run(std::span<const NewtonSchulz> iterations, Stream stream) {
+  std::size_t turns = 0;
+  for (const NewtonSchulz& each : iterations) turns = std::max(turns, each.passes_.size());
+  const NewtonSchulz* in_front = nullptr;  // Whose linked product is the last on the stream.
+  for (std::size_t turn = 0; turn < turns; ++turn) {
+    for (const NewtonSchulz& own : iterations) {
+      if (turn >= own.passes_.size()) continue;
+      const auto& [products, diagonal] = own.passes_[turn];
+      bool beside = in_front != nullptr && in_front != &own;
+      for (const auto& product : products) {
+        own.linked_&& beside ? product->run_beside(stream) : product->run(stream);
+        beside = true;
+      }
+      in_front = own.linked_ ? &own : nullptr;
+      if (diagonal.matrices == nullptr) continue;
+      own.backend_->add_diagonal(diagonal, stream);
+      in_front = nullptr;
     }
   }
-  return result_;
 }
 
 void NewtonSchulz::shift(std::intptr_t bytes) {
-  for (Operation& operation : operations_) {
-    if (auto* diagonal = std::get_if<DiagonalArgs>(&operation)) {
-      diagonal->matrices = shifted(diagonal->matrices, bytes);
-    } else {
-      std::get<0>(operation)->shift(bytes);
-    }
+  for (Pass& pass : passes_) {
+    for (const auto& product : pass.products) product->shift(bytes);
+    pass.diagonal.matrices = shifted(pass.diagonal.matrices, bytes);
   }
   result_ = shifted(result_, bytes);
 }

@@ -10,7 +10,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <memory>
-#include <variant>
+#include <span>
 #include <vector>
 
 #include "base/backend.hpp"
@@ -48,7 +48,11 @@ struct Batch {
 // Iterates on a batch that starts at `scratch`, stored times kScratchScale.
 class NewtonSchulz {
  public:
-  using Operation = std::variant<std::unique_ptr<PlannedProduct>, DiagonalArgs>;
+  // Products that are independent of each other, one for each stack, and what may follow them.
+  struct Pass {
+    std::vector<std::unique_ptr<PlannedProduct>> products;
+    DiagonalArgs diagonal{};  // Without matrices, nothing follows.
+  };
 
   // A product that reads the matrices as they were given, from that one on.
   struct Reader {
@@ -59,8 +63,10 @@ class NewtonSchulz {
 
   NewtonSchulz(Backend& backend, const Batch& batch, void* scratch, void* workspace);
 
-  // Returns where in the scratch the result lies, laid out and scaled as the input was.
-  void* run(Stream stream) const;
+  // Each has its own scratch. They take turns, so that one fills the card as another's pass ends.
+  static void run(std::span<const NewtonSchulz> iterations, Stream stream);
+  // Where in the scratch that lies afterwards, laid out and scaled as the input was.
+  void* result() const { return result_; }
   // The scratch and the workspace now lie `bytes` further on.
   void shift(std::intptr_t bytes);
   // From now on each matrix is read times its factor, unless a product cannot do that.
@@ -69,9 +75,10 @@ class NewtonSchulz {
 
  private:
   Backend* backend_;
-  std::vector<Operation> operations_;
+  std::vector<Pass> passes_;
   std::vector<Reader> readers_;
   bool has_factors_ = false;
+  bool linked_ = true;
   void* result_;
 };
 

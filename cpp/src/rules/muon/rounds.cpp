@@ -142,7 +142,7 @@ class RoundPlanner {
         const auto matrices = std::span(local.matrices).subspan(wave.begin, wave.end - wave.begin);
         for (const MuonPlan::Place& matrix : matrices) assemble(matrix, arrivals);
         plan_.owned.emplace_back(matrices.begin(), matrices.end());
-        round.waves.push_back({wave.batch, begin, plan_.order.size(), wave.padded});
+        round.waves.push_back({wave.batch, begin, plan_.order.size(), wave.padded, wave.origin});
         plan_.arrivals.end_batch();
       }
       plan_.scratch_elements = std::max(plan_.scratch_elements, local.scratch_elements);

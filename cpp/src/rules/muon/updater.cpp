@@ -52,11 +52,15 @@ void MuonUpdater::prepare(Stream stream) {
   planned_at_ = at;
 }
 
+void* MuonUpdater::scratch_of(const Wave& wave) const {
+  return advance(area(kMatrices), wave.origin * backend_->traits().scratch_dtype.bytes());
+}
+
 void MuonUpdater::plan_products() {
   iterations_.clear();
   for (const Round& round : plan_.rounds) {
     for (const Wave& wave : round.waves) {
-      iterations_.emplace_back(*backend_, wave.batch, area(kMatrices), area(kWorkspace));
+      iterations_.emplace_back(*backend_, wave.batch, scratch_of(wave), area(kWorkspace));
       if (!plan_.local) continue;
       const float* factors = factors_.data() + wave.begin;
       iterations_.back().take_factors(factors, factors + plan_.rows.size());
@@ -87,7 +91,12 @@ void MuonUpdater::run(const Tables& tables, Stream stream) {
     away.scratch = {.data = area(kOutbox), .scalar = Scalar::kFloat16};
     backend_->muon_pack(away, stream);
     exchange(round, true, stream);
-    for (const Wave& wave : round.waves) run_wave(wave, index++, args, stream);
+    for (std::span left(round.waves); !left.empty();) {
+      const std::size_t count = left.size() > 1 && left[1].origin > 0 ? 2 : 1;
+      run_together(left.first(count), index, args, stream);
+      left = left.subspan(count);
+      index += count;
+    }
     exchange(round, false, stream);
     away.chunks = ordered_.of_items(round.away.start, round.away.stop);
     backend_->muon_apply(away, stream);
@@ -124,26 +133,35 @@ void MuonUpdater::pack_wave(const Wave& wave, std::size_t index, MuonArgs args,
                         stream);
 }
 
-void MuonUpdater::run_wave(const Wave& wave, std::size_t index, MuonArgs args,
-                           Stream stream) const {
+void MuonUpdater::move(std::size_t index, const View& scratch, Move way, Stream stream) const {
+  arrivals_.run(index, {.only = scratch, .flat = area(kInbox), .wire = Wire::kFloat16, .move = way},
+                stream);
+}
+
+void MuonUpdater::run_together(std::span<const Wave> waves, std::size_t first, MuonArgs args,
+                               Stream stream) const {
   const DType dtype = backend_->traits().scratch_dtype;
-  if (wave.padded) backend_->clear(area(kMatrices), wave.batch.elements() * dtype.bytes(), stream);
-  args.chunks = ordered_.of_items(wave.begin, wave.end);
-  args.scratch = {.data = area(kMatrices), .scalar = scalar_of(dtype).value_or(Scalar::kFloat32)};
-  const auto move = [&](Move way) {
-    arrivals_.run(index,
-                  {.only = args.scratch, .flat = area(kInbox), .wire = Wire::kFloat16, .move = way},
-                  stream);
+  const auto select = [&](const Wave& wave, void* scratch) {
+    args.chunks = ordered_.of_items(wave.begin, wave.end);
+    args.scratch = {.data = scratch, .scalar = scalar_of(dtype).value_or(Scalar::kFloat32)};
   };
-  pack_wave(wave, index, args, stream);
-  move(Move::kScatter);
+  for (std::size_t index = first; const Wave& wave : waves) {
+    select(wave, scratch_of(wave));
+    if (wave.padded)
+      backend_->clear(args.scratch.data, wave.batch.elements() * dtype.bytes(), stream);
+    pack_wave(wave, index, args, stream);
+    move(index++, args.scratch, Move::kScatter, stream);
+  }
   {
     const Phase phase("shardstep: Newton-Schulz");
-    args.scratch.data = iterations_[index].run(stream);
+    NewtonSchulz::run(std::span(iterations_).subspan(first, waves.size()), stream);
   }
-  neurons_.normalise(index, args.tables, args.scratch.data, stream);
-  move(Move::kGather);
-  backend_->muon_apply(args, stream);
+  for (std::size_t index = first; const Wave& wave : waves) {
+    select(wave, iterations_[index].result());
+    neurons_.normalise(index, args.tables, args.scratch.data, stream);
+    move(index++, args.scratch, Move::kGather, stream);
+    backend_->muon_apply(args, stream);
+  }
 }
 
 void MuonUpdater::exchange(const Round& round, bool outwards, Stream stream) const {

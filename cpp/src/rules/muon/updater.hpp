@@ -27,8 +27,12 @@ class MuonUpdater final : public Updater {
   void* area(Area which) const { return advance(scratch_.get(), offsets_.at(which)); }
   void plan_products();
   void advance_all(const MuonArgs& args, Stream stream) const;
+  void* scratch_of(const Wave& wave) const;
+  void move(std::size_t index, const View& scratch, Move way, Stream stream) const;
   void pack_wave(const Wave& wave, std::size_t index, MuonArgs args, Stream stream) const;
-  void run_wave(const Wave& wave, std::size_t index, MuonArgs args, Stream stream) const;
+  // `first` is the place of the first of them among all rounds' waves.
+  void run_together(std::span<const Wave> waves, std::size_t first, MuonArgs args,
+                    Stream stream) const;
   void exchange(const Round& round, bool outwards, Stream stream) const;
 
   Device device_;

@@ -11,6 +11,10 @@ namespace {
 constexpr std::int64_t kPadding = 8;
 // Well within what a batched product can launch.
 constexpr std::size_t kMostMatrices = 32768;
+// Of a wave's scratch, in elements.
+constexpr std::int64_t kAlignment = 128;
+// A wave is small if the budget holds this many.
+constexpr std::int64_t kSmallShare = 8;
 
 Batch::Stack padded(const Matrix& matrix) {
   return {round_up(matrix.rows, kPadding), round_up(matrix.cols, kPadding), 1};
@@ -82,12 +86,26 @@ void add_family(MuonPlan& plan, const Family& family, std::int64_t budget) {
   }
 }
 
+// A small wave alone would leave much of a GPU idle at the end of each product.
+void pair_waves(MuonPlan& plan, std::int64_t budget) {
+  for (std::size_t i = 1; i < plan.waves.size(); ++i) {
+    const std::int64_t first = round_up(plan.waves[i - 1].batch.scratch_elements(), kAlignment);
+    const std::int64_t second = plan.waves[i].batch.scratch_elements();
+    if (plan.waves[i - 1].origin > 0 || std::min(first, second) > budget / kSmallShare ||
+        first + second > budget)
+      continue;
+    plan.waves[i].origin = first;
+    plan.scratch_elements = std::max(plan.scratch_elements, first + second);
+  }
+}
+
 }  // namespace
 
 MuonPlan plan_muon(std::span<const Job> jobs, std::span<const std::size_t> chosen,
                    std::int64_t budget) {
   MuonPlan plan;
   for (const Family& family : families_of(jobs, chosen)) add_family(plan, family, budget);
+  pair_waves(plan, budget);
   return plan;
 }
 

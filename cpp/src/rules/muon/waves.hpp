@@ -15,6 +15,8 @@ struct Wave {
   std::size_t begin;  // Its matrices in the plan.
   std::size_t end;
   bool padded;  // Scratch must be cleared before they are packed.
+  // Where its scratch starts. Past zero, it runs together with the wave before it.
+  std::int64_t origin = 0;
 };
 
 struct MuonPlan {
