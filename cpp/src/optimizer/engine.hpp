@@ -38,8 +38,12 @@ class Engine : NonCopyable {
   bool rebind(const std::vector<Group>& groups);
   void check_rules(std::string_view call, const std::vector<Rule>& rules);
 
-  // A step is two calls. `check` queues nothing. `launch` starts to read the gradients, makes the
-  // checks that only writing needs, and goes on. The gradients must live until it has returned.
+  // Takes the next step's scratch now, which `launch` would do.
+  void prepare(Stream stream);
+
+  // A step is two calls. `check` queues nothing. `launch` starts to read the gradients, takes the
+  // scratch, makes the checks that only writing needs, and goes on. The gradients must live until
+  // it has returned.
   void check(const std::vector<Rule>& rules, const GuardOptions& guard, Gradients gradients,
              const StepOptions& options);
   std::shared_ptr<Report::Outcome> launch(const GuardOptions& guard, const StepOptions& options);
@@ -63,7 +67,6 @@ class Engine : NonCopyable {
   Tensor claim(Tensor tensor) const;
   void claim_tensors() const;
   void check_usable(std::string_view call) const;
-  void prepare(Stream stream);
   void finish();
   void take_scheduled(const char* key, Scheduled RuleRow::* option,
                       std::span<const std::optional<TensorView>> values);
@@ -72,7 +75,7 @@ class Engine : NonCopyable {
   void end_without_step(Stream stream);
   // Whether a step may start before it is confirmed: not once other ranks or a graph are involved.
   bool can_call_off() const { return !ranks().comm && !capturing_; }
-  void confirm(const StepOptions& options) const;
+  void get_ready(const StepOptions& options);
   void check_same_call(std::string_view call, Stream stream) const;
   bool zero_rates(const StepOptions& options) const;
   void update(const StepContext& step);

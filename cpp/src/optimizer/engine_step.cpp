@@ -72,7 +72,6 @@ void Engine::check(const std::vector<Rule>& rules, const GuardOptions& guard, Gr
   gradients_.take("step", gradients, guard);
   gradients_.refuse_beside_window();
   check_usable("step");
-  prepare(options.stream);
 }
 
 void Engine::prepare(Stream stream) {
@@ -98,7 +97,8 @@ void Engine::end_without_step(Stream stream) {
   queue_.release(stream);
 }
 
-void Engine::confirm(const StepOptions& options) const {
+void Engine::get_ready(const StepOptions& options) {
+  prepare(options.stream);
   gradients_.check_apart_from_weights();
   if (options.confirm) options.confirm();
 }
@@ -135,7 +135,7 @@ void Engine::update(const StepContext& step) {
 void Engine::run(const StepContext& step) {
   Unscale unscale = gradients_.stage(step, guard_.absent());
   guard_.measure(step, unscale);
-  if (can_call_off()) confirm(step.options);
+  if (can_call_off()) get_ready(step.options);
   step.tables.set_rules(rule_rows_);
   if (guard_.decide(step, unscale, gradients_.presence())) update(step);
   gradients_.end_step(step);
@@ -147,7 +147,7 @@ std::shared_ptr<Report::Outcome> Engine::launch(const GuardOptions& guard,
   const Phase phase("shardstep: step");
   const std::unique_ptr<Engine, void (*)(Engine*)> at_exit(this,
                                                            [](Engine* self) { self->finish(); });
-  if (!can_call_off()) confirm(options);
+  if (!can_call_off()) get_ready(options);
   if (capturing_) return capture(guard, options);
   const Stream stream = options.stream;
   check_same_call("step", stream);

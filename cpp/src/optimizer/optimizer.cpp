@@ -109,6 +109,7 @@ Report Optimizer::step(Gradients gradients, const StepOptions& options) {
   } else {
     auto next = successor("step", with_rules("step", *engine_, rules_), options.stream);
     next->check(rules_, guard_, gradients, options);
+    next->prepare(options.stream);
     adopt(std::move(next));
   }
 
