@@ -56,7 +56,9 @@ void HeadBlocks::choose_sizes(int ranks) {
     const std::int64_t columns = (problem_->tokens.range.size + ranks - 1) / ranks;
     const std::int64_t fitting =
         budget / (padded_columns(columns) * (fused_ && ranks == 1 ? 2 : 4));
-    most_tokens_ = std::clamp(fitting - fitting % kLeastTokens, kLeastTokens, kMostTokens);
+    // Float32 logits take twice the room. Several ranks keep the most, for fewer collectives.
+    const std::int64_t most = fused_ || ranks > 1 ? kMostTokens : kMostTokens / 2;
+    most_tokens_ = std::clamp(fitting - fitting % kLeastTokens, kLeastTokens, most);
     most_columns_ = problem_->columns();
   } else {
     most_tokens_ = budget / kBudgetShare / (kBlockColumns * (fused_ ? 2 : 4));

@@ -14,7 +14,9 @@ class Kept {
       // It grows by half again, so that batches of rising sizes seldom wait for an allocation.
       const std::int64_t size = memory_ ? bytes + bytes / 2 : bytes;
       memory_.reset();
-      memory_ = Tensor::empty({size}, kUInt8, device);
+      // No result depends on the zeros. initcheck would report the padding of a row of logits, and
+      // every read of what Hopper's tensor copies have stored.
+      memory_ = Tensor::zeros({size}, kUInt8, device, stream);
     }
     memory_->order_before(stream);
     return memory_->data();

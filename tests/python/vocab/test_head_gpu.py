@@ -41,6 +41,22 @@ def test_ten_times_the_tokens_take_one_float32_gradient_more(reduction):
     assert many < 81920 * 20000 * 2 / 8
 
 
+@REDUCTIONS
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_no_result_depends_on_what_the_scratch_held(reduction, dtype):
+    hidden, weight, target = problem(301, 5001, 60)
+    results, sizes = [], [1 << 26] + [1 << 19] * 16  # torch keeps small blocks apart.
+    for byte in 0, 0xFF:  # All ones are NaN in every floating type.
+        inputs = hidden.to(dtype), weight.to(dtype), target
+        with torch.cuda.use_mem_pool(pool := torch.cuda.MemPool()):
+            litter = [torch.full((size,), byte, dtype=torch.uint8) for size in sizes]
+            del litter
+            with torch.autograd.set_multithreading_enabled(False):  # The pool is this thread's.
+                results.append([each.cpu() for each in both_ways(*inputs, reduction=reduction)])
+        del pool
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
 def test_a_frozen_weight_takes_no_memory_for_its_gradient():
     hidden, weight, target = problem(16, 100_000, 512)
     assert peak_of(hidden, weight.detach(), target) < weight.nbytes / 3
