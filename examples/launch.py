@@ -10,6 +10,7 @@ import torch.distributed as dist
 import shardstep as ss
 
 RANK, RANKS = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+_kept: list[object] = []
 
 
 def start() -> str:
@@ -30,5 +31,9 @@ def start() -> str:
 
 def stop() -> None:
     if dist.is_initialized():
-        dist.barrier()  # Or gloo's thread may still be freeing tensors as Python exits, and abort.
+        # gloo's threads abort the process if they free a tensor while Python exits. The barrier
+        # lets them finish, and is kept, since it may hold the last collective's tensors.
+        barrier = dist.barrier(async_op=True)
+        barrier.wait()
+        _kept.append(barrier)
         dist.destroy_process_group()
