@@ -6,6 +6,8 @@ from matplotlib import pyplot
 
 DOCS = Path(__file__).parents[1] / "docs"
 OURS, THEIRS = "#1f6fd0", "#6a6a6a"
+# Our packed points lie close to the next, so their labels go below and above.
+OFFSETS = {"packed moments, 16": (-4, -13), "packed moments, 24": (-4, 8)}
 
 
 def read_table() -> list[list[str]]:
@@ -30,8 +32,7 @@ def main() -> None:
             point = float(peak), float(milliseconds)
             colour = OURS if stack.startswith("shardstep") else THEIRS
             panel.plot(*point, "o", color=colour)
-            # The smallest of ours lies close to the next, so its label goes below it.
-            offset = (-4, -13) if stack.endswith("16 bits") else (6, -3)
+            offset = next((at for words, at in OFFSETS.items() if words in stack), (6, -3))
             panel.annotate(
                 short(stack), point, offset, textcoords="offset points", color=colour, size=8
             )
