@@ -1,7 +1,9 @@
 # demo, test, test-full and lint set up an environment of their own in .venv.
+# test-outside adds one in build/outside, since verl needs an older transformers.
 # test-gpu and bench use $(PYTHON) as it is, and need no network.
 PYTHON ?= python3
 VENV := $(CURDIR)/.venv
+OUTSIDE := $(CURDIR)/build/outside
 SITE := $(CURDIR)/build/given/site
 
 # Build only what this machine can run.
@@ -15,6 +17,7 @@ WORKERS ?= $(shell printf '%s\n' $$(nproc) 10 $$(($(card_mib) / 13000 + 1)) | so
 own := PATH="$(VENV)/bin:$$PATH" PYTHONPATH= PYTHONDONTWRITEBYTECODE=
 given := PYTHONPATH="$(SITE)$${PYTHONPATH:+:$$PYTHONPATH}" PYTHONDONTWRITEBYTECODE= \
          PYTHONPYCACHEPREFIX="$(CURDIR)/build/given/bytecode"
+outside := PATH="$(OUTSIDE)/bin:$$PATH" PYTHONPATH= PYTHONDONTWRITEBYTECODE= DS_BUILD_OPS=0
 install := -m pip install --quiet --no-compile
 build := $(install) --no-build-isolation . -Ccmake.define.SHARDSTEP_CUDA=$(SHARDSTEP_CUDA) \
          "-Ccmake.define.SHARDSTEP_CUDA_ARCHITECTURES=$(SHARDSTEP_CUDA_ARCHITECTURES)"
@@ -31,7 +34,7 @@ define suite
 	$(1) OMP_NUM_THREADS=1 SHARDSTEP_NUM_THREADS=2 $(3) -m pytest -n $(WORKERS) --dist loadgroup -m "$(4)" $(ARGS)
 endef
 
-.PHONY: demo test test-full test-gpu test-install sanitize sanitize-gpu bench lint format clean checked-build googletest
+.PHONY: demo test test-full test-gpu test-install test-outside sanitize sanitize-gpu bench lint format clean checked-build googletest
 
 demo: $(VENV)/group-demo $(headers)
 	@echo "Building shardstep. The first time takes a minute or two."
@@ -41,7 +44,7 @@ demo: $(VENV)/group-demo $(headers)
 test: checked-build
 	$(call suite,$(own),build/own,python,not alone and not slow)
 
-test-full: sanitize checked-build
+test-full: sanitize test-outside checked-build
 	$(call suite,$(own),build/own,python,not alone)
 
 test-gpu:
@@ -50,6 +53,11 @@ test-gpu:
 
 test-install: $(VENV)/group-test
 	$(own) python -m pytest tests/install $(ARGS)
+
+# The extension does not link torch, so .venv's build serves here too.
+test-outside: checked-build $(OUTSIDE)/ready
+	ln -sf "$(VENV)"/lib/python*/site-packages/shardstep "$(OUTSIDE)"/lib/python*/site-packages/
+	$(outside) python -m pytest tests/outside
 
 sanitize: checked-build
 	$(own) tools/sanitize.sh address,undefined
@@ -96,6 +104,13 @@ $(VENV)/group-%: $(VENV)/ready
 $(VENV)/headers: $(VENV)/ready
 	$(own) python tools/build_backend.py > $@.txt
 	test ! -s $@.txt || $(own) python $(install) --no-deps -r $@.txt
+	@touch $@
+
+$(OUTSIDE)/ready: pyproject.toml
+	$(PYTHON) -m venv $(OUTSIDE)
+	$(outside) python $(install) 'pip>=25.1'
+	$(outside) python $(install) --group outside
+	$(outside) python $(install) --group torchtitan --no-deps
 	@touch $@
 
 $(VENV)/ready: pyproject.toml

@@ -50,6 +50,11 @@ def test_every_block_is_run():
     calls = {
         (page, int(i or 0)) for page, i in re.findall(r'run\(\s*"([\w-]+)"(?:,\s+(\d))?', source)
     }
+    # A test in tests/outside asks for its block by the heading above it.
+    for path in ROOT.glob("tests/outside/test_*.py"):
+        for title in re.findall(r'\bblock\("(.+?)"\)', path.read_text()):
+            above, _ = PAGES["frameworks"].read_text().split(f"\n## {title}\n")
+            calls.add(("frameworks", above.count("```python")))
     assert calls == {(page, i) for page in PAGES for i in range(len(blocks_of(page)))}
     for path in PAGES.values():
         assert set(re.findall(r"^ *```(.*)", path.read_text(), re.M)[::2]) <= {"python", "sh"}
