@@ -60,9 +60,7 @@ def ours(rule: str, dtype: torch.dtype, moments: str, bits: int) -> Stack:
     def make(model: Llama) -> Call:
         if rule == "AdamW":
             return sst.AdamW(model.parameters(), LR, **options).step
-        return sst.Muon.for_model(
-            model, adamw={"lr": LR}, routing="careful", **MUON, **options
-        ).step
+        return sst.Muon.for_model(model, adamw={"lr": LR}, **MUON, **options).step
 
     label = "float32" if dtype == torch.float32 else f"bfloat16, {moments} moments, {bits} bits"
     return Stack(rule, f"shardstep: {label}", dtype, make, sst.linear_cross_entropy)

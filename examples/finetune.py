@@ -73,14 +73,7 @@ def main() -> None:
         except ValueError as error:
             raise SystemExit(f"{error}; here, give --no-fuse") from None
     # This scale gives Muon's updates the size of AdamW's, so one rate serves both.
-    opt = sst.Muon.for_model(
-        model,
-        lr=args.lr,
-        adjust_lr_fn="match_rms_adamw",
-        adamw={"lr": args.lr},
-        max_grad_norm=1.0,
-        routing="careful",
-    )
+    opt = sst.Muon.for_model(model, lr=args.lr, adjust_lr_fn="match_rms_adamw", max_grad_norm=1.0)
     settings = TrainingArguments(
         args.output,
         max_grad_norm=0,  # The optimizer clips.

@@ -123,12 +123,7 @@ def train(args: argparse.Namespace, device: str) -> None:
     spread(model, dense, sparse)
     # What TP does not cut lies on a mesh of some ranks only, so the optimizer is told of all.
     opt = sst.Muon.for_model(
-        model,
-        lr=0.02,
-        adamw={"lr": 3e-3},
-        max_grad_norm=1.0,
-        routing="careful",
-        comm=dist.group.WORLD,
+        model, lr=0.02, adamw={"lr": 3e-3}, max_grad_norm=1.0, comm=dist.group.WORLD
     )
 
     done = 0

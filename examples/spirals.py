@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import importlib
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -42,7 +43,7 @@ def gradients(xp: Any, w: dict[str, Array], x: Array, target: Array) -> dict[str
     }
 
 
-def train(xp: Any) -> None:
+def train(xp: Any, checkpoint: Path | None, last: int) -> None:
     random = np.random.default_rng(0)
     shapes = {"in": (2, WIDTH), "bias": (WIDTH,), "hidden": (WIDTH, WIDTH), "out": (WIDTH, ARMS)}
     w = {
@@ -56,24 +57,33 @@ def train(xp: Any) -> None:
     adamw = ss.Group({name: w[name] for name in ("in", "bias", "out")}, ss.AdamW(lr=0.02))
     opt = ss.Optimizer([muon, adamw], max_grad_norm=1.0)
 
-    for step in range(1, STEPS + 1):
+    done = opt.load(checkpoint) if checkpoint and (checkpoint / "manifest.json").exists() else 0
+    for step in range(done + 1, last + 1):
         report = opt.step(gradients(xp, w, x, target))  # It changes the arrays of `w` in place.
         if step % 40 == 0:
             right = (forward(xp, w, unseen)[2].argmax(1) == answer.argmax(1)).mean()
             print(
                 f"step {step:3}  gradient norm {report.grad_norm:.4f}  accuracy {float(right):.3f}"
             )
+    if checkpoint:
+        opt.save(checkpoint, max(done, last))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cupy", action="store_true", help="on the GPU, on a stream of its own")
+    parser.add_argument("--checkpoint", type=Path, metavar="DIR", help="resume from it, and save")
+    parser.add_argument("--stop-after", type=int, default=STEPS, metavar="STEP")
+    args = parser.parse_args()
     try:
-        xp = importlib.import_module("cupy" if parser.parse_args().cupy else "numpy")
+        xp = importlib.import_module("cupy" if args.cupy else "numpy")
     except ImportError as error:
         raise SystemExit(f"--cupy needs CuPy: {error}") from None
     with contextlib.nullcontext() if xp is np else xp.cuda.Stream(non_blocking=True):
-        train(xp)
+        try:
+            train(xp, args.checkpoint, min(args.stop_after, STEPS))
+        except ss.CheckpointError as error:
+            raise SystemExit(str(error)) from None
 
 
 if __name__ == "__main__":

@@ -32,7 +32,6 @@ NORMUON = {"normuon_beta": 0.95, "cautious_decay": True}
 
 
 def make_optimizer(model: GPT, **options: Any) -> sst.Muon:
-    options.setdefault("routing", "careful")
     return sst.Muon.for_model(model, lr=0.02, adamw={"lr": 3e-3}, max_grad_norm=1.0, **options)
 
 
@@ -40,12 +39,15 @@ class TorchOptimizers:
     """The same step in plain torch, to compare with. It cannot split the fused QKV."""
 
     def __init__(self, model: GPT) -> None:
-        matrices, *rest = (
-            {key: group[key] for key in ("params", "lr", "weight_decay")}
-            for group in make_optimizer(model, routing="basic").param_groups
-        )
+        groups: dict[str, list[dict[str, Any]]] = {"muon": [], "adamw": []}
+        for group in make_optimizer(model).param_groups:
+            keys = "params", "lr", "weight_decay"
+            groups[group["algorithm"]].append({key: group[key] for key in keys})
         self.params = list(model.parameters())
-        self.each = [torch.optim.Muon([matrices]), torch.optim.AdamW(rest, fused=True)]
+        self.each = [
+            torch.optim.Muon(groups["muon"]),
+            torch.optim.AdamW(groups["adamw"], fused=True),
+        ]
         self.param_groups = [group for opt in self.each for group in opt.param_groups]
 
     def step(self) -> None:

@@ -26,6 +26,10 @@ __global__ __launch_bounds__(kThreads) void guard_kernel(DecideArgs args) {
   lopsided = __syncthreads_or(lopsided);
   total = block_total(total);
 
+  if (args.own_vote != nullptr) {
+    if (threadIdx.x == 0) *args.own_vote = vote(args, total, lopsided != 0);
+    return;
+  }
   if (threadIdx.x == 0) decision = decide(args, total, lopsided != 0, recent);
   __syncthreads();
   for (std::int64_t i = threadIdx.x; i < args.tensor_count; i += kThreads)

@@ -28,7 +28,9 @@ void bind_checkpoint(py::module_& module);
 void bind_vocab(py::module_& module);
 void bind_head(py::module_& module);
 void bind_fingerprint(py::module_& module);
+void bind_instances(py::module_& module);
 void bind_interrupt(py::module_& module);
+void bind_exit_status(py::module_& module);
 
 // A shape, a start and a stop, and perhaps a box's offset and size.
 using PartSpec =

@@ -46,17 +46,19 @@ auto carrying(void (Tray::*carry)(std::span<const detail::Stretch>)) {
   };
 }
 
-// Returns the positions of the parts that are not finite. Each is a dtype, a size and a place.
-std::vector<std::size_t> nonfinite(
+// Returns the positions of the parts that are not finite, each with whether it has a NaN. A part is
+// a dtype, a size and a place.
+std::map<std::size_t, bool> nonfinite(
     const Tray& tray, const std::vector<std::tuple<std::string, std::size_t, std::size_t>>& parts) {
   const std::span all(static_cast<const std::byte*>(tray.data()),
                       static_cast<std::size_t>(tray.bytes()));
-  std::vector<std::size_t> found;
+  std::map<std::size_t, bool> found;
   without_gil([&] {
     for (std::size_t i = 0; i < parts.size(); ++i) {
       const auto& [dtype, size, at] = parts[i];
       if (at > all.size() || size > all.size() - at) throw ValueError("a part is outside its tray");
-      if (!detail::all_finite(parse_dtype(dtype), all.subspan(at, size))) found.push_back(i);
+      const detail::Flaw flaw = detail::worst_flaw(parse_dtype(dtype), all.subspan(at, size));
+      if (flaw != detail::Flaw::kNone) found[i] = flaw == detail::Flaw::kNaN;
     }
   });
   return found;

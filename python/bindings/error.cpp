@@ -4,7 +4,8 @@
 namespace shardstep::python {
 namespace {
 
-py::handle type_error;  // Never released.
+py::handle type_error;      // Never released.
+bool ranks_failed = false;  // Whether Python has been given a CommunicationError.
 
 // A class that is registered later is tried first.
 template <class Thrown>
@@ -39,6 +40,15 @@ void bind_errors(py::module_& module) {
                              PyExc_RuntimeError);
   define<OutOfMemoryError>(module, "OutOfMemoryError", false, "Host or device memory ran out.",
                            base, PyExc_MemoryError, PyExc_RuntimeError);
+  py::register_local_exception_translator([](std::exception_ptr thrown) {
+    try {
+      std::rethrow_exception(std::move(thrown));
+    } catch (const CommunicationError&) {
+      ranks_failed = true;
+      throw;
+    }
+  });
+  module.def("has_raised_communication_error", [] { return ranks_failed; });
 }
 
 void raise_type_error(const std::string& message, py::error_already_set& cause) {

@@ -15,5 +15,7 @@ PYBIND11_MODULE(_core, module) {
   bind_vocab(module);
   bind_head(module);
   bind_fingerprint(module);
+  bind_instances(module);
   bind_interrupt(module);
+  bind_exit_status(module);
 }

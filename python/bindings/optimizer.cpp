@@ -299,6 +299,7 @@ class Handle {
     }
     options.skip = !options.skip_if && py::bool_(skip);
     options.stream = importer.stream();
+    options.peers = peers;
     scheduled_.show(options);
     without_gil([&] { optimizer->step(views_, options); });
     in_use = importer.in_use(params().device());
@@ -315,7 +316,8 @@ class Handle {
 
  public:
   Producer producer;
-  py::object in_use = py::none();  // Importer::in_use, for the last step or accumulation.
+  std::optional<Communicator> peers;  // For the next steps.
+  py::object in_use = py::none();     // Importer::in_use, for the last step or accumulation.
   std::unique_ptr<Optimizer> optimizer;
 };
 
@@ -332,6 +334,7 @@ void bind_optimizer(py::module_& module) {
   py::class_<Handle>(module, "Optimizer")
       .def(py::init<const std::vector<GroupSpec>&, const py::dict&, const RanksSpec&,
                     const py::object&, const py::object&>())
+      .def_readwrite("peers", &Handle::peers)
       .def("regroup", &Handle::regroup)
       .def("step", &Handle::step)
       .def("step_early", &Handle::step_early)

@@ -14,6 +14,7 @@ from ._checkpoint.target import CheckpointTarget, Groups, Member
 from ._communicator import Communicator
 from ._group import Group, rules_of
 from ._guarded import Guarded
+from ._rules import plain_options
 from ._shard import Shard, part_of
 from ._types import StreamLike, TensorLike
 
@@ -31,7 +32,8 @@ class CoreTarget(CheckpointTarget):
         self._groups = groups
 
     def groups(self) -> Groups:
-        return [(name, options) for name, options in rules_of(self.call, self._groups) if name]
+        rules = rules_of(self.call, self._groups)
+        return [(name, plain_options(options)) for name, options in rules if name]
 
     def has_changed(self) -> bool:
         return not self.core.fits(self.call, rules_of(self.call, self._groups))
@@ -42,7 +44,7 @@ class CoreTarget(CheckpointTarget):
         rules = rules_of(self.call, self._groups)
         self.core.refresh((self.call, rules, self.owner._guard(), None, self.stream))
 
-    def members(self) -> list[Member]:
+    def members(self, saved: Sequence[Record] = ()) -> list[Member]:
         members: dict[str, Member] = {}
         seen: set[int] = set()
         trained, ruled = set(self.core.trained()), 0

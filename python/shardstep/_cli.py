@@ -61,7 +61,7 @@ def _inspect(args: argparse.Namespace) -> None:
 
 
 def _verify(args: argparse.Namespace) -> None:
-    manifest = _read(args, offline.verify)
+    manifest = _read(args, offline.verify_for_resuming)
     print(f"{quoted(args.source)} is whole: {describe.files_text(manifest)}")
 
 
@@ -77,7 +77,7 @@ def _export(args: argparse.Namespace) -> None:
 
     manifest = _read(args, work)
     if manifest.left_out is None:
-        print("any buffers or frozen weights that the optimizer was not given are missing")
+        print("no model was known when it was saved, so this has the optimizer's weights alone")
     print(f"wrote {quoted(args.target)} with {len(manifest.parameters)} weights")
 
 

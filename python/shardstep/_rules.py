@@ -41,6 +41,33 @@ def options_of(rule: Any) -> dict[str, Any]:
     return {field.name: getattr(rule, field.name) for field in fields(rule)}
 
 
+def plain_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Return them without the types of a configuration library or of NumPy.
+
+    Neither a checkpoint nor `torch.load` takes those. "params" is left out.
+    """
+    return {key: _plain(value) for key, value in options.items() if key != "params"}
+
+
+def _plain(value: Any) -> Any:
+    kind = type(value)
+    if kind.__module__ == "numpy":
+        return value.tolist() if hasattr(value, "tolist") else value
+    if kind in (list, tuple, dict):
+        items = value.values() if kind is dict else value
+        if all(_plain(each) is each for each in items):
+            return value
+    elif isinstance(value, str):
+        return value if kind is str else str.__str__(value)
+    elif kind.__module__ in ("builtins", "collections") or not isinstance(
+        value, Mapping | Sequence
+    ):
+        return value
+    if isinstance(value, Mapping):
+        return {key: _plain(each) for key, each in value.items()}
+    return (tuple if isinstance(value, tuple) else list)(map(_plain, value))
+
+
 def options_among(arguments: Mapping[str, Any], algorithm: str) -> dict[str, Any]:
     return {key: arguments[key] for key in options_of(RULES[algorithm]())}
 

@@ -1,6 +1,5 @@
 """Raises the warnings of steps that did not wait."""
 
-import contextlib
 import sys
 import warnings
 import weakref
@@ -18,6 +17,12 @@ def warn(message: str) -> None:
     while frame and frame.f_globals.get("__name__", "").split(".")[0] in _NOT_THE_USERS:
         frame, level = frame.f_back, level + 1
     warnings.warn(message, RuntimeWarning, stacklevel=level)
+
+
+def fail_at_exit(message: str) -> None:
+    """Tell of a failure that can no longer be raised, and end the process with status 1."""
+    _core.fail_at_exit()
+    print(f"shardstep: {message}", file=sys.stderr, flush=True)
 
 
 def deliver_warnings(core: _core.Optimizer) -> None:
@@ -41,5 +46,12 @@ def warn_at_end(owner: object, core: _core.Optimizer, comm: object) -> None:
 
 
 def _drain(core: _core.Optimizer, _comm: object) -> None:
-    with contextlib.suppress(_core.Error):
+    # Python sets `last_value` when the program ends on an exception.
+    known = _core.has_raised_communication_error() or hasattr(sys, "last_value")
+    try:
         skip_counts(core)
+    except _core.CommunicationError as error:
+        if not known:
+            fail_at_exit(f"the last steps failed, and the weights are undefined: {error}")
+    except _core.Error:
+        pass

@@ -90,14 +90,25 @@ TEST_P(RanksTest, BoxesWithUnevenReplicasGiveTheOneRankResult) {
   EXPECT_THROW(Shard::box(make({1}, {1}), {3}, {3}), ValueError);
 }
 
-TEST_P(RanksTest, ReplicasOutsideTheCommunicatorSkipTogether) {
-  on_ranks(2, GetParam(), [](const Communicator& replicas) {
-    on_ranks(1, GetParam(), [&](const Communicator& comm) {
-      Optimizer optimizer({{{{"w", make({1}, {1})}}, kPlain}}, {}, {}, {comm, false, replicas});
-      optimizer.on_warning([](const std::string& /*message*/) {});
-      const Tensor gradient = make({replicas.rank() == 0 ? 1.0F : NAN}, {1});
-      EXPECT_EQ(optimizer.step({{"w", gradient.view()}}).reason(), Reason::kNonFinite);
-    });
+TEST_P(RanksTest, PeersSkipTogetherAndClipByTheLargestNorm) {
+  on_ranks(2, GetParam(), [](const Communicator& peers) {
+    const bool first = peers.rank() == 0;
+    Optimizer optimizer({{{{"w", make({1}, {1})}}, kPlain}}, {.max_grad_norm = 1});
+    optimizer.on_warning([](const std::string& /*message*/) {});
+    const auto step = [&](float value, bool skip) {
+      const Tensor gradient = make({value}, {1});
+      const Report report =
+          optimizer.step({{"w", gradient.view()}}, {.skip = skip, .peers = peers});
+      report.wait();
+      return report;
+    };
+    EXPECT_EQ(step(first ? 1.0F : NAN, false).reason(), Reason::kNonFinite);
+    EXPECT_EQ(step(1, first).reason(), Reason::kRequested);
+    EXPECT_NEAR(step(first ? 2.0F : 4.0F, false).clip(), 0.25, 1e-6);
+
+    const Tensor gradient = make({1}, {1});
+    optimizer.accumulate({{"w", gradient.view()}}, first ? 3 : 4);
+    EXPECT_EQ(optimizer.step(NamedGradients{}, {.peers = peers}).reason(), Reason::kMismatch);
   });
 }
 

@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 import sys
 
@@ -35,6 +36,10 @@ def pytest_collection_modifyitems(items):
         if "on_ranks" in item.fixturenames and item.path.name != "test_lost_ranks.py":
             pool = RANK_POOLS.get(item.path.stem) or RANK_POOLS.get(item.path.parent.name, "core")
             item.add_marker(pytest.mark.xdist_group(pool))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Each optimizer's first step searches the heap, and need not search the imports.
 
 
 def pytest_runtest_teardown(item, nextitem):

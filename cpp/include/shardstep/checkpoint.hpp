@@ -60,8 +60,10 @@ class Tray {
 // A digest of so many first elements of each settled tensor, which is alike on any device.
 std::vector<std::uint64_t> digests(std::span<const std::pair<Tensor, std::int64_t>> tensors);
 
-// Whether no element is a NaN or an infinity. Only float32, bfloat16 and float16 are looked at.
-bool all_finite(DType dtype, std::span<const std::byte> elements);
+enum class Flaw : std::uint8_t { kNone, kInfinity, kNaN };
+
+// Only floats of 16 bits or more are looked at.
+Flaw worst_flaw(DType dtype, std::span<const std::byte> elements);
 
 // The float32 values that 16-bit weights stand for, given the extra state of each, if any.
 void join_masters(DType dtype, std::span<const std::byte> weights,

@@ -43,7 +43,8 @@ std::function<void()> stream_waiter(Device device, Stream stream);
 
 namespace detail {
 
-// Gives so many bytes for work on a stream, and takes them back in that stream's order.
+// Gives so many bytes for work on a stream, and takes them back in that stream's order. If it gives
+// null, the optimizer allocates them itself.
 using Lender = std::function<std::shared_ptr<void>(Device, std::int64_t, Stream)>;
 
 }  // namespace detail

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <limits>
 #include <memory>
 #include <optional>
 #include <string>
@@ -15,7 +16,7 @@ namespace shardstep {
 enum class NonFinite : std::uint8_t { kSkip, kError };
 
 struct GuardOptions {
-  std::optional<double> max_grad_norm{};
+  std::optional<double> max_grad_norm{};  // 0 is no limit either.
   NonFinite nonfinite = NonFinite::kSkip;
   double loss_scale = 1.0;     // Gradients are divided by it.
   bool dynamic_scale = false;  // They are divided by the DynamicScale instead.
@@ -24,6 +25,12 @@ struct GuardOptions {
   std::optional<double> spike_sigmas{};
   // Fills Report::update_norms and weight_norms. With a communicator it cannot change.
   bool track_norms = false;
+
+  // The norm above which gradients are clipped.
+  double limit() const {
+    const double given = max_grad_norm.value_or(0);
+    return given == 0 ? std::numeric_limits<double>::infinity() : given;
+  }
 };
 
 // It halves on a non-finite step, though not below 1, and doubles after 2000 good steps in a row.

@@ -84,8 +84,6 @@ struct Ranks {
   // Every rank gives whole weights and its own gradients, and keeps state for a part of them. The
   // constructor broadcasts rank 0's weights, and `accumulate` is collective too.
   bool zero = false;
-  // Ranks outside `comm` that hold the same shards as this one, and so must skip when it does.
-  std::optional<Communicator> replicas{};
 };
 
 // What a micro-batch's loss was summed over: a number, or one int32 or int64 element.
@@ -122,6 +120,10 @@ struct StepOptions {
   // As `rates`, for weight_decay and for Muon's momentum.
   std::span<const std::optional<TensorView>> weight_decays{};
   std::span<const std::optional<TensorView>> momenta{};
+  // Ranks outside the optimizer's communicator whose gradients have been averaged with this rank's,
+  // as under DDP. The step is collective over them: all skip if one would, and all clip by the
+  // largest of their norms. Their parameters are not compared, and no gradient travels.
+  std::optional<Communicator> peers{};
 };
 
 // One gradient or none for each parameter, in the order that the groups list them.

@@ -20,8 +20,9 @@ class Memory {
   // For work on `stream`.
   Buffer allocate(Device device, std::int64_t bytes, Stream stream) const {
     Backend& backend = backend_for(device);
-    if (!lender_) return backend.allocate(bytes);
-    return backend.apart_from_captures([&] { return lender_(device, bytes, stream); });
+    Buffer lent;
+    if (lender_) lent = backend.apart_from_captures([&] { return lender_(device, bytes, stream); });
+    return lent ? lent : backend.allocate(bytes);
   }
 
   // The same, with its clearing queued.

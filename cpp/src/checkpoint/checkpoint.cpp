@@ -1,6 +1,7 @@
 // What a checkpoint asks of tensors before it copies them.
 #include "shardstep/checkpoint.hpp"
 
+#include <limits>
 #include <numeric>
 
 #include "base/checks.hpp"
@@ -11,17 +12,17 @@
 namespace shardstep::detail {
 namespace {
 
-// Adding the exponent's lowest bit carries into the sign only if all the exponent's bits are set.
+// Without their signs, floats order as their bits do, and NaNs come after the infinity.
 template <class Bits>
-SHARDSTEP_VECTORISED bool no_full_exponent(std::span<const std::byte> elements, Bits exponent) {
-  const auto lowest = static_cast<Bits>(exponent & ~(exponent << 1U));
-  Bits carried = 0;
+SHARDSTEP_VECTORISED Flaw worst_of(std::span<const std::byte> elements, Bits infinity) {
+  Bits largest = 0;
   for (std::size_t i = 0; i < elements.size() / sizeof(Bits); ++i) {
     Bits bits;
     std::memcpy(&bits, &elements[i * sizeof bits], sizeof bits);
-    carried |= static_cast<Bits>((bits & exponent) + lowest);
+    largest = std::max(largest, static_cast<Bits>(bits & std::numeric_limits<Bits>::max()));
   }
-  return carried < exponent + lowest;
+  if (largest < infinity) return Flaw::kNone;
+  return largest == infinity ? Flaw::kInfinity : Flaw::kNaN;
 }
 
 }  // namespace
@@ -62,11 +63,12 @@ std::vector<std::uint64_t> digests(std::span<const std::pair<Tensor, std::int64_
   return sums;
 }
 
-bool all_finite(DType dtype, std::span<const std::byte> elements) {
-  if (dtype == kFloat32) return no_full_exponent(elements, kInfinityBits);
-  if (dtype == kBFloat16) return no_full_exponent<std::uint16_t>(elements, 0x7F80);
-  if (dtype == kFloat16) return no_full_exponent<std::uint16_t>(elements, 0x7C00);
-  return true;
+Flaw worst_flaw(DType dtype, std::span<const std::byte> elements) {
+  if (dtype == kFloat64) return worst_of(elements, std::int64_t{0x7FF} << 52U);
+  if (dtype == kFloat32) return worst_of<std::int32_t>(elements, kInfinityBits);
+  if (dtype == kBFloat16) return worst_of<std::int16_t>(elements, 0x7F80);
+  if (dtype == kFloat16) return worst_of<std::int16_t>(elements, 0x7C00);
+  return Flaw::kNone;
 }
 
 }  // namespace shardstep::detail

@@ -18,6 +18,10 @@ void CpuBackend::guard(const DecideArgs& args, Stream /*stream*/) {
       total.merge(tally(args, i));
       lopsided = lopsided || is_lopsided(args, i);
     }
+    if (args.own_vote != nullptr) {
+      *args.own_vote = vote(args, total, lopsided);
+      return;
+    }
     const Decision decision = decide(args, total, lopsided, *args.spikes.history);
     for (std::int64_t i = 0; i < args.tensor_count; ++i) settle(args, decision, i);
   });

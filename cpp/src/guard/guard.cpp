@@ -1,7 +1,5 @@
 #include "guard/guard.hpp"
 
-#include <limits>
-
 namespace shardstep {
 namespace {
 
@@ -15,8 +13,11 @@ std::vector<Interval> local_intervals(const ParamTable& params) {
 
 Guard::Guard(const ParamTable& params, const Catalog& catalog, const Ranks& ranks,
              const Guard* previous, Stream stream)
-    : backend_(&backend_for(params.device())), norms_(*backend_, local_intervals(params), stream) {
-  if (ranks.comm) reducer_.emplace(params, catalog, ranks, stream);
+    : device_(params.device()),
+      backend_(&backend_for(device_)),
+      norms_(*backend_, local_intervals(params), stream),
+      vote_(*backend_, 1) {
+  if (ranks.comm) reducer_.emplace(params, catalog, *ranks.comm, stream);
   if (previous != nullptr && previous->backend_ == backend_) {
     state_ = previous->state_;
     return;
@@ -52,27 +53,34 @@ bool Guard::decide(const StepContext& step, Unscale unscale,
   } else if (options.skip || std::ranges::find(presence, Presence::kOwn) == presence.end()) {
     known = options.skip ? Reason::kRequested : Reason::kEmpty;
   }
+  DecideArgs args{
+      .tensor_count = reducer_ ? reduced.tensors : std::ssize(presence),
+      .magnitudes = norms_.totals().data(),
+      .gradients = tables.tables().gradients,
+      .tensors = tables.tables().tensors,
+      .rules = tables.rules(),
+      .rules_to_check = std::max({std::ssize(options.rates), std::ssize(options.weight_decays),
+                                  std::ssize(options.momenta)}),
+      .known = known,
+      .skip = flag,
+      .max_norm = guard.limit(),
+      .spikes = spikes,
+      .unscale = unscale,
+      .reduced = reduced,
+      .counters = state_->on_device(),
+      .updates = tables.updates(),
+      .shown = state_->shown(),
+      .decision = slot.decision,
+      .findings = slot.findings};
+  if (options.peers) {
+    args.own_vote = vote_.data();
+    backend_->guard(args, options.stream);
+    options.peers->all_reduce({vote_.data(), sizeof(Vote) / sizeof(std::int64_t), kInt64, device_},
+                              Reduction::kMax, options.stream);
+    args.all_votes = std::exchange(args.own_vote, nullptr);
+  }
   state_->defined = captured;
-  backend_->guard(
-      {.tensor_count = reducer_ ? reduced.tensors : std::ssize(presence),
-       .magnitudes = norms_.totals().data(),
-       .gradients = tables.tables().gradients,
-       .tensors = tables.tables().tensors,
-       .rules = tables.rules(),
-       .rules_to_check = std::max({std::ssize(options.rates), std::ssize(options.weight_decays),
-                                   std::ssize(options.momenta)}),
-       .known = known,
-       .skip = flag,
-       .max_norm = guard.max_grad_norm.value_or(std::numeric_limits<double>::infinity()),
-       .spikes = spikes,
-       .unscale = unscale,
-       .reduced = reduced,
-       .counters = state_->on_device(),
-       .updates = tables.updates(),
-       .shown = state_->shown(),
-       .decision = slot.decision,
-       .findings = slot.findings},
-      options.stream);
+  backend_->guard(args, options.stream);
   return known == Reason::kNone;
 }
 

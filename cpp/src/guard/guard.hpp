@@ -40,9 +40,11 @@ class Guard {
   bool decide(const StepContext& step, Unscale unscale, const std::vector<Presence>& presence);
 
  private:
+  Device device_;
   Backend* backend_;
   Norms norms_;
   std::optional<GuardReducer> reducer_;  // With a communicator.
+  DeviceArray<Vote> vote_;
   std::shared_ptr<GuardState> state_;
 };
 

@@ -59,10 +59,11 @@ Traffic GuardReducer::traffic(const Catalog& catalog, int world_size) {
   return total;
 }
 
-GuardReducer::GuardReducer(const ParamTable& params, const Catalog& catalog, const Ranks& ranks,
+GuardReducer::GuardReducer(const ParamTable& params, const Catalog& catalog, Communicator comm,
                            Stream stream)
     : device_(params.device()),
       backend_(&backend_for(device_)),
+      comm_(std::move(comm)),
       groups_(catalog.shared_options, -1),
       rows_(*backend_, catalog.entries.size()),
       layout_(layout_of(catalog)),
@@ -70,10 +71,7 @@ GuardReducer::GuardReducer(const ParamTable& params, const Catalog& catalog, con
       told_(*backend_, layout_.told()),
       reduced_(*backend_, layout_.size()),
       endless_(*backend_, {{std::int64_t{1} << 62, 0}, {}}, stream) {
-  for (const auto& comm : {ranks.comm, ranks.replicas}) {
-    if (comm) comms_.push_back(*comm);
-  }
-  rows_.write(rows_of(params, catalog, comms_.front().rank()), stream);
+  rows_.write(rows_of(params, catalog, comm_.rank()), stream);
   layout_.data = reduced_.data();
   layout_.rows = rows_.data();
   for (const Catalog::Entry& entry : catalog.entries) {
@@ -100,7 +98,7 @@ ReducedStats GuardReducer::combine(const LocalStats& own, Staging& staging, Stre
   told_.set(ReducedStats::kSkipWord, own.skip ? 1 : 0);
   const auto flag = [](bool value) { return value ? 1.0 : 0.0; };
   tell(ReducedStats::kGuardPair,
-       {own.guard.max_grad_norm.value_or(-1), own.guard.dynamic_scale ? 0 : own.guard.loss_scale,
+       {own.guard.limit(), own.guard.dynamic_scale ? 0 : own.guard.loss_scale,
         flag(own.guard.nonfinite == NonFinite::kError), own.guard.spike_sigmas.value_or(0)});
   for (int options = 0; options < std::ssize(groups_); ++options) {
     if (groups_[options] < 0) continue;
@@ -120,13 +118,8 @@ ReducedStats GuardReducer::combine(const LocalStats& own, Staging& staging, Stre
                        stream);
   for (const auto& [words, reduction] : messages_of(layout_)) {
     const DType dtype = reduction == Reduction::kSum ? kFloat64 : kInt64;
-    comms_.front().all_reduce({layout_.data + words.start, words.size(), dtype, device_}, reduction,
-                              stream);
+    comm_.all_reduce({layout_.data + words.start, words.size(), dtype, device_}, reduction, stream);
   }
-  // Doubles that are not negative order as their bits do.
-  if (comms_.size() > 1)
-    comms_.back().all_reduce({layout_.data, layout_.size(), kInt64, device_}, Reduction::kMax,
-                             stream);
   return layout_;
 }
 

@@ -22,7 +22,7 @@ struct LocalStats {
 
 class GuardReducer {
  public:
-  GuardReducer(const ParamTable& params, const Catalog& catalog, const Ranks& ranks, Stream stream);
+  GuardReducer(const ParamTable& params, const Catalog& catalog, Communicator comm, Stream stream);
 
   static Traffic traffic(const Catalog& catalog, int world_size);
 
@@ -38,7 +38,7 @@ class GuardReducer {
 
   Device device_;
   Backend* backend_;
-  std::vector<Communicator> comms_;  // That of the shards, then that of the replicas, if any.
+  Communicator comm_;
   std::vector<int> groups_;  // For each of the catalog's shared options: this rank's group, or -1.
   DeviceArray<StatRow> rows_;
   ReducedStats layout_;

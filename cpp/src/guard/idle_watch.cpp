@@ -34,7 +34,7 @@ void IdleWatch::observe(Report::Outcome& step, bool zero_rates,
   if (decision.reason != Reason::kNone) return;
 
   history_->any_signal = history_->any_signal || decision.norm > 0;
-  const char* cause = futility(decision, zero_rates);
+  const char* cause = futility(zero_rates);
   std::int64_t& futile = history_->futile_in_a_row;
   futile = cause != nullptr ? futile + 1 : 0;
   if (cause != nullptr && futile >= kPatience && is_power_of_ten(futile))
@@ -46,10 +46,9 @@ void IdleWatch::observe(Report::Outcome& step, bool zero_rates,
   }
 }
 
-const char* IdleWatch::futility(const Decision& decision, bool zero_rates) const {
+const char* IdleWatch::futility(bool zero_rates) const {
   if (!history_->any_signal)
     return "every gradient has been zero. Check the loss, and that zero_grad comes after step";
-  if (decision.clip == 0) return "max_grad_norm is 0. For no clipping, set it to None";
   return zero_rates ? "lr is 0 in every group. Check the scheduler's length" : nullptr;
 }
 

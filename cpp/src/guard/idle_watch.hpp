@@ -37,7 +37,7 @@ class IdleWatch {
   };
 
   // Why an applied step moved no weight towards a lower loss, or null.
-  const char* futility(const Decision& decision, bool zero_rates) const;
+  const char* futility(bool zero_rates) const;
   // The parameters whose patience ends with this step.
   std::vector<std::string> neglected(Report::Outcome& step);
 

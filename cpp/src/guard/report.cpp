@@ -22,11 +22,6 @@ std::string to_string(Reason reason) {
   return kNames.at(static_cast<std::size_t>(reason));
 }
 
-void check_health(const Ranks& ranks) {
-  if (ranks.comm) ranks.comm->check();
-  if (ranks.replicas) ranks.replicas->check();
-}
-
 Report::Outcome::Outcome(std::shared_ptr<const std::vector<std::string>> names, Source source)
     : names_(std::move(names)), source_(std::move(source)) {}
 
@@ -40,7 +35,9 @@ Report::Outcome::Outcome(std::vector<std::string> names, const Decision& decisio
 void Report::Outcome::fetch() {
   if (!source_) return;
   source_->done->wait();
-  check_health(source_->ranks);
+  for (const auto& comm : source_->comms) {
+    if (comm) comm->check();
+  }
   if (!source_->decision->made)
     throw ValueError("the report is of a step in a CUDA graph that has not been replayed yet");
   decision_ = *source_->decision;
@@ -92,13 +89,17 @@ std::optional<std::string> Report::Outcome::complaint() {
     return "the ranks differ in their window's count, which without ZeRO is to be the total over "
            "all ranks, or in which whole weights have a gradient";
   }
+  const auto culprits = [this] {
+    const std::vector<std::string> names = offenders();
+    return names.empty() ? "a weight on another rank" : quote_some(names);
+  };
   if (reason == Reason::kNonFinite) {
     if (is_finite(made.norm))
       return "a learning rate, weight decay or momentum on the device is out of range";
-    return "non-finite values in the gradient of " + quote_some(offenders());
+    return "non-finite values in the gradient of " + culprits();
   }
   if (reason == Reason::kOverflow) {
-    return "overflow: AdamW cannot square the gradient of " + quote_some(offenders()) +
+    return "overflow: AdamW cannot square the gradient of " + culprits() +
            " in float32, or in the format of its moments (max_grad_norm prevents this)";
   }
   if (reason == Reason::kSpike)

@@ -1,6 +1,7 @@
 // The host's side of one step's decision.
 #pragma once
 
+#include <array>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -12,7 +13,8 @@
 
 namespace shardstep {
 
-void check_health(const Ranks& ranks);
+// The optimizer's communicator, and that of its peers.
+using StepComms = std::array<std::optional<Communicator>, 2>;
 
 // The guard's schedule: a run of steps is told at these lengths.
 inline bool is_power_of_ten(std::int64_t count) {
@@ -30,7 +32,7 @@ class Report::Outcome {
     const Finding* findings;
     const Change* changes;  // Likewise, if it tracks them and does not skip.
     std::shared_ptr<Event> done;
-    Ranks ranks;            // If one of its communicators has failed, the decision means nothing.
+    StepComms comms;        // If one of these has failed, the decision means nothing.
     bool replayed = false;  // A graph writes it again and again, and it is never copied for good.
   };
 

@@ -33,14 +33,15 @@ void StepQueue::release(Stream stream) {
   next_ = (next_ + 1) % kDepth;
 }
 
-std::shared_ptr<Report::Outcome> StepQueue::submit(Notes notes, const Ranks& ranks, Stream stream) {
+std::shared_ptr<Report::Outcome> StepQueue::submit(Notes notes, const StepComms& comms,
+                                                   Stream stream) {
   const Slot& slot = slots_.at(next_);
   release(stream);
   pending_.back().notes = notes;
   return pending_.back().outcome = std::make_shared<Report::Outcome>(
              names_,
              Report::Outcome::Source{memory_, slot.decision, slot.findings,
-                                     notes.tracked ? slot.changes : nullptr, slot.done, ranks});
+                                     notes.tracked ? slot.changes : nullptr, slot.done, comms});
 }
 
 std::shared_ptr<Report::Outcome> StepQueue::hand_to_graph(std::shared_ptr<Event> done,

@@ -48,7 +48,7 @@ class StepQueue {
   // The slot for the next step. Waits if all are in use.
   const Slot& acquire();
   // Marks the end of the step that used that slot.
-  std::shared_ptr<Report::Outcome> submit(Notes notes, const Ranks& ranks, Stream stream);
+  std::shared_ptr<Report::Outcome> submit(Notes notes, const StepComms& comms, Stream stream);
   // For a step that went into a graph, whose replays each use that slot and then record `done`.
   std::shared_ptr<Report::Outcome> hand_to_graph(std::shared_ptr<Event> done, bool tracked);
   // Gives up the acquired slot, whose staging memory the stream may still read.

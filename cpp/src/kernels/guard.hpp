@@ -79,6 +79,16 @@ struct alignas(16) Finding {
   std::uint8_t drifts = 0;  // As in ReducedStats.
 };
 
+// What a rank tells its peers (StepOptions::peers). Each word is combined by its maximum, and
+// floats that are not negative order as their bits do.
+struct Vote {
+  std::int64_t urgency;  // 0 to step. Among the foregone skips, an earlier Reason is more urgent.
+  std::int64_t squares;
+  std::int64_t peak;
+  std::int64_t count;  // Of the open window, and -1 without one.
+  std::int64_t negated_count;
+};
+
 struct DecideArgs {
   std::int64_t tensor_count;
   const Magnitude* magnitudes;
@@ -100,6 +110,9 @@ struct DecideArgs {
   Counters* shown;
   Decision* decision;
   Finding* findings;
+  // With peers the guard runs twice. The first run only fills `own_vote`.
+  Vote* own_vote = nullptr;
+  const Vote* all_votes = nullptr;
 };
 
 // A tensor's share of the decision: its norm, and its peak as a share of its rule's limit.
@@ -131,6 +144,24 @@ SHARDSTEP_INLINE Reason foregone(const DecideArgs& args, bool lopsided) {
   return none || args.unscale.empty() ? Reason::kEmpty : Reason::kNone;
 }
 
+SHARDSTEP_INLINE Vote vote(const DecideArgs& args, const Magnitude& total, bool lopsided) {
+  const auto reason = static_cast<std::int64_t>(foregone(args, lopsided));
+  const bool finite = is_finite(total.squares);
+  const std::int64_t count = args.unscale.count == nullptr ? -1
+                             : *args.unscale.count < 0     ? 0
+                                                           : *args.unscale.count;
+  return {reason == 0 ? 0 : static_cast<std::int64_t>(Reason::kNonFinite) - reason,
+          finite ? cast_bits<std::int64_t>(total.squares) : ReducedStats::kMirror,
+          finite ? bits_of(total.peak) : 0, count, -count};
+}
+
+SHARDSTEP_INLINE Reason foregone(const Vote& all) {
+  const auto reason = static_cast<Reason>(
+      all.urgency == 0 ? 0 : static_cast<std::int64_t>(Reason::kNonFinite) - all.urgency);
+  const bool counts_differ = all.count != -all.negated_count;
+  return counts_differ && reason != Reason::kRequested ? Reason::kMismatch : reason;
+}
+
 SHARDSTEP_INLINE Reason judge_values(const DecideArgs& args, const Magnitude& total, double clip) {
   if (!is_finite(total.squares)) return Reason::kNonFinite;
   for (std::int64_t rule = 0; rule < args.rules_to_check; ++rule) {
@@ -147,11 +178,14 @@ SHARDSTEP_INLINE DynamicScale next_scale(DynamicScale now, const Decision& decis
 }
 
 // `recent` is the spike test's history, or a copy of it that is quicker to read.
-SHARDSTEP_INLINE Decision decide(const DecideArgs& args, const Magnitude& total, bool lopsided,
+SHARDSTEP_INLINE Decision decide(const DecideArgs& args, Magnitude total, bool lopsided,
                                  const NormHistory& recent) {
+  const Vote* all = args.all_votes;
+  if (all != nullptr)
+    total = {cast_bits<double>(all->squares), float_of(static_cast<std::uint32_t>(all->peak))};
+  const Reason skip = all != nullptr ? foregone(*all) : foregone(args, lopsided);
   Counters counters = *args.counters;
-  Decision decision{foregone(args, lopsided), false, true, args.unscale.value(),
-                    sqrt(total.squares),      1.0,   {}};
+  Decision decision{skip, false, true, args.unscale.value(), sqrt(total.squares), 1.0, {}};
   if (decision.norm + 1e-6 > args.max_norm) decision.clip = args.max_norm / (decision.norm + 1e-6);
 
   std::int64_t& bad_in_a_row = counters.skips.bad_in_a_row;

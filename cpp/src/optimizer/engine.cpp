@@ -3,6 +3,22 @@
 #include "shardstep/error.hpp"
 
 namespace shardstep {
+namespace {
+
+// Collective, and waits.
+void connect(const StepPlan& plan, const Handshake& handshake, Stream stream) {
+  const Where where{plan.params.device(), plan.ranks.comm, stream};
+  const std::int64_t bytes = where.comm ? 2 * where.comm->world_size() : 0;
+  const Buffer messages =
+      handshake.attempt([&] { return Memory().zeros(where.device, bytes, stream); });
+  handshake.agree({});
+  each_rule([&]<class Traits>(Traits, std::size_t) {
+    Traits::connect({plan.catalog->entries, plan.params.trained()}, where, messages.get());
+  });
+  backend_for(where.device).synchronize(stream);
+}
+
+}  // namespace
 
 std::unique_ptr<Engine> Engine::make(Request request, const Engine* previous) {
   const std::string_view call = request.call;
@@ -27,6 +43,7 @@ std::unique_ptr<Engine> Engine::make(Request request, const Engine* previous) {
   if (!comm || !plan.new_layout) return build();
 
   const Handshake handshake(*comm, call, stream);
+  connect(plan, handshake, stream);
   auto engine = handshake.attempt([&] {
     auto built = build();
     // What would otherwise wait for the first step may fail on one rank alone.
@@ -84,7 +101,7 @@ bool Engine::rebind(const std::vector<Group>& groups) {
 
 void Engine::wait() const {
   last_step()->wait();
-  check_health(ranks());
+  if (const auto& comm = ranks().comm) comm->check();
 }
 
 Tensor Engine::claim(Tensor tensor) const {

@@ -6,9 +6,7 @@
 namespace shardstep {
 
 void Engine::check_usable(std::string_view call) const {
-  for (const auto& comm : {ranks().comm, ranks().replicas}) {
-    if (comm) comm->check_reach(call, comm->device());
-  }
+  if (const auto& comm = ranks().comm) comm->check_reach(call, comm->device());
   if (guard_state().defined) return;
   if (ranks().comm) throw CommunicationError(cat(call, ": ", kUndefined));
   throw Error(cat(call, ": ", kUndefined));
@@ -51,7 +49,7 @@ void Engine::check(const std::vector<Rule>& rules, const GuardOptions& guard, Gr
     if (capturing_ && found)
       throw ValueError(cat("step: a CUDA graph cannot capture a step with ", obstacle));
   };
-  refuse_if(ranks().comm.has_value(), "a communicator");
+  refuse_if(ranks().comm || options.peers, "a communicator");
   refuse_if(gradients_.micro_batches() > 0, "an open window");
   refuse_if(guard.nonfinite == NonFinite::kError, "nonfinite='error', which waits for the device");
   check_rules("step", rules);
@@ -162,7 +160,7 @@ std::shared_ptr<Report::Outcome> Engine::launch(const GuardOptions& guard,
   last_step()->record(stream);
   return queue_.submit({guard.nonfinite == NonFinite::kSkip, zero_rates(options),
                         ranks().comm.has_value(), guard.track_norms},
-                       ranks(), stream);
+                       {ranks().comm, options.peers}, stream);
 }
 
 std::shared_ptr<Report::Outcome> Engine::capture(const GuardOptions& guard,

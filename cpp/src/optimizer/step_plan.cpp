@@ -8,8 +8,6 @@ namespace {
 
 // The local checks, and the structure that the other ranks rely on.
 Fields structure_of(std::string_view call, const ParamTable& params, const Ranks& ranks) {
-  if (ranks.replicas && (!ranks.comm || ranks.zero))
-    throw ValueError(cat(call, ": replicas need a communicator, and no ZeRO"));
   if (ranks.comm && params.has_weights()) ranks.comm->check_reach(call, params.device());
   Fields fields{{"the device", params.device().is_cuda() ? "cuda" : "cpu"}};
   for (std::size_t group = 0; group < params.rules().size(); ++group)
@@ -37,7 +35,7 @@ Fields fields_for_all(const StepPlan& plan, const Request& request) {
   if (zero) fields.insert(fields.end(), plan.structure.begin(), plan.structure.end());
   const GuardOptions& guard = request.guard;
   fields.insert(fields.end(),
-                {{"max_grad_norm", guard.max_grad_norm ? cat(*guard.max_grad_norm) : "None"},
+                {{"max_grad_norm", is_finite(guard.limit()) ? cat(guard.limit()) : "None"},
                  {"nonfinite", guard.nonfinite == NonFinite::kSkip ? "'skip'" : "'error'"},
                  {"spike_sigmas", guard.spike_sigmas ? cat(*guard.spike_sigmas) : "None"},
                  {"track_norms", plan.tracks_norms ? "True" : "False"},

@@ -114,6 +114,10 @@ struct Elementwise {
   // `index` is the rule's in Rule.
   static std::unique_ptr<Updater> updater(std::size_t index, const Workload& workload,
                                           const Where& where);
+  // Collective. Sends a byte to each rank that the step will send pieces to, so that NCCL takes
+  // the buffers of those connections before the state and the scratch fill the memory.
+  static void connect(const Workload& /*workload*/, const Where& /*where*/,
+                      void* /*two_per_rank*/) {}
   // Adds the work and the traffic of the rule's plan.
   static void estimate(const Workload& /*workload*/, detail::CostEstimate& /*cost*/) {}
 };

@@ -1,7 +1,9 @@
 """The thread of a save that training does not wait for, and how its outcome reaches the user."""
 
 import contextlib
+import multiprocessing.util
 import os
+import sys
 import threading
 import weakref
 from concurrent import futures
@@ -11,6 +13,7 @@ from dataclasses import dataclass, field
 from .. import _core, _warnings
 from .blocks import IoPool
 from .errors import CheckpointError, quoted
+from .modes import ANY_MODE
 from .notes import Notes
 from .paths import text_of_path
 from .rank_group import cause_of
@@ -24,6 +27,7 @@ class _Outcome:
     failure: str | None = None
     warnings: list[str] = field(default_factory=list)
     read: bool = False
+    ended: bool = False
     process: int = field(default_factory=os.getpid)
 
     def warn(self) -> None:
@@ -36,10 +40,14 @@ class _Outcome:
 
     def tell_last(self) -> None:
         """Once nobody can read it any more."""
-        if self.process == os.getpid():
-            self.warn()
-            if told := self.unread():
-                _warnings.warn(f"save: {told}")
+        if self.process != os.getpid():
+            return
+        if not self.ended:
+            self.failure = "the program did not wait for its end"
+        if told := self.unread():
+            self.read = True
+            _warnings.fail_at_exit(f"save: {told}")
+        self.warn()
 
 
 class _Saving(Future[None]):
@@ -48,6 +56,8 @@ class _Saving(Future[None]):
         self.outcome = outcome
         self.set_running_or_notify_cancel()
         weakref.finalize(self, outcome.tell_last)
+        if multiprocessing.parent_process():
+            multiprocessing.util.Finalize(None, _end_child, (outcome,), exitpriority=-sys.maxsize)
         _running.add(self)
         self.add_done_callback(lambda done: _running.difference_update([done]))
 
@@ -62,12 +72,21 @@ class _Saving(Future[None]):
         super().result()
 
 
+def _end_child(outcome: _Outcome) -> None:
+    """A child that multiprocessing has forked ends without running anything at exit."""
+    futures.wait([each for each in _running.copy() if each.outcome is outcome])
+    if outcome.unread():
+        outcome.tell_last()
+        sys.exit(1)
+
+
 class Saver:
     """One optimizer's snapshot, and its last background save."""
 
     def __init__(self) -> None:
         self.snapshot = Snapshot()
         self.last: _Saving | None = None
+        self.widest_mode = ANY_MODE  # That of the checkpoints which it has loaded.
 
     def start(self, notes: Notes, claim: contextlib.ExitStack) -> Future[None]:
         """Finish the save, and then release `claim`."""
@@ -97,6 +116,7 @@ class Saver:
             outcome.failure = cause_of(kind.__name__, str(error))
             failure = CheckpointError(f"save: {outcome.failure}")
             failure.__cause__ = error
+        outcome.ended = True
         saving.set_exception(failure) if failure else saving.set_result(None)
 
 

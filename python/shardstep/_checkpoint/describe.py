@@ -64,7 +64,9 @@ def _kind(record: Record) -> str:
 
 
 def _row(record: Record) -> tuple[str, ...]:
-    role = "frozen" if record.group is None else f"group {record.group}"
+    role = (
+        "buffer" if record.buffer else "frozen" if record.group is None else f"group {record.group}"
+    )
     role += "" if record.step is None else f", step {record.step}"
     state = ", ".join(sorted({*record.arrays, *record.tensors} - {"weight"}))
     return quoted(record.name)[1:-1], _kind(record), role, state

@@ -15,6 +15,7 @@ from .blocks import IoPool, Stretch
 from .errors import CheckpointError, quoted, some_quoted, touching
 from .folder import MANIFEST, Folder, save_of, sync_directory
 from .manifest import Manifest, Record
+from .modes import widest_mode
 from .offline import Meters, read_elements, verify
 from .paths import local_path
 from .reader import Reader
@@ -48,16 +49,18 @@ def export(
     warnings = verify(reader, meters)
     if most_bytes is not None:
         Folder("export", path).create()
+    replaced = [*files, *path.glob("model-*.safetensors"), path / _INDEX]
+    mode = reader.folder.widest_mode(moves=True) & widest_mode(replaced)
     pool = IoPool(meter=meters("writing", sum(map(_size, arrays))))
     with contextlib.ExitStack() as stack:
         drafts = {file: stack.enter_context(_draft_for(file)) for file in files}
         for file, held in files.items():
-            draft = writer.Draft(drafts[file], *container.lay_out(held, _METADATA))
+            draft = writer.Draft(drafts[file], *container.lay_out(held, _METADATA), mode)
             writer.write([draft], reader.manifest.block_bytes, _converter(reader), pool)
         with touching(path, "write"):
             if most_bytes is not None:
                 drafts[path / _INDEX] = stack.enter_context(_draft_for(path / _INDEX))
-                _write_index(drafts[path / _INDEX], files)
+                _write_index(drafts[path / _INDEX], files, mode)
                 # The index goes first and comes back last, so none ever lists two exports' files.
                 (path / _INDEX).unlink(missing_ok=True)
                 for stale in filter(_NUMBERED.fullmatch, os.listdir(path)):
@@ -70,15 +73,22 @@ def export(
 
 def _arrays(manifest: Manifest, asked: str) -> Arrays:
     arrays: Arrays = []
-    for record in manifest.parameters:
-        if record.name == container.METADATA:
-            raise CheckpointError(f"safetensors has no room for a tensor named {record.name}")
+    names = [record.path or record.name for record in manifest.parameters]
+    if len(set(names)) < len(names):
+        names = [record.name for record in manifest.parameters]
+    for name, record in zip(names, manifest.parameters, strict=True):
+        if name == container.METADATA:
+            raise CheckpointError(f"safetensors has no room for a tensor named {name}")
         dtype = record.arrays["weight"]
         # A frozen weight has no more bits to give.
         widens_frozen = asked == "float32" and record.group is None
-        if asked != "stored" and dtype in masters.FLOATS and not widens_frozen:
+        if (
+            asked != "stored"
+            and dtype in masters.FLOATS
+            and not (widens_frozen or record.keeps_dtype)
+        ):
             dtype = asked
-        arrays.append(container.Array(record.name, dtype, record.shape, (record, dtype)))
+        arrays.append(container.Array(name, dtype, record.shape, (record, dtype)))
     return arrays
 
 
@@ -131,12 +141,13 @@ def _draft_for(file: Path) -> Iterator[Path]:
             os.unlink(draft)
 
 
-def _write_index(path: Path, files: dict[Path, Arrays]) -> None:
+def _write_index(path: Path, files: dict[Path, Arrays], mode: int) -> None:
     index = {
         "metadata": {"total_size": sum(_size(each) for held in files.values() for each in held)},
         "weight_map": {each.label: file.name for file, held in files.items() for each in held},
     }
-    with path.open("x") as file:
+    path.touch(mode, exist_ok=False)
+    with path.open("w") as file:
         json.dump(index, file, indent=2)
         file.flush()
         os.fsync(file.fileno())
@@ -165,5 +176,5 @@ def _missing(manifest: Manifest) -> list[str]:
         return []
     return [
         f"the model also has {some_quoted(manifest.left_out)}, which the optimizer was not given "
-        "and this export lacks; give frozen weights and buffers to it with add_param_group"
+        "and this export lacks"
     ]

@@ -17,12 +17,24 @@ from pathlib import Path
 from . import schema
 from .errors import CheckpointError, quoted, touching
 from .manifest import MOST_BYTES, Manifest, text_of
+from .modes import ANY_MODE, widest_mode
 from .paths import local_path, text_of_path
 
 MANIFEST = "manifest.json"
 
 _DRAFT = re.compile(r"shardstep-([0-9a-f]{32})\.draft")
 NOTE = re.compile(r"shardstep-([0-9a-f]{32})-([0-9]{1,9})\.(writing|written|failed)")
+
+_locked = set[int]()  # The descriptors of the directories that this process has claimed.
+
+
+def _let_go_in_child() -> None:
+    """A forked child would hold its parent's locks for as long as it lives."""
+    while _locked:
+        os.close(_locked.pop())
+
+
+os.register_at_fork(after_in_child=_let_go_in_child)
 
 
 def save_of(name: str) -> str | None:
@@ -64,8 +76,8 @@ def sync_directory(path: Path) -> None:
 
 
 class Folder:
-    def __init__(self, call: str, path: object) -> None:
-        self.path = Path(local_path(call, path))
+    def __init__(self, call: str, path: object, mode: int = ANY_MODE) -> None:
+        self.path, self.mode = Path(local_path(call, path)), mode  # `mode` is that of new files.
         self.manifest = self.path / MANIFEST
         self._committed: str | None = None
 
@@ -82,7 +94,11 @@ class Folder:
     def absolute(self) -> "Folder":
         """Return the same one, whatever the working directory becomes."""
         with touching(self.path, "find"):
-            return Folder("save", self.path.absolute())
+            return Folder("save", self.path.absolute(), self.mode)
+
+    def widest_mode(self, moves: bool = False) -> int:
+        """Return the mode that keeps the present checkpoint's content as private as it is."""
+        return widest_mode([self.manifest, *self.path.glob("shardstep-*.safetensors")], moves)
 
     def read(self) -> Manifest:
         if os.path.isfile(self.path):
@@ -102,29 +118,36 @@ class Folder:
         self.create()
         with touching(self.path, "write to"):
             descriptor = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
+        claimant = os.getpid()
+        _locked.add(descriptor)
         try:
             self._lock(descriptor)
             self._make_room()
             with touching(self.path, "write to"):
-                self._draft(save_id).touch(exist_ok=False)
+                self.mode &= self.widest_mode()
+                self._draft(save_id).touch(self.mode, exist_ok=False)
             yield
         finally:
-            try:
-                self.withdraw(save_id)
-            finally:
-                with contextlib.suppress(OSError):  # A child forked meanwhile shares the lock.
-                    fcntl.flock(descriptor, fcntl.LOCK_UN)
-                os.close(descriptor)
+            if os.getpid() == claimant:
+                try:
+                    self.withdraw(save_id)
+                finally:
+                    _locked.remove(descriptor)
+                    with contextlib.suppress(OSError):  # A child that C forked shares the lock.
+                        fcntl.flock(descriptor, fcntl.LOCK_UN)
+                    os.close(descriptor)
 
     def join(self, save_id: str) -> None:
         """Check that this is the directory which another rank has claimed."""
         self.create()  # Also clears what NFS remembers of its absence.
         with touching(self.path, "write to"):
-            if not self._draft(save_id).exists():
+            try:
+                self.mode &= self._draft(save_id).stat().st_mode | 0o600
+            except FileNotFoundError:
                 raise CheckpointError(
                     f"{quoted(self.path)} is not the directory that rank 0 saves to, "
                     "expected one that all ranks share; or another save has taken it over"
-                )
+                ) from None
 
     def create(self) -> None:
         with touching(self.path, "make the directory"):

@@ -1,11 +1,22 @@
 """The guard's options and counters: as a manifest has them, and after a load of some parts."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._core import BadValueError
+from .._guarded import is_dynamic
 from .manifest import Manifest
 from .parts import Parts
 from .target import CheckpointTarget
+
+_DEFAULTS = {"max_grad_norm": None, "nonfinite": "skip", "spike_sigmas": None}
+
+
+class Resumed(NamedTuple):
+    """The guard after a load."""
+
+    options: dict[str, Any]
+    progress: Any
+    window_factor: float  # Takes the saved sums to the loss scale that the run now has.
 
 
 def guard_of(target: CheckpointTarget) -> dict[str, Any]:
@@ -23,34 +34,20 @@ def guard_of(target: CheckpointTarget) -> dict[str, Any]:
 
 def resumed(
     target: CheckpointTarget, manifest: Manifest, parts: Parts, pending: list[str]
-) -> tuple[dict[str, Any], Any]:
-    """Return the guard's options and its progress, for the core.
-
-    Whether the loss scale is dynamic is an option, as is a fixed one. A dynamic one is state.
-    """
+) -> Resumed:
+    """No load overrides a setting that the program gave, and its loop must match its loss scale."""
     saved, window = manifest.guard, manifest.window if parts.state else None
-    own = saved if parts.state and parts.options else guard_of(target)
-    guard, scale = dict(saved if parts.options else own), (1.0, 0)
-    value = guard["loss_scale"]
-    guard.pop("recent_norms", None)
-    # A run that was saved without the test does not take it away.
-    guard["spike_sigmas"] = target.owner.spike_sigmas
-    guard["track_norms"] = target.owner.track_norms
-    if parts.options and "spike_sigmas" in saved:
-        guard["spike_sigmas"] = saved["spike_sigmas"]
-    norms = saved.get("recent_norms", []) if parts.state else target.core.recent_norms()
-    if guard.pop("good_steps", None) is not None:
-        kept = "good_steps" in own and not (parts.state and "good_steps" in saved)
-        source = own if kept else saved
-        value, guard["loss_scale"] = source["loss_scale"], "dynamic"
-        scale = value, source["good_steps"]
-    if window and value != saved["loss_scale"]:
-        raise BadValueError(
-            f"its window was summed at a loss scale of {saved['loss_scale']}, and here that is "
-            f"{value}; load the options too"
-        )
+    options, scale = target.owner._guard(), target.core.dynamic_scale()
+    for key, default in _DEFAULTS.items() if parts.options else ():
+        if options[key] == default:
+            options[key] = saved.get(key, default)
+    dynamic = is_dynamic(options["loss_scale"])
+    if dynamic and parts.state and "good_steps" in saved:
+        scale = saved["loss_scale"], saved["good_steps"]
     if not parts.state and target.core.window_open():
         raise BadValueError("a window is open here, and the options cannot change until its step")
+    norms = saved.get("recent_norms", []) if parts.state else target.core.recent_norms()
     skips = manifest.skips if parts.state else target.core.progress()[0]
     counts = window and (-1 if window.count is None else window.count, window.micro_batches)
-    return guard, (skips, counts, pending if parts.state else [], scale, norms)
+    factor = float(scale[0] if dynamic else options["loss_scale"]) / saved["loss_scale"]
+    return Resumed(options, (skips, counts, pending if parts.state else [], scale, norms), factor)

@@ -3,11 +3,27 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from .errors import CheckpointError, quoted
 from .manifest import Record
 from .values import with_tensors
+
+
+class Item(NamedTuple):
+    """A parameter or a buffer, as a rank tells the others of it."""
+
+    name: str
+    shape: Sequence[int]
+    arrays: dict[str, str]
+    group: int | None
+    step: int | None
+    whole: dict[str, Any]  # The shapes of the state that has its own.
+    traits: dict[str, Any]  # As in Record.
+
+    @property
+    def listed_in(self) -> int | None:
+        return self.traits["frozen_in"] if self.group is None else self.group
 
 
 @dataclass
@@ -16,13 +32,12 @@ class Listing:
 
     groups: list[tuple[str, Any]]  # Encoded, with positions among `tensors`.
     tensors: list[tuple[Any, str, str, str]]  # The options': a shape, dtype, home and checksum.
-    # As Record begins, and then the shapes of the state that has its own.
-    parameters: list[tuple[str, Any, dict[str, str], int | None, int | None, dict[str, Any]]]
+    parameters: list[Item]
     ranks: list[int] = field(default_factory=list)
 
     def facts(self, position: int) -> dict[str, str]:
         """Describe a parameter, for comparison with another rank's."""
-        name, shape, arrays, group, step, whole = self.parameters[position]
+        name, shape, arrays, group, step, whole, _ = self.parameters[position]
         role, state = (
             "frozen" if group is None else "trained",
             ", ".join(sorted({*arrays, *whole} - {"weight"})),
@@ -52,21 +67,33 @@ def merge(gathered: Sequence[Any], first_tensors: int) -> Merged:
     """Rank 0's groups and its `first_tensors` tensors stay in place. Others add what is new."""
     listings: dict[int, Listing] = {}
     for rank, each in enumerate(gathered):
-        listings.setdefault(id(each), Listing(*each)).ranks.append(rank)
+        if id(each) not in listings:
+            listings[id(each)] = Listing(each[0], each[1], [Item(*item) for item in each[2]])
+        listings[id(each)].ranks.append(rank)
     merged, positions = Merged(), dict[str, int]()
     for listing in listings.values():
         first = listing.ranks[0] == 0
         places = {at: at for at in range(len(listing.groups))} if first else {}
         compared = set[tuple[int, int, int]]()
-        for position, (name, shape, arrays, group, step, _) in enumerate(listing.parameters):
-            if name in positions:
-                _compare(merged.mentions[positions[name]][0], (listing, position), compared)
-                merged.mentions[positions[name]].append((listing, position))
+        for position, item in enumerate(listing.parameters):
+            if item.name in positions:
+                mentions = merged.mentions[positions[item.name]]
+                if not item.traits["buffer"]:
+                    _compare(mentions[0], (listing, position), compared)
+                # Replicas' buffers may differ in any way, and the first rank's counts.
+                if mentions[0][0].facts(mentions[0][1]) == listing.facts(position):
+                    mentions.append((listing, position))
                 continue
-            if group is not None:
-                group = places.setdefault(group, len(merged.groups) + len(places))
-            positions[name] = len(merged.parameters)
-            merged.parameters.append(Record(name, tuple(shape), arrays, group, step))
+            record = Record(
+                item.name, tuple(item.shape), item.arrays, step=item.step, **item.traits
+            )
+            if item.listed_in is not None:
+                place = places.setdefault(item.listed_in, len(merged.groups) + len(places))
+                record.group, record.frozen_in = (
+                    (None, place) if item.group is None else (place, None)
+                )
+            positions[item.name] = len(merged.parameters)
+            merged.parameters.append(record)
             merged.mentions.append([(listing, position)])
         base = 0 if first else first_tensors + len(merged.tensors)
         for algorithm, encoded in (listing.groups[at] for at in places):
@@ -86,7 +113,7 @@ def enter_whole_state(merged: Merged, base: int) -> list[tuple[int, int, str, Re
     """
     entered = list[tuple[int, int, str, Record]]()
     for parameter, ((listing, member), *_) in zip(merged.parameters, merged.mentions, strict=True):
-        for key, shape in listing.parameters[member][5].items():
+        for key, shape in listing.parameters[member].whole.items():
             position = parameter.tensors[key] = base + len(entered)
             record = Record(str(position), tuple(shape), {"tensor": "float32"}, home="cpu")
             entered.append((listing.ranks[position % len(listing.ranks)], member, key, record))
@@ -106,7 +133,7 @@ def _compare(
                 )
 
     check("", first[0].facts(first[1]), other[0].facts(other[1]))
-    own, theirs = (listing.parameters[position][3] for listing, position in (first, other))
+    own, theirs = (listing.parameters[position].listed_in for listing, position in (first, other))
     if own is not None and theirs is not None and (id(first[0]), own, theirs) not in compared:
         compared.add((id(first[0]), own, theirs))
         check(f"group {theirs}'s ", first[0].options(own), other[0].options(theirs))

@@ -16,7 +16,7 @@ from . import background, converting, guard, masters, matching, nonfinite, value
 from .blocks import IoPool, Stretch
 from .errors import CheckpointError, quoted
 from .folder import Folder
-from .manifest import Record
+from .manifest import Record, stage_of
 from .matching import Pairs
 from .overlaps import Landing, carry, needs_of
 from .parts import Parts
@@ -27,7 +27,7 @@ from .target import CheckpointTarget, Groups, Member, device_of
 
 def load(target: CheckpointTarget, path: object, named: object, strict: object) -> Any:
     ranks = target.ranks
-    background.settled(target, path)
+    saver = background.settled(target, path)
     with contextlib.ExitStack() as stack:
         with ranks.together():
             parts = Parts.named(named)
@@ -40,7 +40,8 @@ def load(target: CheckpointTarget, path: object, named: object, strict: object) 
         target.refresh_together(manifest.parameters if parts.state else [])
 
         with ranks.together(target.undo_refresh):
-            members = target.members()
+            restored = manifest.parameters if parts.weights else []
+            members = target.members(restored)
             if not (parts.weights and parts.state):
                 target.core.progress()  # It raises if an earlier load was cut short.
         held = ranks.gather([member.name for member in members])
@@ -48,19 +49,30 @@ def load(target: CheckpointTarget, path: object, named: object, strict: object) 
         with ranks.together(target.undo_refresh):
             with _unfit(reader):
                 pairs, left = matching.paired(manifest, members, parts, strict)
-                absent = matching.unclaimed(manifest, held, parts, strict)
-                alike, unlike = matching.of_one_rule(manifest, target.groups(), pairs, parts)
+                absent = matching.unclaimed(
+                    manifest, held, parts, strict, target.left_out() is not None
+                )
+                alike, unlike = matching.of_one_rule(manifest, target, pairs, parts)
             pool = IoPool(device_of(members))
             found = _rehearse(reader, target, pairs, parts, pool)
-            tensors = _read_tensors(reader, target, device_of(members), pool)
-            extra = values.decode(manifest.extra, tensors.__getitem__)
+            stage = stage_of(each.name for each in members if not each.buffer)
+            own_extra = (
+                manifest.extra if manifest.stages.get(stage) is None else manifest.stages[stage]
+            )
+            takers = {
+                k: take for k, take in target.attachers(parts).items() if k in manifest.attached
+            }
+            encoded = [own_extra, *map(manifest.attached.get, takers)]
+            tensors = _read_tensors(reader, target, encoded, device_of(members), pool)
+            extra, *attached = (values.decode(each, tensors.__getitem__) for each in encoded)
             checksum = functools.cache(
                 lambda at: checksums([(target.elements("an option", tensors[at]), None)])[0]
             )
             groups: Groups = [(algorithm, {}) for algorithm, _ in target.groups()]
             with _unfit(reader):
                 if parts.options:
-                    groups = matching.groups_for(manifest, groups, alike, tensors, checksum)
+                    new = {each.listed_in for each in members if each.name in left}
+                    groups = matching.groups_for(manifest, groups, alike, tensors, checksum, new)
                 fits = target.core.fits("load", target.rules(groups))
                 if parts.state:
                     matching.check_lines(manifest, pairs, target.rules(groups))
@@ -73,20 +85,28 @@ def load(target: CheckpointTarget, path: object, named: object, strict: object) 
             target.core.expect_change()
         with ranks.together(target.undo_refresh), _unfit(reader):
             if resumed:
-                target.core.resume(target.rules(groups), *resumed, target.stream)
-                target.owner._take_guard(resumed[0] if parts.options else {})
+                target.core.resume(target.rules(groups), *resumed[:2], target.stream)
+                target.owner._take_guard(resumed.options)
             target.core.set_defined(False)
             target.adopt(groups, frozen)
 
         with ranks.together():
             pool.interruptible = False
             # The rules decide the state's entries, and under ZeRO its intervals.
-            pairs = matching.paired(manifest, target.members(), parts, strict)[0]
-            _copy(reader, target, pairs, parts, pool)
+            pairs = matching.paired(manifest, target.members(restored), parts, strict)[0]
+            _copy(reader, target, pairs, parts, resumed.window_factor if resumed else 1, pool)
+            for take, value in zip(takers.values(), attached, strict=True):
+                take(value)
+            saver.widest_mode &= reader.folder.widest_mode()
         target.core.set_defined(True)
-    told = ranks.gather([list(found), left | unlike])
-    left = {name: reason for _, each in told for name, reason in each.items()} | absent
-    found = {(name, key) for arrays, _ in told for name, key in arrays}
+    told = ranks.gather([list(found), left | unlike, stage in manifest.stages])
+    left = {name: reason for _, each, _ in told for name, reason in each.items()} | absent
+    found = {(name, key) for arrays, *_ in told for name, key in arrays}
+    if manifest.stages and not all(known for *_, known in told):
+        _warnings.warn(
+            "load: the stages that saved it each gave another extra, and these stages are not "
+            "those, so they get rank 0's"
+        )
     for warning in nonfinite.warnings_of(found, reader.folder.path):
         _warnings.warn(f"load: {warning}")
     if left:
@@ -166,24 +186,23 @@ def _rehearse(
 
 
 def _read_tensors(
-    reader: Reader, target: CheckpointTarget, device: str, pool: IoPool
-) -> list[TensorLike]:
-    """Return those in `extra` and the options."""
-    tensors, needs = list[TensorLike](), []
-    in_state = {at for each in reader.manifest.parameters for at in each.tensors.values()}
-    for position, record in enumerate(reader.manifest.tensors):
+    reader: Reader, target: CheckpointTarget, encoded: list[Any], device: str, pool: IoPool
+) -> dict[int, TensorLike]:
+    """Return those in these values and in the options, by position."""
+    tensors, needs, wanted = dict[int, TensorLike](), [], set[int]()
+    if reader.manifest.tensors:
+        values.with_tensors([encoded, [each for _, each in reader.manifest.groups]], wanted.add)
+    for position in sorted(wanted):
+        record = reader.manifest.tensors[position]
         # This shows that files of that size exist, before memory is taken for them.
         list(reader.locate(record, "tensor", 0, record.size))
         dtype = record.arrays["tensor"]
-        if position in in_state:
-            tensors.append(target.empty((0,), dtype, "cpu"))  # It only holds the place.
-            continue
         if record.home == "numpy" and not dtype.startswith(("bfloat", "float8")):
-            tensors.append(np.empty(record.shape, dtype))
+            tensors[position] = np.empty(record.shape, dtype)
         else:
             home = device if record.home == "cuda" else "cpu"
-            tensors.append(target.empty(record.shape, dtype, home))
-        elements = target.elements("extra", tensors[-1])
+            tensors[position] = target.empty(record.shape, dtype, home)
+        elements = target.elements("extra", tensors[position])
         needs += needs_of(record, "tensor", flat_region(record.shape), elements)
     reader.read(needs, carry, pool)
     return tensors
@@ -192,7 +211,9 @@ def _read_tensors(
 def _read_frozen_state(
     reader: Reader, target: CheckpointTarget, pairs: Pairs, parts: Parts, pool: IoPool
 ) -> list[Member]:
-    frozen = [(member, record) for member, record in pairs if member.group is None]
+    frozen = [
+        (member, record) for member, record in pairs if member.group is None and not member.buffer
+    ]
     for member, record in frozen:
         target.make_room(member, _within(parts, record), _whole_state(reader, record))
     _fill_state(reader, target, frozen, parts, [], pool)
@@ -200,7 +221,12 @@ def _read_frozen_state(
 
 
 def _copy(
-    reader: Reader, target: CheckpointTarget, pairs: Pairs, parts: Parts, pool: IoPool
+    reader: Reader,
+    target: CheckpointTarget,
+    pairs: Pairs,
+    parts: Parts,
+    window_factor: float,
+    pool: IoPool,
 ) -> None:
     weights, with_state = list[Need[Landing]](), []
     try:
@@ -215,7 +241,7 @@ def _copy(
             # A frozen one's has been read, unless it is only to get its weight's master.
             if member.group is not None or not parts.state:
                 with_state.append((member, record))
-        _fill_state(reader, target, with_state, parts, weights, pool)
+        _fill_state(reader, target, with_state, parts, weights, pool, window_factor)
     except CheckpointError as error:
         raise CheckpointError(
             f"{error}. It changed after it was checked, so the optimizer is partly loaded"
@@ -229,6 +255,7 @@ def _fill_state(
     parts: Parts,
     needs: list[Need[Landing]],
     pool: IoPool,
+    window_factor: float = 1,
 ) -> None:
     """Read the state that the members have room for, along with `needs`."""
     steps = []
@@ -246,7 +273,15 @@ def _fill_state(
         converting.fill(reader, member, record, held, pool)
         if STEP in held:
             steps.append((held[STEP], record.step or 0))
-    reader.read(needs, carry, pool)
+
+    def take(stretches: list[Stretch[Landing]], tray: _core.Tray, view: memoryview) -> None:
+        for to, _, size, at in stretches if window_factor != 1 else ():
+            if to.key == "pending":
+                with np.errstate(all="ignore"):  # The guard judges the sums.
+                    np.frombuffer(view[at : at + size], np.float32)[:] *= window_factor
+        carry(stretches, tray, view)
+
+    reader.read(needs, take, pool)
     tray, view = pool.tray(8 * len(steps))
     view[:] = np.array([count for _, count in steps], np.int64).tobytes()
     tray.deliver([(elements, 0, 8, 8 * i) for i, (elements, _) in enumerate(steps)])

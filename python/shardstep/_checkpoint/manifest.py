@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -10,10 +11,12 @@ from . import dtypes
 from .values import plain
 
 FORMAT = "shardstep"
-VERSION = 2
+VERSION = 3
 MOST_BYTES = 64 << 20
 MOST_FILES = 1 << 16
 MOST_RECORDS = 1 << 18
+# The keys that a parameter has only where they differ from these values.
+TRAITS = {"frozen_in": None, "buffer": False, "keeps_dtype": False, "path": None}
 
 Boxes: TypeAlias = tuple[tuple[tuple[int, ...], tuple[int, ...]], ...]  # Offsets and sizes.
 
@@ -34,6 +37,14 @@ class Record:
     bounds: list[int] = field(default_factory=lambda: [0])
     # Of a parameter: its state that has a shape of its own, as positions in the manifest's tensors.
     tensors: dict[str, int] = field(default_factory=dict)
+    frozen_in: int | None = None  # The group that lists a frozen parameter.
+    buffer: bool = False  # Whether it is the model's, and no parameter of the optimizer's.
+    keeps_dtype: bool = False  # Whether an export must leave its dtype alone.
+    path: str | None = None  # The model's name for a parameter that was given none.
+
+    @property
+    def listed_in(self) -> int | None:
+        return self.frozen_in if self.group is None else self.group
 
     @property
     def size(self) -> int:
@@ -76,13 +87,22 @@ class Manifest:
     files: list[File] = field(default_factory=list)
     # If a part of a job saved it: the job's rank that committed it, and the job's size.
     saved_by: tuple[int, int] | None = None
-    # The model's parameters and persistent buffers that the optimizer lacks, if it knows the model.
+    # The model's tensors that it lacks, if the optimizer knew its model.
     left_out: list[str] | None = None
+    # By `stage_of` each pipeline stage's names: its own `extra`, or None for rank 0's. Encoded.
+    stages: dict[str, Any] = field(default_factory=dict)
+    # By name: modules' extra state, and the user's own entries in the optimizer's. Encoded.
+    attached: dict[str, Any] = field(default_factory=dict)
     version: int = VERSION  # Of the text that it was read from.
 
     @property
     def records(self) -> list[Record]:
         return self.parameters + self.tensors
+
+
+def stage_of(names: Iterable[str]) -> str:
+    """Return a digest of a rank's parameters' names, which is the same for all ranks of a stage."""
+    return hashlib.sha256(json.dumps(sorted(names)).encode()).hexdigest()[:32]
 
 
 def checksum_of(content: dict[str, Any]) -> str:
@@ -137,12 +157,15 @@ def _content_of(manifest: Manifest) -> dict[str, Any]:
                 "step": plain(each.step),
                 "tensors": each.tensors,
                 "tiling": tilings.get(each.boxes),
+                **{k: v for k, v in vars(each).items() if k in TRAITS and v is not TRAITS[k]},
                 **_cut_of(each),
             }
             for each in manifest.parameters
         ],
         "tensors": [{"home": each.home, **_cut_of(each)} for each in manifest.tensors],
         "extra": manifest.extra,
+        "stages": manifest.stages,
+        "attached": manifest.attached,
         "files": [
             {"name": each.name, "bytes": each.size, "crc32": each.crc32} for each in manifest.files
         ],

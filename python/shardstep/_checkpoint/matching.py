@@ -1,6 +1,7 @@
 """Matches a checkpoint's parameters and options to an optimizer's, by the parameters' names."""
 
-from collections.abc import Callable, Sequence
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence, Set
 from typing import Any, TypeAlias
 
 from .._core import BadValueError
@@ -11,7 +12,7 @@ from . import masters, values
 from .errors import quoted, some_quoted
 from .manifest import Manifest, Record
 from .parts import Parts
-from .target import Groups, Member
+from .target import CheckpointTarget, Groups, Member
 
 Pairs: TypeAlias = Sequence[tuple[Member, Record]]
 
@@ -28,6 +29,10 @@ def paired(
 
     for member in members:
         name, record = quoted(member.name), records.get(member.name)
+        if record is None and (member.buffer or (member.once_left_out and manifest.version < 3)):
+            if parts.weights:
+                left[member.name] = "not in the checkpoint"
+            continue
         if record is None and strict:
             raise BadValueError(f"it has no parameter named {name}")
         if record is None or (record.shape != member.shape and not strict):
@@ -35,48 +40,75 @@ def paired(
             continue
         dtypes = record.arrays["weight"], member.weight.dtype
         facts = [(f"of shape {record.shape}", f"of shape {member.shape}")]
-        if parts.state or (parts.weights and not masters.converts(record, member)):
+        stateful = parts.state and not member.buffer
+        if stateful or (parts.weights and not masters.converts(record, member)):
             facts.append((f"of dtype {dtypes[0]}", f"of dtype {dtypes[1]}"))
-        if parts.state:
+        if stateful:
             facts.append((role(record.group), role(member.group)))
         for saved, own in facts:
             if saved != own:
                 raise BadValueError(f"{name} is {saved} there, but {own} here")
+        if member.buffer:  # One that was given to an optimizer may have been saved with state.
+            weight = {"weight": record.arrays["weight"]}
+            record = dataclasses.replace(record, arrays=weight, group=None, step=None, tensors={})
         pairs.append((member, record))
+    _check_order(pairs)
     return pairs, left
 
 
+def _check_order(pairs: Pairs) -> None:
+    """Parameters without names go by position, so their models must list them in one order."""
+    own, saved = ([each[side].path for each in pairs if each[side].path] for side in (0, 1))
+    shared = set(own).intersection(saved)
+    for here, there in zip(*(filter(shared.__contains__, it) for it in (own, saved)), strict=True):
+        if here != there:
+            raise BadValueError(
+                f"its parameters have no names, and it has {quoted(there)} where the optimizer has "
+                f"{quoted(here)}; list them in the saved order, and from then on pass "
+                "named_parameters()"
+            )
+
+
 def unclaimed(
-    manifest: Manifest, held: Sequence[list[str]], parts: Parts, strict: bool
+    manifest: Manifest, held: Sequence[list[str]], parts: Parts, strict: bool, has_model: bool
 ) -> dict[str, str]:
     """As `paired`, of what no rank has a member for. `held` has every rank's names."""
     names = set[str]().union(*{id(each): each for each in held}.values())
-    absent = [record.name for record in manifest.parameters if record.name not in names]
+    own = [record.name for record in manifest.parameters if not record.buffer]
+    absent = [name for name in own if name not in names]
     if absent and strict:
         raise BadValueError(f"it has a parameter {quoted(absent[0])}, and the optimizer none")
-    if names and any(parts) and 0 < len(absent) == len(manifest.parameters):
+    if names and any(parts) and 0 < len(absent) == len(own):
         raise BadValueError(
             f"no name matches: it has {quoted(min(absent))}, and the optimizer {quoted(min(names))}"
         )
     unsaved = set(manifest.left_out or ()) - names if parts.weights and not strict else ()
     left = dict.fromkeys(sorted(unsaved), "in the saved model, but not given to its optimizer")
+    if has_model and parts.weights:
+        absent = [record.name for record in manifest.parameters if record.name not in names]
     return left | dict.fromkeys(absent, "only in the checkpoint")
 
 
 def of_one_rule(
-    manifest: Manifest, own: Groups, pairs: Pairs, parts: Parts
+    manifest: Manifest, target: CheckpointTarget, pairs: Pairs, parts: Parts
 ) -> tuple[Pairs, dict[str, str]]:
-    """As `paired`, of the pairs that are trained by one rule. Only those can share options."""
-    alike, left = [], {}
+    """As `paired`, of the pairs that are listed under one rule. Only those can share options."""
+    alike, left, own = [], {}, target.groups()
     for member, record in pairs:
-        if member.group is None or record.group is None:
+        if member.listed_in is None or record.listed_in is None:
             continue
-        saved, rule = manifest.groups[record.group][0], own[member.group][0]
+        saved, rule = manifest.groups[record.listed_in][0], own[member.listed_in][0]
         if saved == rule:
             alike.append((member, record))
+        elif member.group is None or record.group is None:
+            continue
         elif parts.state:
+            groups = [(it, values.decode(options, str)) for it, options in manifest.groups]
+            cure = target.cure(
+                {it.name: groups[it.group] for _, it in pairs if it.group is not None}
+            )
             raise BadValueError(
-                f"{quoted(member.name)} has the rule {saved} there, but {rule} here"
+                f"{quoted(member.name)} has the rule {saved} there, but {rule} here{cure}"
             )
         elif parts.options:
             left[member.name] = "as to options, which are another rule's"
@@ -115,15 +147,19 @@ def groups_for(
     manifest: Manifest,
     own: Groups,
     pairs: Pairs,
-    tensors: Sequence[TensorLike],
+    tensors: Mapping[int, TensorLike],
     checksum: Callable[[int], str],
+    new: Set[int | None],
 ) -> Groups:
-    """Return each group's saved options. One that trains nothing goes by its position."""
+    """Return each group's saved options. One that no parameter leads to goes by its position.
+
+    The `new` groups hold parameters that the checkpoint lacks.
+    """
     sources: list[dict[int, str]] = [{} for _ in own]  # Saved groups, each with one of its names.
     for member, record in pairs:
-        if member.group is not None and record.group is not None:
-            sources[member.group].setdefault(record.group, quoted(member.name))
-    used = {record.group for record in manifest.parameters}
+        if member.listed_in is not None and record.listed_in is not None:
+            sources[member.listed_in].setdefault(record.listed_in, quoted(member.name))
+    used = {record.listed_in for record in manifest.parameters}
 
     def taken(group: int) -> Any:
         pairs = manifest.groups[group][1]["dict"]
@@ -136,7 +172,7 @@ def groups_for(
     for index, ((algorithm, _), saved) in enumerate(zip(own, sources, strict=True)):
         if (
             not saved
-            and index not in used
+            and index not in used | new
             and [algorithm] == [a for a, _ in manifest.groups[index:][:1]]
         ):
             saved = {index: ""}

@@ -5,7 +5,7 @@ from typing import TypeAlias
 
 from .. import _core
 from .._rules import MASTER_DTYPES
-from .errors import quoted
+from .errors import CheckpointError, quoted
 from .manifest import Record
 
 # A record's name, and an array's key.
@@ -22,6 +22,7 @@ class Scan:
 
     def __init__(self, watched: Callable[[Record, str], bool] = must_be_finite) -> None:
         self.found: set[Array] = set()
+        self.nans: set[Array] = set()  # Those of them that have a NaN.
         self._watched = watched
 
     def look(self, tray: _core.Tray, parts: Iterable[tuple[Record, str, int, int]]) -> None:
@@ -29,6 +30,7 @@ class Scan:
         listed = [part for part in parts if self._watched(*part[:2])]
         found = tray.nonfinite([(record.arrays[key], size, at) for record, key, size, at in listed])
         self.found.update([(listed[index][0].name, listed[index][1]) for index in found])
+        self.nans.update([(listed[at][0].name, listed[at][1]) for at, nan in found.items() if nan])
 
 
 def in_order(arrays: Iterable[Array]) -> list[Array]:
@@ -38,6 +40,11 @@ def in_order(arrays: Iterable[Array]) -> list[Array]:
 def not_finite(arrays: Iterable[Array]) -> str:
     (name, key), *rest = in_order(arrays)
     return f"{key} of {quoted(name)} {f'and {len(rest)} more are' if rest else 'is'} not finite"
+
+
+def refuse_nans(arrays: Iterable[Array], consequence: str) -> None:
+    if arrays := in_order(arrays):
+        raise CheckpointError(f"{not_finite(arrays)} (NaN), {consequence}")
 
 
 def warnings_of(arrays: set[Array], path: object) -> list[str]:

@@ -36,7 +36,7 @@ class Notes:
         """Every rank calls this before any calls `finish`."""
         if self._size > 1:
             with touching(self._folder.path, "write to"):
-                self._path(self._rank, _WRITING).touch(exist_ok=False)
+                self._path(self._rank, _WRITING).touch(self._folder.mode, exist_ok=False)
 
     def finish(self) -> list[str]:
         """Write and commit, or raise on every rank. Return what to warn of."""
@@ -70,8 +70,10 @@ class Notes:
         if states.get(0) == _WRITTEN:
             with contextlib.suppress(CheckpointError):
                 return list(self._read(0, _WRITTEN))
-        if states.get(0) == _FAILED or not self._folder.settle(self._id):
+        if states.get(0) == _FAILED:
             raise self._failure(states)
+        if not self._folder.settle(self._id):
+            raise self._failure(self._listed_states())
         with touching(self._folder.path, "write to"):
             sync_directory(self._folder.path)
         return []
@@ -126,6 +128,21 @@ class Notes:
         return states
 
     def _states(self) -> States:
+        """Only rank 0 lists the directory, or the work would grow with the square of the ranks."""
+        if self._rank == 0:
+            return self._listed_states()
+        # In the order in which a note is renamed, so that none is missed.
+        states = (each for each in (_WRITING, _WRITTEN, _FAILED) if self._has(0, each))
+        return dict(zip([0], states, strict=False))
+
+    def _has(self, rank: int, state: str) -> bool:
+        """Opening a file makes an NFS client ask the server, where `stat` may be from its cache."""
+        with touching(self._folder.path, "read"), contextlib.suppress(FileNotFoundError):
+            self._path(rank, state).open("rb").close()
+            return True
+        return False
+
+    def _listed_states(self) -> States:
         with touching(self._folder.path, "read"):
             found = map(NOTE.fullmatch, os.listdir(self._folder.path))
         return {int(each[2]): each[3] for each in found if each and each[1] == self._id}

@@ -26,10 +26,17 @@ MOST_PARTS = 1 << 22
 
 
 def verify(reader: Reader, meters: Meters) -> list[str]:
-    return nonfinite.warnings_of(_checked(reader, meters), reader.folder.path)
+    return nonfinite.warnings_of(_checked(reader, meters).found, reader.folder.path)
 
 
-def _checked(reader: Reader, meters: Meters) -> set[nonfinite.Array]:
+def verify_for_resuming(reader: Reader, meters: Meters) -> list[str]:
+    """As `verify`, and a NaN, which no run recovers from, is an error."""
+    found = _checked(reader, meters)
+    nonfinite.refuse_nans(found.nans, "so no run can go on from this checkpoint")
+    return nonfinite.warnings_of(found.found, reader.folder.path)
+
+
+def _checked(reader: Reader, meters: Meters) -> nonfinite.Scan:
     total = sum(each.size for each in reader.manifest.files)
     return reader.verify(IoPool(meter=meters("checking", total)))
 
@@ -41,7 +48,7 @@ def reshard(reader: Reader, target: Folder, world_size: int, meters: Meters) -> 
         raise CheckpointError(f"the world size is {world_size}, expected 1 to {MOST_FILES}")
     if sum(min(each.size, world_size) for each in old.parameters) > MOST_PARTS:
         raise CheckpointError(f"{world_size} ranks would need more than {MOST_PARTS} parts")
-    found = _checked(reader, meters)
+    found = _checked(reader, meters).found
     new, records = _blank_copy(old, world_size), old.records
     meter = meters("writing", sum(each.size * each.bytes_per_element for each in records))
     pool, written = IoPool(meter=meter), list[tuple[File, list[writer.Piece]]]()
@@ -49,10 +56,11 @@ def reshard(reader: Reader, target: Folder, world_size: int, meters: Meters) -> 
     def source(position: int, key: str) -> tuple[Source, int]:
         return (records[position], key), 0
 
+    target.mode &= reader.folder.widest_mode(target.path.resolve() != reader.folder.path.resolve())
     with target.claim(new.id):
         replacing.check_finite(target, found)
         for rank in range(world_size):
-            drafts = writer.drafts_for(target.path, new, rank, _pieces(new, rank), source)
+            drafts = writer.drafts_for(target, new, rank, _pieces(new, rank), source)
             writer.write(drafts, new.block_bytes, _copier(reader), pool)
             written += map(writer.Draft.written, drafts)
         writer.enter(new, written)

@@ -13,7 +13,7 @@ from .blocks import IoPool, Run, Stretch, checksums, runs_of
 from .errors import CheckpointError, quoted, touching
 from .folder import Folder, open_regular
 from .manifest import Record
-from .nonfinite import Array, Scan
+from .nonfinite import Scan
 from .schema import DATA_FILE
 
 S = TypeVar("S")
@@ -73,17 +73,17 @@ class Reader:
         ]
         pool.work(tasks, one)
 
-    def scan(self, arrays: Iterable[tuple[Record, str]], scan: Scan, pool: IoPool) -> set[Array]:
-        """Check the bytes of whole arrays, and return those that `scan` finds not finite."""
+    def scan(self, arrays: Iterable[tuple[Record, str]], scan: Scan, pool: IoPool) -> Scan:
+        """Check the bytes of whole arrays, and return `scan` once it has seen them."""
 
         def take(parts: list[Stretch[tuple[Record, str]]], tray: _core.Tray, _: memoryview) -> None:
             scan.look(tray, ((*array, size, at) for array, _, size, at in parts))
 
         self.read(((*array, 0, array[0].size, array) for array in arrays), take, pool)
-        return scan.found
+        return scan
 
-    def verify(self, pool: IoPool) -> set[Array]:
-        """Check every byte of every file. Return the arrays that should be finite, and are not."""
+    def verify(self, pool: IoPool) -> Scan:
+        """Check every byte of every file, and that the arrays which should be finite are."""
         for index in range(len(self.manifest.files)):
             self._offsets_in(index)  # This checks the header, and that the arrays fill the rest.
         arrays = ((record, key) for record in self.manifest.records for key in record.arrays)

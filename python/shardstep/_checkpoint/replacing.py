@@ -24,7 +24,7 @@ def check_finite(folder: Folder, found: set[Array]) -> list[str]:
         for name, key in nonfinite.in_order(found):
             with contextlib.suppress(CheckpointError):
                 held = name in records and key in records[name].arrays
-                if held and reader.scan([(records[name], key)], Scan(_has_numbers), pool):
+                if held and reader.scan([(records[name], key)], Scan(_has_numbers), pool).found:
                     continue
             raise CheckpointError(
                 f"{nonfinite.not_finite([(name, key)])}, so the checkpoint in "

@@ -14,11 +14,11 @@ from .. import _core, _warnings
 from .._rules import STEP, VARIANCE
 from . import background, dtypes, listing, spread
 from .blocks import IoPool, block_size
-from .errors import quoted
-from .extra import Extra
+from .errors import CheckpointError, quoted
+from .extra import Extra, Told
 from .folder import Folder
 from .guard import guard_of
-from .manifest import MOST_BYTES, Manifest, OpenWindow, Record
+from .manifest import MOST_BYTES, TRAITS, Manifest, OpenWindow, Record, stage_of
 from .notes import Notes
 from .rank_group import RankGroup
 from .target import CheckpointTarget, Member, device_of
@@ -34,7 +34,7 @@ def save(
     ranks = target.ranks
     saver = background.settled(target, path)
     with ranks.together():
-        folder = Folder("save", path)
+        folder = Folder("save", path, saver.widest_mode)
         if not isinstance(wait, bool):
             raise _core.BadTypeError(f"save: wait is {wait!r}, expected True or False")
     ranks.agree([("wait", str(wait))])
@@ -83,22 +83,29 @@ def _planned(target: CheckpointTarget, folder: Folder, given: object) -> Writing
         ]
         in_options = len(encoder.tensors)
         extra = Extra(given, ranks.rank, encoder)
-        _check_length([groups, extra.encoded, extra.values])
-        tensors, per_rank = ([_tensor(target, *t) for t in of.tensors] for of in (encoder, extra))
+        _check_length([groups, extra.encoded, extra.told])
+        tensors = [_tensor(target, *each) for each in encoder.tensors]
     target.refresh_together([])
 
     with ranks.together():
         target.core.check_options()
         members = target.members()
         skips, window, own_pending, *_ = target.core.progress()
-        guard = guard_of(target)
+        guard, attachments = guard_of(target), target.attachments()
+    stage = stage_of(each.name for each in members if not each.buffer)
+    extra.add(
+        stage,
+        attachments,
+        ranks,
+        lambda *at: spread.checksums([(_tensor(target, *at)[0], None)])[0],
+    )
     optional = dict.fromkeys(("good_steps", "spike_sigmas", "recent_norms"))
     fields = [(key, str(value)) for key, value in (optional | guard).items()]
     ranks.agree([*fields, ("the count of skips", str(skips)), ("the window", str(window))])
     pending = set().union(*ranks.gather(own_pending))
 
     with ranks.together():
-        pool = IoPool(device_of(members))
+        pool, per_rank = IoPool(device_of(members)), [_tensor(target, *at) for at in extra.tensors]
         arrays, whole, parameters = _parameters(target, members, pending, pool)
         sums = spread.checksums([(each, None) for each, _ in tensors[:in_options]])
         in_groups = [(*each, sum_) for each, sum_ in zip(_described(tensors), sums, strict=False)]
@@ -106,12 +113,14 @@ def _planned(target: CheckpointTarget, folder: Folder, given: object) -> Writing
     regions = spread.gather_regions(members, ranks)
     first = [uuid.uuid4().hex, _described(tensors)] if ranks.rank == 0 else None
     firsts, own_values, own_tensors, left_out = zip(
-        *ranks.gather([first, extra.values, _described(per_rank), target.left_out()]), strict=True
+        *ranks.gather([first, extra.told, _described(per_rank), target.left_out()]), strict=True
     )
     save_id, first_tensors = firsts[0]
 
     with ranks.together():
         merged = listing.merge(listings, len(first_tensors))
+        if not merged.parameters:
+            raise CheckpointError("the optimizer has no parameters, so there is nothing to save")
         shares = spread.shares_of(merged, regions, ranks.rank)
         replicated = _replicated(shares, members, arrays)
         # For each tensor in a value: the rank that writes it, its place there, and its record.
@@ -123,12 +132,12 @@ def _planned(target: CheckpointTarget, folder: Folder, given: object) -> Writing
             for rank, base in enumerate(bases)
             for at, each in enumerate(own_tensors[rank])
         ]
-        extra.join(list(own_values), bases)
+        encoded, told = extra.joined([Told(*each) for each in own_values], bases)
         tensors += per_rank
         for rank, member, key, record in listing.enter_whole_state(merged, len(values)):
             values.append((rank, len(tensors), record))
             tensors += [(whole[member][key], "cpu")] if rank == ranks.rank else []
-        _check_length([groups, extra.encoded])
+        _check_length([groups, encoded, told])
         manifest = Manifest(
             id=save_id,
             world_size=ranks.size,
@@ -137,11 +146,15 @@ def _planned(target: CheckpointTarget, folder: Folder, given: object) -> Writing
             skips=skips,
             window=window and OpenWindow(window[0] if window[0] >= 0 else None, window[1]),
             groups=merged.groups,
-            extra=extra.encoded,
+            extra=encoded,
+            stages=told.stages,
+            attached=told.attached,
             parameters=merged.parameters,
             tensors=[record for _, _, record in values],
             saved_by=target.place_in_job(),
-            left_out=None if None in left_out else sorted(set().union(*left_out)),
+            left_out=None
+            if None in left_out
+            else sorted(set().union(*left_out) - {each.name for each in merged.parameters}),
         )
         pieces = spread.pieces_of(shares, members, merged.parameters, ranks.rank)
         sources = {each.position: _origins(each, members, arrays) for each in shares}
@@ -150,7 +163,8 @@ def _planned(target: CheckpointTarget, folder: Folder, given: object) -> Writing
                 pieces.append((position, 0, record.size))
                 sources[position] = {"tensor": (tensors[at][0], 0)}
     spread.compare_replicas(replicated, ranks)
-    return Writing(folder, manifest, ranks.rank, pieces, sources, pool, target.comm_given)
+    watched = {each.name for each in members if not each.may_hold_nan}
+    return Writing(folder, manifest, ranks.rank, pieces, sources, pool, target.comm_given, watched)
 
 
 def _described(tensors: Sequence[tuple[_core.Tensor, str]]) -> list[tuple[Any, str, str]]:
@@ -206,13 +220,14 @@ def _parameters(
         held,
         whole,
         [
-            (
+            listing.Item(
                 m.name,
                 m.shape,
                 {key: each.dtype for key, each in arrays.items()},
                 m.group,
                 steps.get(m.name),
                 {key: each.shape for key, each in others.items()},
+                {key: getattr(m, key) for key in TRAITS},
             )
             for m, arrays, others in zip(members, held, whole, strict=True)
         ],

@@ -147,6 +147,11 @@ def _manifest(top: _Object) -> Manifest:
     _check_distinct("file", [each.name for each in files])
     _check_distinct("parameter", [each.name for each in parameters])
     values.decode(top.raw("extra"), range(len(tensors)).__getitem__)
+    stages, attached = (
+        top.get(key, dict) if version >= 3 else {} for key in ("stages", "attached")
+    )
+    for encoded in *stages.values(), *attached.values():
+        values.decode(encoded, range(len(tensors)).__getitem__)
     return Manifest(
         save_id,
         top.count("world_size", 1, 2**31),
@@ -161,6 +166,8 @@ def _manifest(top: _Object) -> Manifest:
         files,
         _saved_by(top),
         _left_out(top),
+        stages,
+        attached,
         version,
     )
 
@@ -298,6 +305,11 @@ def _parameter(
     item.title = f"parameter {quoted(name)}"
     record = _record(item, name, file_count)
     record.group, record.step = item.maybe_count("group", len(groups)), item.maybe_count("step")
+    if "frozen_in" in item.members:
+        record.frozen_in = item.count("frozen_in", 0, len(groups))
+    for key, kind in ("buffer", bool), ("keeps_dtype", bool), ("path", str):
+        if key in item.members:
+            setattr(record, key, item.get(key, kind))
     state = dict(record.arrays)
     dtype = state.pop("weight", "")
     item.need(dtype, "arrays", "a weight")

@@ -73,6 +73,10 @@ def shares_of(merged: Merged, regions: Sequence[Any], rank: int) -> list[Share]:
                 f"the ranks' shards of {quoted(record.name)} do not tile it: {found}"
             )
         record.boxes = found.boxes
+        if record.buffer:  # Its first holder writes it, and nothing is compared.
+            if rank != found.writers[0]:
+                continue
+            found = found._replace(writers=(rank,), replicas=())
         shares += [Share(at, position, *found[1:]) for each, at in mentions if rank in each.ranks]
     return shares
 

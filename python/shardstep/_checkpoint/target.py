@@ -2,7 +2,7 @@
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -15,6 +15,7 @@ from .._shard import flat_region
 from .._types import StreamLike, TensorLike
 from .errors import quoted
 from .manifest import Record
+from .parts import Parts
 from .rank_group import RankGroup
 
 Interval: TypeAlias = tuple[int, int]
@@ -33,6 +34,18 @@ class Member:
     core_name: str = ""
     interval: Interval | None = None  # What ZeRO's state covers.
     state: dict[str, TensorLike] = field(default_factory=dict)
+    # As in Record.
+    frozen_in: int | None = None
+    buffer: bool = False
+    keeps_dtype: bool = False
+    path: str | None = None
+    may_hold_nan: bool = True  # Of a buffer.
+    # Whether releases before format 3 left it out, because it was frozen under `for_model`.
+    once_left_out: bool = False
+
+    @property
+    def listed_in(self) -> int | None:
+        return self.frozen_in if self.group is None else self.group
 
     @property
     def weight_region(self) -> Region:
@@ -95,8 +108,8 @@ class CheckpointTarget(ABC):
         """With `expected`, some rank has such work."""
 
     @abstractmethod
-    def members(self) -> list[Member]:
-        """Return each parameter once."""
+    def members(self, saved: Sequence[Record] = ()) -> list[Member]:
+        """Return each parameter once, and then the model's buffers, ready to take the `saved`."""
 
     @abstractmethod
     def empty(self, shape: tuple[int, ...], dtype: str, device: str) -> TensorLike:
@@ -117,6 +130,18 @@ class CheckpointTarget(ABC):
     def left_out(self) -> list[str] | None:
         """Return the names of the model's tensors that are no members, if the model is known."""
         return None
+
+    def attachments(self) -> dict[str, Any]:
+        """Return by name what the run needs besides members, as values like those of `extra`."""
+        return {}
+
+    def attachers(self, parts: Parts) -> dict[str, Callable[[Any], object]]:
+        """Return by name what takes a saved attachment back."""
+        return {}
+
+    def cure(self, saved: Mapping[str, tuple[str, Mapping[str, Any]]]) -> str:
+        """Say how to give each name its saved algorithm, which comes with its options."""
+        return ""
 
     def undo_refresh(self) -> None:  # noqa: B027
         """Take back what a user could see of `refresh`, after a load has failed."""

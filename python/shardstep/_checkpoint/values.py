@@ -14,6 +14,7 @@ from .._per_rank import PerRank
 
 DEEPEST = 64
 MOST_ITEMS = 1 << 22
+PER_RANK = "per_rank"  # Holds the place of the list of all ranks' values, until they are known.
 
 _SURROGATE_PAIR = re.compile("[\ud800-\udbff][\udc00-\udfff]")
 _SEQUENCES: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset}
@@ -28,8 +29,7 @@ class Encoder:
     """Encodes values, and gathers the tensors that they refer to by position."""
 
     def __init__(self) -> None:
-        # By the id of each PerRank that is expected: the list that the ranks' values will fill.
-        self.per_rank: dict[int, list[Any]] = {}
+        self.per_rank: dict[int, str] = {}  # By the id of each PerRank that is expected: its place.
         self.tensors: list[tuple[str, Any]] = []  # Each with where it was found.
         self._positions: dict[int, int] = {}
         self._items = 0
@@ -52,7 +52,7 @@ class Encoder:
                     f"save: {where} is a PerRank, expected one only among the values of extra's "
                     "dicts, lists and tuples, and not within another"
                 )
-            return self.per_rank[id(value)]
+            return {PER_RANK: self.per_rank[id(value)]}
         if kind is bytes:
             return {"bytes": base64.b64encode(value).decode()}
         if kind is list or kind is _SEQUENCES.get(tag):
@@ -84,12 +84,17 @@ class Encoder:
 
 def with_tensors(encoded: Any, replace: Callable[[int], Any]) -> Any:
     """Return an encoded value with `replace(position)` for each tensor's position."""
+    return replacing(encoded, "tensor", lambda position: {"tensor": replace(position)})
+
+
+def replacing(encoded: Any, wanted: str, replace: Callable[[Any], Any]) -> Any:
+    """Return an encoded value with `replace(content)` for each part that has the `wanted` tag."""
     if isinstance(encoded, list):
-        return [with_tensors(item, replace) for item in encoded]
+        return [replacing(item, wanted, replace) for item in encoded]
     if not isinstance(encoded, dict):
         return encoded
     ((tag, content),) = encoded.items()
-    return {tag: replace(content) if tag == "tensor" else with_tensors(content, replace)}
+    return replace(content) if tag == wanted else {tag: replacing(content, wanted, replace)}
 
 
 def plain(value: float | str | None) -> Any:

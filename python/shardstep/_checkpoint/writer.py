@@ -12,7 +12,7 @@ from .. import _core
 from . import container, dtypes
 from .blocks import IoPool, Run, Stretch, checksums, runs_of
 from .errors import CheckpointError, quoted, touching
-from .folder import data_name
+from .folder import Folder, data_name
 from .manifest import File, Manifest, Record
 
 S = TypeVar("S")
@@ -55,6 +55,7 @@ class Draft(Generic[S]):
     path: Path
     header: bytes
     stretches: list[Stretch[S]]
+    mode: int
     pieces: list[Piece] = field(default_factory=list)
     crc32: dict[int, str] = field(default_factory=dict)  # By the start of each run.
 
@@ -68,7 +69,7 @@ class Draft(Generic[S]):
 
 
 def drafts_for(
-    folder: Path,
+    folder: Folder,
     manifest: Manifest,
     rank: int,
     pieces: Sequence[Piece],
@@ -86,7 +87,9 @@ def drafts_for(
                 label = records[position].label(key)
                 arrays.append(container.Array(label, dtype, (stop - start,), holder, first))
         name = data_name(manifest.id, rank, lane)
-        drafts.append(Draft(folder / name, *container.lay_out(arrays, {"file": name}), own))
+        drafts.append(
+            Draft(folder.path / name, *container.lay_out(arrays, {"file": name}), folder.mode, own)
+        )
     return drafts
 
 
@@ -116,13 +119,13 @@ def write(drafts: Sequence[Draft[S]], block: int, fill: Fill[S], pool: IoPool) -
     """Create the files, and sync them."""
     for at in range(0, len(drafts), _MOST_OPEN):
         with contextlib.ExitStack() as stack:
-            opened = [(draft, _create(draft.path, stack)) for draft in drafts[at : at + _MOST_OPEN]]
+            opened = [(draft, _create(draft, stack)) for draft in drafts[at : at + _MOST_OPEN]]
             _write_open(opened, block, fill, pool)
 
 
-def _create(path: Path, stack: contextlib.ExitStack) -> int:
-    stack.enter_context(touching(path, "write"))
-    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+def _create(draft: Draft[S], stack: contextlib.ExitStack) -> int:
+    stack.enter_context(touching(draft.path, "write"))
+    descriptor = os.open(draft.path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, draft.mode)
     stack.callback(os.close, descriptor)
     return descriptor
 

@@ -31,10 +31,14 @@ class Writing:
     sources: Sources
     pool: IoPool
     comm_given: bool
+    watched_buffers: set[str]  # Those that began without a NaN.
 
     def write(self) -> Any:
         """Write and sync this rank's files. Return what `commit` needs of it, for JSON."""
-        records, scan = self.manifest.records, nonfinite.Scan()
+        records, watched = self.manifest.records, self.watched_buffers
+        scan = nonfinite.Scan(
+            lambda it, key: (it.buffer and it.name in watched) or nonfinite.must_be_finite(it, key)
+        )
 
         def source(position: int, key: str) -> tuple[_Source, int]:
             elements, origin = self.sources[position][key]
@@ -44,17 +48,21 @@ class Writing:
             tray.fetch([(of.elements, first, size, at) for of, first, size, at in parts])
             scan.look(tray, ((of.record, of.key, size, at) for of, _, size, at in parts))
 
-        drafts = writer.drafts_for(self.folder.path, self.manifest, self.rank, self.pieces, source)
+        drafts = writer.drafts_for(self.folder, self.manifest, self.rank, self.pieces, source)
         writer.write(drafts, self.manifest.block_bytes, fill, self.pool)
         own = [(dataclasses.astuple(file), cut) for file, cut in map(writer.Draft.written, drafts)]
-        return [own, list(scan.found)]
+        return [own, [each for each in scan.found if each[0] not in watched], list(scan.nans)]
 
     def commit(self, written: Sequence[Any]) -> list[str]:
         """On rank 0, given every rank's result. Return what to warn of."""
         folder, manifest = self.folder, self.manifest
-        found = {(name, key) for _, arrays in written for name, key in arrays}
+        found = {(name, key) for _, arrays, _ in written for name, key in arrays}
+        nonfinite.refuse_nans(
+            ((name, key) for *_, arrays in written for name, key in arrays),
+            "so nothing was saved; go on from an earlier checkpoint",
+        )
         warnings = replacing.check_saver(folder, manifest, self.comm_given)
         warnings += replacing.check_finite(folder, found)
-        writer.enter(manifest, [(File(*file), cut) for own, _ in written for file, cut in own])
+        writer.enter(manifest, [(File(*file), cut) for own, *_ in written for file, cut in own])
         folder.commit(manifest)
         return warnings

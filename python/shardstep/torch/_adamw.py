@@ -1,5 +1,8 @@
 """The guarded AdamW for torch."""
 
+from collections.abc import Mapping
+from typing import Any, Literal, TypeVar
+
 import torch
 from torch.optim.optimizer import ParamsT
 
@@ -7,6 +10,9 @@ from .._rules import options_among
 from .._types import LossScale, MasterBits, Moments, NonFinite
 from ._communicator import Comm
 from ._optim.optimizer import GuardedOptimizer
+from ._optim.routing import groups_for
+
+Self = TypeVar("Self", bound="AdamW")
 
 
 class AdamW(GuardedOptimizer):
@@ -19,7 +25,8 @@ class AdamW(GuardedOptimizer):
     `master_bits=24` or `16` keeps a bfloat16 weight with one more byte or none.
 
     `zero=True` takes the place of DDP, and shards the state over `comm`: a communicator or a
-    process group, by default the whole job. FSDP2's parameters need no argument.
+    process group, by default the whole job. Under DDP and FSDP2 the ranks skip together, with no
+    argument. With `comm=False` this rank decides alone, even under DDP.
     """
 
     _algorithms = ("adamw",)
@@ -47,8 +54,26 @@ class AdamW(GuardedOptimizer):
         spike_sigmas: float | None = None,
         track_norms: bool = False,
         zero: bool = False,
-        comm: Comm = None,
+        comm: "Comm | Literal[False]" = None,
     ) -> None:
         defaults = options_among(locals(), "adamw")
         guard = max_grad_norm, nonfinite, loss_scale, spike_sigmas, track_norms
         super().__init__(params, defaults, guard, zero, comm)
+
+    @classmethod
+    def for_model(
+        cls: type[Self],
+        model: torch.nn.Module,
+        lr: float | torch.Tensor = 1e-3,
+        *,
+        overrides: Mapping[str, Mapping[str, Any]] | None = None,
+        **options: Any,
+    ) -> Self:
+        """Train all of a model, with no decay for vectors, biases and norms.
+
+        `lr` and `options` are the constructor's. `overrides` maps shell-style name patterns to
+        options for the parameters that match. Frozen parameters are saved, and train once thawed.
+        """
+        return cls._for_model(
+            model, lambda: groups_for(model, None, overrides or {}, "basic"), lr, options
+        )

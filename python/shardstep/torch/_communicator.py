@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
@@ -87,7 +87,18 @@ class _Callbacks:
         stream: int,
     ) -> None:
         with self._tensors(stream, send, receive) as (source, target):
-            dist.all_to_all_single(target, source, received, sent, self.group)
+            # `all_to_all_single` would have NCCL take buffers for every pair of ranks.
+            outgoing, incoming = source.split(sent), target.split(received)  # type: ignore[no-untyped-call]
+            own = self.group.rank()
+            incoming[own].copy_(outgoing[own])
+            legs = [
+                dist.P2POp(call, part, group=self.group, group_peer=peer)
+                for call, parts in ((dist.irecv, incoming), (dist.isend, outgoing))
+                for peer, part in enumerate(parts)
+                if peer != own and len(part)
+            ]
+            for work in dist.batch_isend_irecv(legs) if legs else ():
+                work.wait()
 
 
 def is_distributed() -> bool:
@@ -222,22 +233,29 @@ def broadcast_module(
         return
     listed = dict([*model.named_parameters(), *model.named_buffers()])
     (names,) = names_of([{"params": listed, "param_names": listed}])
-    owned = {
-        name: tensor
-        for name, tensor in zip(names, listed.values(), strict=True)
-        if (spec := spec_of(tensor)) is None or all(each.is_replicate() for each in spec.placements)
-    }
-    ranks = resolve(comm, next((each.device for each in owned.values() if each.is_cuda), _CPU))
+    device = next((each.device for each in listed.values() if each.is_cuda), _CPU)
+    ranks = resolve(comm, device)
     with refusing(ranks):
-        tensors = {name: local(tensor).detach() for name, tensor in owned.items()}
         bounded = ranks.bounded(max_chunk_bytes)
+    broadcast_tensors(dict(zip(names, listed.values(), strict=True)), bounded, root)
+
+
+def broadcast_tensors(given: Mapping[str, torch.Tensor], comm: Communicator, root: int = 0) -> None:
+    """Collective. Sharded DTensors are left alone."""
+    with refusing(comm):
+        owned = {
+            name: tensor
+            for name, tensor in given.items()
+            if (spec := spec_of(tensor)) is None or all(it.is_replicate() for it in spec.placements)
+        }
+        tensors = {name: local(tensor).detach() for name, tensor in owned.items()}
         # NCCL does not reach a tensor that a model keeps on the host.
         staged = {
-            name: each.to(ranks.device)
+            name: each.to(comm.device)
             for name, each in tensors.items()
-            if each.is_cpu and ranks.device != "cpu"
+            if each.is_cpu and comm.device != "cpu"
         }
-    bounded.broadcast({**tensors, **staged}, root)
+    comm.broadcast({**tensors, **staged}, root)
     for name, received in staged.items():
         tensors[name].copy_(received)
-    torch.autograd.graph.increment_version(list(owned.values()))
+    torch.autograd.graph.increment_version([it for it in owned.values() if not it.is_inference()])

@@ -1,12 +1,15 @@
 """Every name of torch's that is not public, and so may change with its version."""
 
 import datetime
-import gc
+import hashlib
+import math
 import sys
-from collections.abc import Collection, Iterator
+import traceback
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 # What torch.compile, activation checkpointing and FSDP1 add to a parameter's name.
 WRAPPER_NAMES = "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"
@@ -56,13 +59,20 @@ def dtensor_over(own: torch.Tensor, spec: Any, tail: tuple[int, ...] = ()) -> to
 
 
 def group_among(ranks: list[int], model: Any) -> Any:
-    """Return a process group like `model`, which only its own ranks take part in making."""
+    """Return a process group like `model`, which only its own ranks take part in making.
+
+    torch would name it by a count of the groups so far, which differs between ranks, and may
+    advance the count on these ranks alone. So it gets a name that depends on its ranks only.
+    """
     dist = torch.distributed
+    c10d: Any = dist.distributed_c10d
+    name = "shardstep-" + hashlib.sha256(str(ranks).encode()).hexdigest()[:32]
     world: Any = dist.group.WORLD
     device = torch.device(model._device_types[0].type)
     timeout = timeout_of(model, device)
     # With a device, torch would split the whole job's NCCL communicator, which needs all its ranks.
     bound, world.bound_device_id = world.bound_device_id, None
+    naming, c10d._process_group_name = c10d._process_group_name, lambda *_, **__: name
     try:
         return dist.new_group(
             ranks,
@@ -71,7 +81,7 @@ def group_among(ranks: list[int], model: Any) -> Any:
             use_local_synchronization=True,
         )
     finally:
-        world.bound_device_id = bound
+        world.bound_device_id, c10d._process_group_name = bound, naming
 
 
 def writes_to(tensor: torch.Tensor) -> int:
@@ -105,12 +115,45 @@ def metadata_of(state_dict: object) -> Any:
     return getattr(state_dict, "_metadata", None)
 
 
-def persistent_buffers(model: torch.nn.Module) -> Iterator[str]:
-    """Yield the names that `state_dict` would, without running its hooks."""
-    for name, _ in model.named_buffers():
-        path, _, leaf = name.rpartition(".")
-        if leaf not in model.get_submodule(path)._non_persistent_buffers_set:
-            yield name
+# A module on the heap may be one whose constructor failed, so these four assume no attribute.
+def children_of(module: torch.nn.Module) -> list[torch.nn.Module]:
+    return [each for _, each in vars(module).get("_modules", {}).items() if each is not None]
+
+
+def own_parameters(module: torch.nn.Module) -> list[tuple[str, torch.Tensor]]:
+    return [item for item in vars(module).get("_parameters", {}).items() if item[1] is not None]
+
+
+def own_buffers(module: torch.nn.Module) -> dict[str, torch.Tensor | None]:
+    return dict(vars(module).get("_buffers", {}).items())
+
+
+def persistent_buffers(module: torch.nn.Module) -> list[str]:
+    """Return the names of those of its own that `state_dict` would, without running its hooks."""
+    passing = vars(module).get("_non_persistent_buffers_set", ())
+    return [name for name in own_buffers(module) if name not in passing]
+
+
+def kept_in_float32(module: torch.nn.Module) -> list[str]:
+    """Return the patterns of the parameters that a Hugging Face model does not let be narrowed."""
+    keys = "_keep_in_fp32_modules", "_keep_in_fp32_modules_strict"
+    return [each for key in keys for each in getattr(module, key, None) or ()]
+
+
+def forward_hooks(module: torch.nn.Module) -> list[Any]:
+    """Return all that run before or after its `forward`, the global ones too."""
+    shared = torch.nn.modules.module
+    tables = [module._forward_pre_hooks, module._forward_hooks]
+    tables += [shared._global_forward_pre_hooks, shared._global_forward_hooks]
+    return [hook for table in tables for hook in table.values()]
+
+
+def written_by(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    """Return the tensors that an operator declares that it changes."""
+    declared = operator._schema.arguments
+    given = {**dict(zip((each.name for each in declared), args, strict=False)), **kwargs}
+    written = [given.get(each.name) for each in declared if each.is_write]
+    return [each for each in torch.utils._pytree.tree_leaves(written) if each is not None]
 
 
 def register_container(kind: type) -> None:
@@ -149,12 +192,56 @@ def _fsdp_records() -> Iterator[tuple[Any, list[Any]]]:
             yield module, [each for group in groups if group for each in group.fsdp_params]
 
 
-def fsdp1_shard_ids(params: Collection[torch.Tensor]) -> set[int]:
-    """Return ids that include those of the parameters which FSDP1 has cut among several ranks."""
-    flat: Any = sys.modules.get("torch.distributed.fsdp._flat_param")
-    if not flat or not any(vars(p).keys() & {"_fsdp_flattened", "_is_flat_param"} for p in params):
-        return set()
-    # Only its handle knows the strategy, and nothing leads from a parameter to the handle.
-    handles = [each for each in gc.get_objects() if type(each) is flat.FlatParamHandle]
-    cut = [each.flat_param for each in handles if each.uses_sharded_strategy]
-    return {id(param) for each in cut for param in [each, *(each._params or ())]}
+def is_tensor_parallel(param: torch.Tensor) -> bool:
+    """Whether it is a DTensor for some other reason than `fully_shard`."""
+    records = (each for _, owned in _fsdp_records() for each in owned)
+    return hasattr(param, "_local_tensor") and all(
+        each.is_dtensor for each in records if each.sharded_param is param
+    )
+
+
+def is_fsdp1_parameter(param: torch.Tensor) -> bool:
+    return bool(vars(param).keys() & {"_fsdp_flattened", "_is_flat_param"})
+
+
+def fsdp1_handle_type() -> Any:
+    return sys.modules["torch.distributed.fsdp._flat_param"].FlatParamHandle
+
+
+def fsdp1_shards(handle: Any) -> list[torch.Tensor]:
+    """Return the parameters of which the handle leaves this rank a part."""
+    flat = handle.flat_param
+    return [flat, *(flat._params or ())] if handle.uses_sharded_strategy else []
+
+
+def ddp_parameters(ddp: torch.nn.Module) -> list[torch.Tensor]:
+    """Return those whose gradients it averages, and none if its constructor failed."""
+    return vars(ddp).get("_module_parameters", []) if "reducer" in vars(ddp) else []
+
+
+def join_of(ddp: Any) -> object | None:
+    """Return a token that is new for each `Join` that was made over it, or None before any."""
+    return ddp._join_config if ddp._join_config.enable else None
+
+
+def is_joining(join: Any, ddp: object) -> bool:
+    return any(each is ddp for each in vars(join).get("_joinables", ()))
+
+
+def asked_for_unflattened_state() -> bool:
+    """Whether torch.distributed.checkpoint's `get_state_dict` calls, and will not flatten."""
+    frames = {
+        frame.f_code.co_name: frame
+        for frame, _ in traceback.walk_stack(None)
+        if frame.f_globals.get("__name__") == "torch.distributed.checkpoint.state_dict"
+    }
+    getting = frames.get("_get_optim_state_dict")
+    if getting is None or "_load_optim_state_dict" in frames:
+        return False
+    return not getting.f_locals["info"].flatten_optimizer_state_dict
+
+
+def ddp_averages_all(ddp: Any) -> bool:
+    """Whether no parameter has thawed since it was made, which it would not know of."""
+    averaged = ddp._get_ddp_logging_data().get("num_parameter_tensors", math.inf)
+    return bool(sum(param.requires_grad for param in ddp_parameters(ddp)) <= averaged)

@@ -52,16 +52,24 @@ def box_at(
     return tuple(offset), tuple(size)
 
 
+def place_in(mesh: Any) -> list[int]:
+    """FSDP2 and torch's collectives go by a rank's place in each axis's process group.
+
+    That is not its coordinate if the mesh lists its ranks in another order than the group does.
+    """
+    return [mesh.get_local_rank(axis) if size > 1 else 0 for axis, size in enumerate(mesh.shape)]
+
+
 def part_of(name: str, tensor: torch.Tensor) -> "_core._Part | None":
     """Return what this rank has of a tensor, unless it is plain or replicated."""
     if (spec := spec_of(tensor)) is None:
         return None
     shape, own = tuple(spec.shape), local(tensor)
-    if (place := spec.mesh.get_coordinate()) is None:
+    if spec.mesh.get_coordinate() is None:
         return shape, 0, 0, None
     if all(each.is_replicate() for each in spec.placements):
         return None
-    box = box_at(shape, spec.placements, spec.mesh.shape, place)
+    box = box_at(shape, spec.placements, spec.mesh.shape, place_in(spec.mesh))
     if box is None or (box[1] != own.shape and (own.numel() or math.prod(box[1]))):
         found = "is not one box" if box is None else f"has shape {tuple(own.shape)}, not {box[1]}"
         raise BadValueError(

@@ -1,14 +1,16 @@
 """The guarded Muon for torch, with AdamW for the groups that ask for it."""
 
-import textwrap
 from collections.abc import Mapping, Sequence
+from numbers import Real
 from typing import Any, Literal, TypeVar
 
 import torch
 from torch.optim.optimizer import ParamsT
 
+from .._adamw import AdamW as AdamWRule
 from .._muon import DEFAULT_COEFFICIENTS
-from .._rules import FORMAT_OPTIONS, LATER_OPTIONS, RULES, options_among
+from .._muon import Muon as MuonRule
+from .._rules import FORMAT_OPTIONS, RULES, options_among
 from .._types import (
     AdjustLr,
     Coefficients,
@@ -20,11 +22,7 @@ from .._types import (
     NonFinite,
 )
 from ._communicator import Comm
-from ._names import names_of
-from ._optim.fsdp import fsdp1_shard, refuse_fsdp1
-from ._optim.model import KnownModel
 from ._optim.optimizer import GuardedOptimizer
-from ._optim.ranks import failing_together
 from ._optim.routing import groups_for
 
 Self = TypeVar("Self", bound="Muon")
@@ -65,7 +63,7 @@ class Muon(GuardedOptimizer):
         spike_sigmas: float | None = None,
         track_norms: bool = False,
         zero: bool = False,
-        comm: Comm = None,
+        comm: "Comm | Literal[False]" = None,
     ) -> None:
         defaults = {"algorithm": "muon", **options_among(locals(), "muon")}
         guard = max_grad_norm, nonfinite, loss_scale, spike_sigmas, track_norms
@@ -79,43 +77,32 @@ class Muon(GuardedOptimizer):
         *,
         adamw: Mapping[str, Any] | None = None,
         overrides: Mapping[str, Mapping[str, Any]] | None = None,
-        routing: Literal["basic", "careful"] = "basic",
+        routing: Literal["careful", "basic"] = "careful",
         **options: Any,
     ) -> Self:
-        """Give hidden matrices to Muon, and embeddings, the output head and vectors to AdamW.
+        """Give hidden matrices to Muon, and embeddings, heads, input layers and vectors to AdamW.
 
         `lr` and `options` are the constructor's. `adamw` holds AdamW's options; vectors get no
-        decay. `overrides` maps shell-style name patterns to options for the parameters that match,
-        "algorithm" among them. Print the result to see the routing.
+        decay. Where it is silent, `lr` and `weight_decay` are Muon's under "match_rms_adamw", and
+        otherwise the smaller of Muon's and AdamW's default. `moments` and `master_bits` go to every
+        group, and Muon's take "bfloat16" for "packed".
 
-        `routing="careful"` also gives AdamW every head, input and depthwise convolutions and bare
-        tables, splits fused QKV, and finds experts that are stored transposed.
-
-        `moments` and `master_bits` go to every group. Muon's take "bfloat16" for "packed".
+        `overrides` maps shell-style name patterns to options for the parameters that match,
+        "algorithm" among them. Print the result to see the routing. `routing="basic"` is for runs
+        that were stored with it.
         """
         shared = {key: options[key] for key in FORMAT_OPTIONS if key in options}
         if shared.get("moments") == "packed":
             options["moments"] = "bfloat16"
-        params = dict(model.named_parameters()) if isinstance(model, torch.nn.Module) else {}
-        with failing_together(params.values(), options.get("zero", False), options.get("comm")):
-            refuse_fsdp1(fsdp1_shard(params), "Muon")
-            groups = groups_for(model, {**shared, **(adamw or {})}, overrides or {}, routing)
-        made = cls(groups, lr, **options)
-        made._model = KnownModel(model)
-        return made
-
-    def __repr__(self) -> str:
-        lines = [f"{type(self).__name__}(max_grad_norm={self.max_grad_norm})"]
-        for index, names in enumerate(names_of(self.param_groups)):
-            group = self.param_groups[index]
-            layout = filter(group.get, ("transposed", "matrices", "split"))
-            keys = ["lr", "weight_decay", *layout, *filter(group.__contains__, LATER_OPTIONS)]
-            shown = ", ".join(f"{key}={group[key]!r}" for key in keys)
-            elements = sum(param.numel() for param in group["params"])
-            lines.append(
-                f"  group {index}: {group.get('algorithm', 'muon')}({shown}), {elements:,} elements"
-            )
-            listing = ", ".join(name if name.isprintable() else repr(name) for name in names)
-            wrapped = textwrap.wrap(listing, 96, break_long_words=False, break_on_hyphens=False)
-            lines += ["    " + line for line in wrapped]
-        return "\n".join(lines)
+        given = {"lr": lr, "weight_decay": options.get("weight_decay", MuonRule().weight_decay)}
+        same_scale = options.get("adjust_lr_fn") == "match_rms_adamw"
+        for key, value in given.items():
+            default = getattr(AdamWRule(), key)
+            comparable = isinstance(value, Real) or (torch.is_tensor(value) and value.numel() == 1)
+            shared[key] = value if same_scale or (comparable and value <= default) else default
+        return cls._for_model(
+            model,
+            lambda: groups_for(model, {**shared, **(adamw or {})}, overrides or {}, routing),
+            lr,
+            options,
+        )

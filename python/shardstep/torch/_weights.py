@@ -15,10 +15,11 @@ from .._communicator import Communicator, refusing
 from .._core import BadTypeError, BadValueError, Region
 from .._shard import flat_region
 from ._communicator import Comm, device_of, gpu_of, resolve
-from ._compat import hides_dtensors, local
+from ._compat import hides_dtensors, is_fsdp_module, local
 from ._dtensor import is_dtensor, region_of, shape_of
+from ._model import Model
 from ._names import names_of
-from ._optim.fsdp import fsdp1_shard, refuse_fsdp1
+from ._surroundings import fsdp1_among
 
 _CALL = "send_weights"  # Both sides are in the same call, as far as the ranks compare that.
 _CPU = torch.device("cpu")
@@ -113,7 +114,8 @@ def send_weights(
     """Send every parameter and persistent buffer to the ranks that call `receive_weights`.
 
     All ranks of `comm`, by default the whole job, call one of the two. The model may be spread over
-    the senders in any layout. Floating-point tensors are cast to `dtype`, if it is given.
+    the senders in any layout. Floating-point parameters are cast to `dtype`, if it is given, but
+    not those that a Hugging Face model keeps in float32.
     """
     params = model.parameters() if isinstance(model, torch.nn.Module) else ()
     device = device_of(params)
@@ -125,14 +127,12 @@ def send_weights(
             raise BadTypeError(
                 f"{_CALL}: dtype is {dtype!r}, expected a floating-point torch.dtype"
             )
-        budget, tensors = (
-            integer(f"{_CALL}: max_chunk_bytes", max_chunk_bytes, 63),
-            _tensors_of(model),
-        )
+        budget = integer(f"{_CALL}: max_chunk_bytes", max_chunk_bytes, 63)
+        tensors, uncast = _tensors_of(model)
         listed = []
         for name, tensor in tensors.items():
             region = region_of(name, tensor) or flat_region(shape_of(tensor))
-            sent = dtype if dtype is not None and tensor.is_floating_point() else tensor.dtype
+            sent = tensor.dtype if dtype is None or name in uncast else dtype
             listed.append((name, str(sent).removeprefix("torch."), region.spec))
     transfer = _Transfer(ranks, {"budget": budget, "weights": listed}, gpu_of(ranks, device))
     for batch in transfer.batches():
@@ -194,19 +194,28 @@ def _receive(
         raise
 
 
-def _tensors_of(model: torch.nn.Module) -> dict[str, torch.Tensor]:
-    # This also makes FSDP2 show its shards again, if it has gathered them.
-    persistent = set(map(id, model.state_dict(keep_vars=True).values()))
-    buffers = ((name, each) for name, each in model.named_buffers() if id(each) in persistent)
-    listed = dict([*model.named_parameters(), *_hidden_by_ddp(model), *buffers])
+def _tensors_of(model: torch.nn.Module) -> tuple[dict[str, torch.Tensor], set[str]]:
+    """Return them by name, and the names of those that must keep their dtype."""
+    for module in filter(is_fsdp_module, model.modules()):
+        module.reshard()  # type: ignore[operator]
+    known, params = Model.of(model), dict([*model.named_parameters(), *_hidden_by_ddp(model)])
+    buffers = {id(site.tensor) for site in known.buffers().values()}
+    listed = params | {name: each for name, each in model.named_buffers() if id(each) in buffers}
     (names,) = names_of([{"params": listed, "param_names": listed}])
-    for name, tensor in zip(names, listed.values(), strict=True):
+    tensors = dict(zip(names, listed.values(), strict=True))
+    for name, tensor in tensors.items():
         if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta or tensor.layout != torch.strided:
             raise BadValueError(
                 f"{_CALL}: {json.dumps(name)} is lazy, sparse or on the meta device"
             )
-    refuse_fsdp1(fsdp1_shard(dict(zip(names, listed.values(), strict=True))), _CALL)
-    return dict(zip(names, listed.values(), strict=True))
+    if slicer := fsdp1_among(tensors):
+        slicer.refuse(_CALL)
+    wide = known.float32_among(name for name in names if tensors[name].dtype == torch.float32)
+    return tensors, wide | {
+        name
+        for name, each in tensors.items()
+        if id(each) in buffers or not each.is_floating_point()
+    }
 
 
 def _hidden_by_ddp(model: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:

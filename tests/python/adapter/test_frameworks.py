@@ -136,7 +136,7 @@ def test_lightnings_wrapper_accumulates_saves_and_loads(tmp_path):
     weight.grad = torch.ones(2)
     wrapper.accumulate(3)
     wrapper.save(tmp_path, wait=False)
-    opt.max_grad_norm = 2.0
+    opt.max_grad_norm = None
     opt.step()
     wrapper.load(tmp_path)
     assert (opt.window.count, opt.max_grad_norm, weight.tolist()) == (3, 1.0, [1, 1])

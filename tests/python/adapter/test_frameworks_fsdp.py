@@ -155,9 +155,13 @@ def with_zero(comm, framework, device, folder):
         def configure_optimizers(self):
             return sst.AdamW(self.model.parameters(), zero=True)
 
-    with launched(comm), pytest.warns(RuntimeWarning) as caught:  # noqa: PT031
+    with launched(comm), pytest.raises(ValueError, match=f"{framework} saves rank 0's"):  # noqa: PT012
         model = tiny_llama().to(device)
-        if framework == "lightning":
+        if framework == "save_state":
+            accelerator = accelerate.Accelerator(cpu=device == "cpu")
+            accelerator.prepare(sst.AdamW(model.parameters(), zero=True)).step()
+            accelerator.save_state(folder)
+        elif framework == "Lightning":
             module = Sharded()
             module.model = model
             lightning_trainer(device, "ddp", max_steps=1, enable_checkpointing=False).fit(
@@ -171,9 +175,8 @@ def with_zero(comm, framework, device, folder):
             transformers.Trainer(
                 model, arguments, train_dataset=SAMPLES, optimizers=(opt, None)
             ).train()
-    assert any(f"{framework} cannot resume this run" in str(each.message) for each in caught)
 
 
-@pytest.mark.parametrize("framework", ["transformers", "lightning"])
-def test_zero_says_at_the_start_that_it_cannot_resume(on_ranks, device, tmp_path, framework):
+@pytest.mark.parametrize("framework", ["Trainer", "Lightning", "save_state"])
+def test_zero_is_refused_where_it_could_not_resume(on_ranks, device, tmp_path, framework):
     on_ranks(2, with_zero, framework, device, tmp_path)

@@ -13,6 +13,8 @@ import torch
 import transformers
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import Replicate
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 from torch.nn import functional as F
 
 import shardstep as ss
@@ -27,7 +29,7 @@ from frameworks import (
     trainer_arguments,
 )
 from networks import mesh_of, whole
-from support import assert_close, relative_error
+from support import assert_close, bits, relative_error
 
 SIZES = {"hidden_size": 32, "intermediate_size": 40, "vocab_size": 50, "num_hidden_layers": 1}
 SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 2, "initializer_range": 0.3}
@@ -230,17 +232,86 @@ def test_any_other_loss_is_refused_and_the_model_left_alone(loss_of, message):
 
 
 def test_what_changes_later_is_refused_by_the_training_call():
-    hooked, adapted = sst.fuse_head(tiny("llama")), sst.fuse_head(tiny("llama"))
-    hooked.lm_head.register_forward_hook(lambda *arguments: arguments[-1] - 1)
-    adapted = peft.get_peft_model(adapted, peft.LoraConfig(target_modules=["lm_head"]))
+    adapted = peft.get_peft_model(
+        sst.fuse_head(tiny("llama")), peft.LoraConfig(target_modules=["lm_head"])
+    )
     with torch.device("meta"):
         late = sst.fuse_head(Custom(lambda z, y: flat(z.sin(), y)))
     watched = sst.fuse_head(tiny("llama"))
     watched.lm_head.register_full_backward_hook(lambda *_: None)
-    for model in hooked, adapted, watched, late.to_empty(device="cpu"):
+    for model in adapted, watched, late.to_empty(device="cpu"):
         with pytest.raises(ValueError, match=r"fuse_head: the (model applies|head has a backward)"):
             model(**batch())
         assert model.eval()(**batch()).logits is not None
+
+
+def test_a_hook_on_the_head_gets_real_logits():
+    def halve(module, inputs, output):
+        return output / 2 if isinstance(output, torch.Tensor) else output
+
+    fused, plain = sst.fuse_head(tiny("llama")), tiny("llama")
+    hook, _ = (each.lm_head.register_forward_hook(halve) for each in (fused, plain))
+    assert torch.equal(fused(**batch()).loss, plain(**batch()).loss)
+    hook.remove()
+    assert fused(**batch()).logits is None
+
+
+class Merging(nn.Linear):
+    """As loralib's layers."""
+
+    def train(self, mode=True):
+        self.weight.data += -1 if mode else 1
+        return super().train(mode)
+
+
+def with_layer(layer):
+    model = tiny("llama")
+    model.model.norm = nn.Sequential(model.model.norm, layer(model.config.hidden_size))
+    return model
+
+
+def rwkv():
+    sizes = {"hidden_size": 8, "num_hidden_layers": 7, "vocab_size": 50, "rescale_every": 2}
+    return transformers.RwkvForCausalLM(transformers.RwkvConfig(**sizes))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        rwkv,
+        lambda: rwkv().eval(),
+        lambda: with_layer(lambda width: Merging(width, width)),
+        lambda: with_layer(lambda _: torch.ao.quantization.FakeQuantize()),
+        lambda: with_layer(lambda _: torch.ao.quantization.FusedMovingAvgObsFakeQuantize()),
+    ],
+    ids=["rwkv", "rwkv in eval", "merges", "calibrates", "calibrates in a kernel"],
+)
+def test_the_trial_leaves_the_model_exactly_as_it_was(device, make):
+    def seen():
+        tensors = model.state_dict(keep_vars=True)
+        modes = [(each.training, vars(each).get("layers_are_rescaled")) for each in model.modules()]
+        return modes, {k: (id(v), v.data_ptr(), v.shape, bits(v)) for k, v in tensors.items()}
+
+    model = make()
+    before = seen()
+    sst.fuse_head(model)
+    assert seen() == before
+
+
+def test_a_head_that_trl_has_fused_is_named_as_the_cause():
+    with pytest.raises(ValueError, match="TRL has fused"):
+        sst.fuse_head(tiny("llama"))(**batch(), fused_lm_head=True)
+
+
+def with_a_tensor_parallel_head(comm):
+    model = tiny("llama")
+    parallelize_module(model.lm_head, mesh_of(2), ColwiseParallel(output_layouts=Replicate()))
+    with pytest.raises(ValueError, match="the head is tensor-parallel"):
+        sst.fuse_head(model)
+
+
+def test_a_tensor_parallel_head_is_named_as_the_cause(on_ranks):
+    on_ranks(2, with_a_tensor_parallel_head)
 
 
 def test_what_is_no_language_model_is_refused():

@@ -228,7 +228,7 @@ def conv_network(fresh):
 
 def through_dcp(comm, how, path, way, partial=False):
     model = wrapped(conv_network(way == "load"), how, comm.world_size)
-    opt = sst.Muon.for_model(model, loss_scale=1 if way == "load" else 8, zero=how == "zero")
+    opt = sst.Muon.for_model(model, loss_scale=8, zero=how == "zero")
     if way != "load":
         for param in model.parameters():
             param.grad = param.detach() * 3
@@ -252,7 +252,6 @@ def through_dcp(comm, how, path, way, partial=False):
             dcp.async_save(state, checkpoint_id=path).result()
         else:
             dcp.save(state, checkpoint_id=path)
-    assert opt.loss_scale == 8
     return holdings(model, opt)
 
 
@@ -347,10 +346,18 @@ def test_a_failed_load_does_not_enlist_a_plain_tensor(tmp_path):
     assert not opt.state_dict()["state"]
 
 
-def test_state_that_is_not_ours_is_not_dropped_in_silence(tmp_path):
-    opt = sst.AdamW([weight := nn.Parameter(torch.ones(1))])
-    opt.state[weight]["average"] = weight.detach().clone()
-    with pytest.warns(RuntimeWarning, match='"average".* is not saved'):
+def test_the_users_own_entries_in_the_state_are_saved(device, tmp_path):
+    (opt, weight), (resumed, other) = (
+        (sst.AdamW([each]), each) for each in (nn.Parameter(torch.ones(1)) for _ in range(2))
+    )
+    opt.state[weight].update(average=torch.full((1,), 3.0), seen=[7])
+    opt.save(tmp_path)
+    resumed.load(tmp_path)
+    assert (resumed.state[other]["average"], resumed.state[other]["seen"]) == (3, [7])
+    assert resumed.state[other]["average"].device == other.device
+
+    opt.state[weight]["maker"] = print
+    with pytest.warns(RuntimeWarning, match="maker.* The checkpoint lacks it"):
         opt.save(tmp_path)
 
 

@@ -1,7 +1,6 @@
 """Set-ups on several ranks that would train wrongly, or leave a rank waiting."""
 
 import copy
-import warnings
 from unittest import mock
 
 import pytest
@@ -71,16 +70,17 @@ def starts_too_early(comm):
     with mock.patch("torch.distributed.is_initialized", return_value=False):
         opt = sst.AdamW([weight], zero=True)
         opt.step()
-    with warnings.catch_warnings(record=True, action="always") as caught:
+    before = bits(weight)
+    if comm.world_size == 1:
+        return opt.step()
+    with pytest.raises(ValueError, match="before init_process_group"):
         opt.step()
-        opt.step()
-    return [str(each.message) for each in caught]
+    assert bits(weight) == before
 
 
-def test_zero_that_was_asked_for_before_there_were_ranks_warns_once(on_ranks):
-    assert on_ranks(1, starts_too_early) == [[]]
-    for (message,) in on_ranks(2, starts_too_early):
-        assert "before init_process_group" in message
+def test_zero_that_was_asked_for_before_there_were_ranks_is_refused(on_ranks):
+    on_ranks(1, starts_too_early)
+    on_ranks(2, starts_too_early)
 
 
 @pytest.mark.parametrize("zero", [3, "false"])

@@ -186,8 +186,8 @@ def test_a_held_dict_keeps_its_names_when_the_optimizer_is_reordered():
     assert other.state[weights["a"]]["exp_avg"].tolist() == pytest.approx([0.1, 0.1])
 
 
-def test_a_rename_with_a_reorder_is_warned_of():
+def test_a_rename_with_a_reorder_is_refused():
     saved = pair_with_state("qkv")[1].state_dict()
     pair_with_state("qkw")[1].load_state_dict(saved)
-    with pytest.warns(RuntimeWarning, match='"k" gets another'):
+    with pytest.raises(ValueError, match='"k" would get the state of "q"'):
         pair_with_state("kqw")[1].load_state_dict(saved)

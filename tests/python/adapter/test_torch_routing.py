@@ -41,15 +41,15 @@ def routing(opt):
 def test_each_kind_of_parameter_has_its_group(device):
     model = Model()
     opt = sst.Muon.for_model(
-        model, lr=0.02, adamw={"lr": 3e-4, "weight_decay": 0.2}, max_grad_norm=1
+        model, lr=0.02, adamw={"lr": 3e-4, "weight_decay": 0.2}, max_grad_norm=1, routing="basic"
     )
     assert routing(opt) == [
-        ("muon", ["blocks.0.qkv.weight", "blocks.0.output.weight"]),
+        ("muon", ["blocks.0.qkv.weight", "blocks.0.frozen.weight", "blocks.0.output.weight"]),
         ("muon", ["blocks.0.old.weight"]),
         ("muon", ["stem.weight"]),
         ("muon", ["blocks.0.experts"]),
         ("adamw", ["pos_embed", "tokens.weight", "lm_head.weight"]),
-        ("adamw", ["stem.bias", "blocks.0.norm.weight"]),
+        ("adamw", ["stem.bias", "blocks.0.norm.weight", "blocks.0.frozen.bias"]),
     ]
     assert [(g["transposed"], g["matrices"]) for g in opt.param_groups[:4]] == [
         (False, None),
@@ -68,7 +68,7 @@ def test_each_kind_of_parameter_has_its_group(device):
 
 
 def test_a_tied_head_is_listed_once():
-    assert routing(sst.Muon.for_model(Model(tied=True)))[-2] == (
+    assert routing(sst.Muon.for_model(Model(tied=True), routing="basic"))[-2] == (
         "adamw",
         ["pos_embed", "tokens.weight"],
     )
@@ -93,7 +93,8 @@ def test_a_stack_of_blocks_has_no_head():
     model = nn.TransformerEncoder(
         nn.TransformerEncoderLayer(8, 2, 16), 2, enable_nested_tensor=False
     )
-    assert len(routing(sst.Muon.for_model(model))[0][1]) == 8
+    groups = routing(sst.Muon.for_model(model))
+    assert sum(len(names) for algorithm, names in groups if algorithm == "muon") == 8
 
 
 def test_overrides_make_groups_of_their_own_and_see_through_wrappers():

@@ -101,7 +101,7 @@ def test_each_weight_has_its_route_and_is_stepped(name):
             return "adamw"
         return next((to for pattern, to in routes.items() if re.search(pattern, name)), "muon")
 
-    assert found == {name: expected(name, param) for name, param in trained.items()}
+    assert found == {name: expected(name, param) for name, param in model.named_parameters()}
     assert set(found.values()) >= set(routes.values())
 
     before = {name: param.clone() for name, param in trained.items()}

@@ -60,7 +60,11 @@ def route_of(group):
         ),
         (
             resnet,
-            {"normalization|bias": "no decay", "classifier": "adamw", "convolution": "flatten"},
+            {
+                "normalization|bias": "no decay",
+                "classifier": "adamw",
+                "convolution": "flatten",
+            },
         ),
         (
             lora(llama, target_modules=["q_proj", "embed_tokens"], modules_to_save=["lm_head"]),
@@ -72,7 +76,7 @@ def route_of(group):
 )
 def test_each_parameter_has_its_route_and_is_stepped(make, routes):
     model = make()
-    opt = sst.Muon.for_model(model)
+    opt = sst.Muon.for_model(model, routing="basic")
     found = {name: route_of(group) for group in opt.param_groups for name in group["param_names"]}
     trained = {name: param for name, param in model.named_parameters() if param.requires_grad}
     assert found == {

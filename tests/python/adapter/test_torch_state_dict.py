@@ -51,7 +51,7 @@ def test_a_resumed_run_has_the_bits_of_an_unbroken_one(device, dtype):
     opt = both_rules(params, lr=0.02, loss_scale=4)
     train(opt, range(3))
     opt.step(skip=True)
-    resumed = both_rules(copy.deepcopy(params))
+    resumed = both_rules(copy.deepcopy(params), loss_scale=4)
     resumed.load_state_dict(through_a_file(opt.state_dict()))
     for each in (opt, resumed):
         train(each, range(3, 6))
@@ -179,7 +179,7 @@ def test_format_1_still_opens(device):
         assert all(
             opt.state[params[index]][key].tolist() == value.tolist() for key, value in entry.items()
         )
-    assert (opt.skipped_steps, opt.loss_scale, opt.param_groups[0]["lr"]) == (1, 8, 0.02)
+    assert (opt.skipped_steps, opt.param_groups[0]["lr"]) == (1, 0.02)
 
 
 def test_channels_last_state_is_laid_out_for_torchs_fused_kernel(device):

@@ -24,7 +24,7 @@ def test_a_resumed_run_equals_the_uninterrupted_one(device, tmp_path, before):
     saved = everything(run)
     run.opt.save(tmp_path)
     assert everything(run) == saved
-    resumed = Run(seed=1).play("sa")
+    resumed = Run(seed=1, loss_scale=4.0).play("sa")
     assert resumed.opt.load(tmp_path) is None
     assert everything(resumed) == saved
     assert everything(resumed.play("ass", 5)) == everything(run.play("ass", 5))
@@ -264,7 +264,7 @@ atexit.register(opt.save, {os.fspath(tmp_path)!r}, "last")
 
 
 def test_format_1_still_opens(device):
-    run = Run(seed=1)
+    run = Run(seed=1, loss_scale=4.0)
     extra = run.opt.load(FORMAT_1)
     arrays, (_, counters) = everything(run)
     assert arrays == extra["arrays"]

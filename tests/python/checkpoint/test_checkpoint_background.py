@@ -3,6 +3,7 @@
 import concurrent.futures
 import gc
 import os
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -11,7 +12,7 @@ import torch
 
 import shardstep as ss
 import shardstep.torch as sst
-from runs import Run, data_files, everything, failing_writes, held_writes, listing
+from runs import Run, data_files, everything, held_writes, listing
 from shardstep._checkpoint import host, snapshot
 from support import run_python
 
@@ -32,7 +33,7 @@ def loaded(path):
 def test_it_holds_the_moment_of_the_call(device, tmp_path, monkeypatch, moves):
     monkeypatch.setattr(snapshot, "SLAB", 4096)
     monkeypatch.chdir(tmp_path)
-    run = Run(loss_scale=2.0).play(moves)
+    run = Run().play(moves)
     extra = {"step": [1], "tensor": torch.arange(5000), "array": np.ones(3)}
     expected = everything(run)
     with held_writes():
@@ -117,37 +118,82 @@ def test_exit_waits_for_it(tmp_path, ending):
     assert ss.Optimizer([ss.Group({"w": np.ones(1 << 20, "f")}, ss.AdamW())]).load(tmp_path) == 7
 
 
-def test_a_failure_that_nobody_read_is_told_at_exit(tmp_path):
-    ending = """
+TOO_LARGE = """
 import resource
 resource.setrlimit(resource.RLIMIT_FSIZE, (5_000_000, 5_000_000))
+"""
+IN_A_CHILD = """
+import multiprocessing
+save = lambda: opt.save(sys.argv[1], wait=False)
+(child := multiprocessing.get_context("fork").Process(target=save)).start()
+child.join()
+sys.exit(child.exitcode)
+"""
+INTERRUPTED = """
+import os, signal, threading, time
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
+def stall(*_):
+    while threading.main_thread().is_alive():
+        time.sleep(0.01)
+    time.sleep(0.2)
+    os.kill(os.getpid(), signal.SIGINT)
+    time.sleep(60)
+
+os.posix_fadvise = stall
 opt.save(sys.argv[1], wait=False)
 """
-    told = run_python("-c", PROLOGUE + ending, tmp_path).stderr
-    assert "RuntimeWarning: save: the background save to" in told
-    assert "File too large" in told
 
 
-@pytest.mark.parametrize("call", ["save", "load", "result", "exception"])
-def test_a_failure_is_raised_once_and_leaves_the_old_checkpoint(tmp_path, call):
-    run = Run().play("s")
-    run.opt.save(tmp_path, "old")
-    before, expected = listing(tmp_path), everything(run.play("s", 1))
-    with failing_writes():
-        saving = run.opt.save(tmp_path, "new", wait=False)
-        concurrent.futures.wait([saving])
-    with pytest.raises(ss.CheckpointError, match=r"cannot write .*: No space left"):  # noqa: PT012
-        if call == "exception":
-            raise saving.exception()
-        saving.result() if call == "result" else getattr(run.opt, call)(tmp_path)
-    assert (listing(tmp_path), everything(run)) == (before, expected)
-    assert run.opt.load(tmp_path) == "old"
+@pytest.mark.parametrize(
+    ("ending", "cause"),
+    [
+        (TOO_LARGE + "opt.save(sys.argv[1], wait=False)", "File too large"),
+        (TOO_LARGE + "opt.save(sys.argv[1], wait=False); del opt", "File too large"),
+        (TOO_LARGE + IN_A_CHILD, "File too large"),
+        (INTERRUPTED, "did not wait for its end"),
+    ],
+    ids=["at exit", "dropped", "in a forked child", "Ctrl-C"],
+)
+def test_a_failure_that_nobody_read_fails_the_process(tmp_path, ending, cause):
+    told = run_python("-c", PROLOGUE + ending, tmp_path, status=1).stderr
+    assert "shardstep: save: the background save to" in told
+    assert cause in told
+    assert not (tmp_path / "manifest.json").exists()
+
+
+def test_a_failure_that_was_read_leaves_the_status_alone(tmp_path):
+    ending = TOO_LARGE + "print(opt.save(sys.argv[1], wait=False).exception())"
+    assert "File too large" in run_python("-c", PROLOGUE + ending, tmp_path).stdout
+
+
+def test_a_forked_child_that_outlives_a_killed_save_does_not_hold_its_lock(tmp_path):
+    ending = """
+import os, time
+os.posix_fadvise = lambda *_: time.sleep(60)
+opt.save(sys.argv[1], wait=False)
+read, write = os.pipe()
+if (child := os.fork()) == 0:
+    os.closerange(0, 3)
+    os.write(write, b"!")
+    time.sleep(60)
+    os._exit(0)
+os.read(read, 1)
+print(child, flush=True)
+os.kill(os.getpid(), 9)
+"""
+    orphan = int(run_python("-c", PROLOGUE + ending, tmp_path, status=-9).stdout)
+    try:
+        Run().opt.save(tmp_path, "next")
+    finally:
+        os.kill(orphan, 9)
+    assert loaded(tmp_path)[0] == "next"
 
 
 def test_what_is_not_finite_is_refused_or_warned_of_as_in_a_blocking_save(tmp_path):
     run = Run()
     run.opt.save(tmp_path / "good", "old")
-    run.weights["one"].fill_(torch.nan)
+    run.weights["one"].fill_(torch.inf)
     with pytest.raises(ss.CheckpointError, match='weight of "one" is not finite, so the check'):
         run.opt.save(tmp_path / "good", wait=False).result()
     with pytest.warns(RuntimeWarning, match='weight of "one" is not finite'):
@@ -183,6 +229,9 @@ def test_a_cgroups_limit_counts_less_what_is_only_cached(tmp_path, monkeypatch):
         (tmp_path / "memory").mkdir(exist_ok=True)
         (tmp_path / name).write_text(text)
     assert host.free_bytes() == 500
+    if "0::" in Path("/proc/self/cgroup").read_text():  # Only version 2 has it.
+        (tmp_path / "memory.high").write_text("800")
+        assert host.free_bytes() == 300
 
 
 @pytest.mark.gpu

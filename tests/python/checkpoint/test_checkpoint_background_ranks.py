@@ -160,3 +160,18 @@ def without_room(comm, path):
 
 def test_without_room_on_one_host_all_ranks_save_in_the_blocking_way(on_ranks, tmp_path):
     on_ranks(3, without_room, tmp_path)
+
+
+def counts_its_listings(comm, folder):
+    opt = Run(comm, "zero").opt
+    with (
+        held_writes(0.3 if comm.rank == 0 else 0),
+        mock.patch("os.listdir", wraps=os.listdir) as listed,
+    ):
+        opt.save(folder, wait=False).result()
+    return listed.call_count
+
+
+def test_only_rank_0_lists_the_directory_while_the_ranks_wait(on_ranks, tmp_path):
+    leader, *others = on_ranks(3, counts_its_listings, tmp_path)
+    assert (leader > 0, others) == (True, [0, 0])

@@ -74,7 +74,7 @@ def test_a_damaged_file(device, saved, damage, cause):
         (lambda path: os.truncate(path, 1 << 40), "larger than the limit of 64 MiB"),
         (lambda path: path.write_text(path.read_text().replace('"0.1"', '"0.5"')), "checksum"),
         (lambda p: p.write_text(p.read_text().replace('"id"', '"id": 1, "id"')), "key twice"),
-        (lambda p: p.write_text(p.read_text().replace('"version": 2', '"version": 3')), "newer"),
+        (lambda p: p.write_text(p.read_text().replace('"version": 3', '"version": 4')), "newer"),
         (lambda path: path.write_text("[" * 10**6), "not valid JSON"),
         (lambda path: path.write_text("{}"), "not a shardstep manifest"),
         (replace_by_pipe, "not a regular file"),

@@ -3,6 +3,7 @@
 import math
 import shutil
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ import torch
 import shardstep as ss
 import shardstep.torch as sst
 from runs import Run, data_files, everything, listing
-from shardstep._checkpoint import blocks
+from shardstep._checkpoint import blocks, nonfinite
 from support import DTYPES, plain_adamw, state
 
 SPOILED = [
@@ -24,7 +25,7 @@ SPOILED = [
 ]
 
 
-def spoil(run, name, key, value=math.nan):
+def spoil(run, name, key, value=math.inf):
     tensor = run.weights[name] if key == "weight" else state(run.opt, name)[key]
     tensor[(-1,) * tensor.ndim] = value
 
@@ -36,13 +37,23 @@ def test_a_good_checkpoint_is_not_replaced(device, tmp_path, name, key, value):
     run.opt.save(tmp_path)
     good, files = everything(run), listing(tmp_path)
     spoil(run, name, key, value)
-    with pytest.raises(ss.CheckpointError, match=f'{key} of "{name}" is not finite.*another dir'):
+    with pytest.raises(ss.CheckpointError, match=f'{key} of "{name}" is not finite.*, so'):
         run.opt.save(tmp_path)
     run.opt.load(tmp_path)
     assert (everything(run), listing(tmp_path)) == (good, files)
 
 
-def test_a_new_path_takes_it_with_a_warning_and_so_does_load(device, tmp_path):
+@pytest.mark.parametrize("wait", [True, False])
+@pytest.mark.parametrize(("name", "key"), SPOILED)
+def test_a_nan_is_saved_nowhere(device, tmp_path, name, key, wait):
+    run = Run().play("s")
+    spoil(run, name, key, math.nan)
+    with pytest.raises(ss.CheckpointError, match=f'{key} of "{name}" .*NaN.*nothing was saved'):
+        run.opt.save(tmp_path, wait=wait).result()
+    assert listing(tmp_path) == []
+
+
+def test_a_new_path_takes_an_infinity_with_a_warning_and_so_does_load(device, tmp_path):
     run, resumed = Run().play("s"), Run(seed=1)
     spoil(run, "seven", "exp_avg")
     spoil(run, "one", "weight")
@@ -105,12 +116,16 @@ def saves_a_nan_of_the_last_rank(comm, folder):
     opt = sst.AdamW([("w", weight)], zero=True)
     opt.save(folder / "good")
     if comm.rank == comm.world_size - 1:
-        opt.state[weight]["exp_avg"][-1] = math.nan
+        opt.state[weight]["exp_avg"][-1] = math.inf
     with pytest.raises(ss.CheckpointError, match='exp_avg of "w" is not finite'):
         opt.save(folder / "good")
     for call in opt.save, opt.load:
         with pytest.warns(RuntimeWarning, match='exp_avg of "w" is not finite'):
             call(folder / "new")
+    if comm.rank == comm.world_size - 1:
+        opt.state[weight]["exp_avg"][-1] = math.nan
+    with pytest.raises(ss.CheckpointError, match=r'exp_avg of "w" is not finite \(NaN'):
+        opt.save(folder / "newer")
     opt.load(folder / "good")
 
 
@@ -136,3 +151,13 @@ def test_the_commands_say_so(shardstep, tmp_path):
     with pytest.raises(SystemExit, match='weight of "seven" is not finite'):
         shardstep("reshard", tmp_path / "bad", tmp_path / "good", "--world-size", 2)
     assert shardstep("verify", tmp_path / "good", errors=True) == ""
+
+
+def test_verify_fails_on_a_nan_that_an_earlier_release_saved(shardstep, tmp_path):
+    spoil(run := Run(), "seven", "weight", math.nan)
+    with mock.patch.object(nonfinite, "refuse_nans"), warnings.catch_warnings(action="ignore"):
+        run.opt.save(tmp_path)
+    with pytest.raises(SystemExit, match="no run can go on"):
+        shardstep("verify", tmp_path)
+    with pytest.warns(RuntimeWarning, match="not finite"):
+        Run().opt.load(tmp_path)

@@ -107,7 +107,7 @@ def split(run):
     ids=str,
 )
 def test_only_the_parts_that_are_asked_for_change(device, tmp_path, parts):
-    saved, run = Run(max_grad_norm=0.5).play("sxsa"), Run(seed=1, nonfinite="error").play("s", 7)
+    saved, run = Run(max_grad_norm=0.5).play("sxsa"), Run(seed=1).play("s", 7)
     saved.opt.save(tmp_path, 5)
     expected = split(run) | {part: split(saved)[part] for part in parts}
     assert run.opt.load(tmp_path, parts=parts) == 5
@@ -121,12 +121,12 @@ def test_only_the_parts_that_are_asked_for_change(device, tmp_path, parts):
         ("dynamic", "dynamic", "state", (32768, 0)),
         ("dynamic", "dynamic", "options", (65536, 0)),
         ("dynamic", 4.0, "state", (4, None)),
-        ("dynamic", 4.0, "options", (32768, 0)),
+        ("dynamic", 4.0, "options", (4, None)),
         (2.0, "dynamic", "state", (65536, 0)),
-        (2.0, "dynamic", "options", (2, None)),
+        (2.0, "dynamic", "options", (65536, 0)),
     ],
 )
-def test_a_dynamic_loss_scale_is_state_and_a_fixed_one_an_option(
+def test_the_loss_scale_is_the_programs_and_a_dynamic_ones_value_is_state(
     tmp_path, saved, own, part, expected
 ):
     first, second = (plain_adamw({"w": torch.ones(1)}, loss_scale=each) for each in (saved, own))
@@ -175,10 +175,33 @@ def normed():
     return nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 2))
 
 
-def test_buffers_that_were_not_saved_are_named(tmp_path):
-    sst.Muon.for_model(normed()).save(tmp_path)
-    with pytest.warns(RuntimeWarning, match=r"1\.running_mean.*not given to its optimizer"):
-        sst.AdamW(normed().named_parameters()).load(tmp_path, parts=("weights",), strict=False)
+def test_weights_that_were_not_saved_are_named(tmp_path):
+    saved, own = normed(), normed()
+    sst.AdamW(saved[0].named_parameters("0")).save(tmp_path)
+    with pytest.warns(RuntimeWarning, match=r"1\.bias.*not given to its optimizer"):
+        sst.AdamW(own[0].named_parameters("0")).load(tmp_path, parts=("weights",), strict=False)
+
+
+def test_no_load_overrides_a_setting_of_the_guard_that_the_program_gave(tmp_path):
+    Run(max_grad_norm=0.5, nonfinite="error", spike_sigmas=6).opt.save(tmp_path / "set")
+    Run().opt.save(tmp_path / "unset")
+    given = {"max_grad_norm": 0, "nonfinite": "error", "spike_sigmas": 4}
+    for folder in "set", "unset":
+        (opt := Run(**given, loss_scale="dynamic").opt).load(tmp_path / folder)
+        assert ({key: getattr(opt, key) for key in given}, opt.loss_scale) == (given, 65536)
+    (opt := Run().opt).load(tmp_path / "set")
+    assert (opt.max_grad_norm, opt.nonfinite, opt.spike_sigmas) == (0.5, "error", 6)
+
+
+@pytest.mark.parametrize("own", [1, 8, "dynamic"])
+@pytest.mark.parametrize("saved", [1, 1024, "dynamic"])
+def test_an_open_windows_sums_are_right_at_any_loss_scale(device, tmp_path, saved, own):
+    first, second = (plain_adamw({"w": torch.ones(1)}, loss_scale=each) for each in (saved, own))
+    first.accumulate({"w": torch.full((1,), 3.0 * first.loss_scale)})
+    first.save(tmp_path)
+    second.load(tmp_path)
+    second.accumulate({"w": torch.full((1,), 5.0 * second.loss_scale)})
+    assert second.step().grad_norm == 4
 
 
 def test_for_model_follows_buffers_that_are_replaced(tmp_path):
@@ -205,7 +228,6 @@ def test_parameters_without_names_are_said_to_go_by_position(tmp_path):
         ({}, "", {"parts": None}, TypeError, "parts is None"),
         ({}, "", {"strict": "no"}, TypeError, "strict is 'no'"),
         ({}, "a", {"parts": ["options"]}, ss.CheckpointError, "a window is open here"),
-        ({"loss_scale": 2.0}, "", {"parts": ["state"]}, ss.CheckpointError, "summed at a loss sc"),
         ({}, "d", {"parts": ["weights"], "strict": False}, ss.CheckpointError, "has been altered"),
     ],
 )

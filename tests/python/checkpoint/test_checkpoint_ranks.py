@@ -23,7 +23,7 @@ def begin(comm, placement, specs, moves, path):
 
 
 def pass_on(comm, placement, specs, path):
-    run = Run(comm, placement, specs, seed=1)
+    run = Run(comm, placement, specs, seed=1, loss_scale=2.0)
     assert run.opt.load(path) == {"rank": 0}
     run.opt.save(path, {"rank": comm.rank})
     return run.holdings()
@@ -52,7 +52,7 @@ def test_random_shapes_survive_random_worlds_and_placements(on_ranks, tmp_path, 
     for _ in range(3):
         world, placement = pick.randint(1, 4), pick.choice(PLACEMENTS)
         assert joined(on_ranks(world, pass_on, placement, specs, tmp_path)) == saved
-    alone = Run(specs=specs, seed=1)
+    alone = Run(specs=specs, seed=1, loss_scale=2.0)
     alone.opt.load(tmp_path)
     assert everything(alone) == saved
 

@@ -27,7 +27,7 @@ def run(tmp_path, monkeypatch):
 def test_inspect_shows_what_is_there(shardstep, run, tmp_path):
     text = " ".join(shardstep("inspect", tmp_path / "saved").split())
     for part in [
-        "format version 2, world size 1",
+        "format version 3, world size 1",
         "skipped_steps=1",
         "window: count=4, micro_batches=1",
         "group 2: muon(lr=0.3,",
@@ -62,7 +62,7 @@ def test_reshard_keeps_every_bit(shardstep, run, on_ranks, tmp_path):
 
 
 def test_reshard_keeps_a_dynamic_scale_and_the_tensors_in_extra(shardstep, tmp_path):
-    run, resumed = Run(loss_scale="dynamic").play("ssa"), Run(seed=1)
+    run, resumed = Run(loss_scale="dynamic").play("ssa"), Run(seed=1, loss_scale="dynamic")
     run.opt.save(tmp_path, torch.arange(5))
     shardstep("reshard", tmp_path, tmp_path, "--world-size", 3)
     assert torch.from_dlpack(resumed.opt.load(tmp_path)).tolist() == [0, 1, 2, 3, 4]

@@ -88,17 +88,14 @@ def test_what_the_optimizer_was_not_given_is_told(shardstep, tmp_path):
     model[0].requires_grad_(False)
     model.register_buffer("cache", torch.ones(1), persistent=False)
     export = "export", tmp_path / "saved", tmp_path / "model"
-    sst.AdamW(model.named_parameters()).save(export[1])
-    assert "buffers or frozen weights that the optimizer was not given" in shardstep(*export)
+    sst.AdamW([("w", torch.ones(1))]).save(export[1])
+    assert "the optimizer's weights alone" in shardstep(*export)
 
-    opt = sst.Muon.for_model(model)
-    opt.save(export[1])
-    names = '"0.weight", "1.num_batches_tracked", "1.running_mean", "1.running_var"'
-    assert f"warning: the model also has {names}, which" in shardstep(*export, errors=True)
-    assert f"but not saved: {names}" in shardstep("inspect", export[1])
+    sst.AdamW(each for each in model.named_parameters() if each[1].requires_grad).save(export[1])
+    assert 'warning: the model also has "0.weight", which' in shardstep(*export, errors=True)
+    assert 'but not saved: "0.weight"' in shardstep("inspect", export[1])
 
-    opt.add_param_group({"params": model.state_dict(keep_vars=True).items(), "algorithm": "adamw"})
-    opt.save(export[1])
+    sst.AdamW(model.parameters()).save(export[1])
     assert shardstep(*export, errors=True) == ""
     torch.testing.assert_close(load_file(export[2]), dict(model.state_dict()))
 

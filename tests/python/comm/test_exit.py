@@ -20,7 +20,8 @@ if rank == 0:
     file.with_suffix(".new").rename(file)
 while not file.exists():
     time.sleep(0.01)
-comm = ss.NcclCommunicator(file.read_bytes(), rank, 2, "cuda:0", timeout=600)
+timeout = 15 if ending == "returns in a step" else 600
+comm = ss.NcclCommunicator(file.read_bytes(), rank, 2, "cuda:0", timeout)
 weight = ss.zeros(8, device="cuda:0")
 opt = ss.Optimizer([ss.Group({"w": weight}, ss.AdamW())], comm=comm, zero=True)
 gradients = {"w": ss.zeros(8, device="cuda:0")}
@@ -28,14 +29,14 @@ assert not opt.step(gradients).skipped
 if rank == 1:
     time.sleep(600)
 print("ready", flush=True)
-if ending == "raises in a step":
+if ending.endswith("a step"):
     opt.step(gradients)
-if ending != "returns":
+if ending.startswith("raises"):
     raise LookupError("the data ran out")
 """
 
 
-@pytest.mark.parametrize("ending", ["raises", "raises in a step", "returns"])
+@pytest.mark.parametrize("ending", ["raises", "raises in a step", "returns", "returns in a step"])
 def test_a_rank_ends_while_another_goes_on(tmp_path, ending):
     ranks = [
         subprocess.Popen(
@@ -54,4 +55,7 @@ def test_a_rank_ends_while_another_goes_on(tmp_path, ending):
         for rank in ranks:
             rank.kill()
     assert ranks[0].returncode == (ending != "returns"), errors
-    assert errors.endswith("" if ending == "returns" else "LookupError: the data ran out\n")
+    if ending == "returns in a step":
+        assert "the last steps failed" in errors
+    else:
+        assert errors.endswith("" if ending == "returns" else "LookupError: the data ran out\n")

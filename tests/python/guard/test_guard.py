@@ -43,7 +43,7 @@ def test_gradients_are_unscaled_and_clipped(device, values, dtype, loss_scale, n
     assert torch.equal(gradient, torch.tensor(values, dtype=dtype))
 
 
-@pytest.mark.parametrize(("limit", "clip"), [(None, 1), (1, 1), (1e-6, 0.5), (0, 0)])
+@pytest.mark.parametrize(("limit", "clip"), [(None, 1), (1, 1), (1e-6, 0.5), (0, 1)])
 def test_the_clip_factor_adds_a_millionth_to_the_norm_and_never_exceeds_1(device, limit, clip):
     opt = plain_adamw({"w": torch.ones(1)}, max_grad_norm=limit)
     assert opt.step({"w": torch.tensor([1e-6])}).clip == pytest.approx(clip, rel=1e-6)

@@ -81,7 +81,7 @@ def test_a_parameter_that_joins_later_has_its_own_hundred_steps(device):
 
 @pytest.mark.parametrize(
     ("lr", "limit", "value", "cause"),
-    [(0, None, 1, "lr is 0"), (0.1, 0, 1, "max_grad_norm is 0"), (0.1, None, 0, "been zero")],
+    [(0, None, 1, "lr is 0"), (0.1, None, 0, "been zero")],
 )
 def test_steps_that_cannot_learn_are_told(device, lr, limit, value, cause):
     groups = [ss.Group({"w": torch.ones(2)}, ss.AdamW(lr=lr)), ss.Group({}, ss.AdamW())]

@@ -172,7 +172,7 @@ def worn():
 
 @pytest.mark.parametrize("way", ["state dict", "save", "window", "pickle", "deepcopy", "new group"])
 def test_it_survives(device, tmp_path, way):
-    opt, other = worn(), sst.AdamW([torch.nn.Parameter(torch.ones(1))])
+    opt, other = worn(), sst.AdamW([torch.nn.Parameter(torch.ones(1))], loss_scale="dynamic")
     if way == "state dict":
         torch.save(opt.state_dict(), tmp_path / "state")
         other.load_state_dict(torch.load(tmp_path / "state", weights_only=True))
@@ -195,7 +195,7 @@ def test_it_survives(device, tmp_path, way):
 
 @pytest.mark.parametrize("kind", ["state dict", "checkpoint"])
 def test_format_1_still_opens(kind):
-    opt = sst.AdamW([torch.nn.Parameter(torch.ones(1))])
+    opt = sst.AdamW([torch.nn.Parameter(torch.ones(1))], loss_scale="dynamic")
     if kind == "checkpoint":
         opt.load(DATA / "checkpoint_1_dynamic")
     else:
@@ -214,7 +214,7 @@ def test_an_impossible_state_is_refused(saved):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-def test_torchs_checkpoints_carry_either_kind_into_the_other(tmp_path):
+def test_torchs_checkpoints_of_either_kind_leave_the_programs_scale(tmp_path):
     def move(source, target, folder):
         dcp.save(source.state_dict(), checkpoint_id=folder, no_dist=True)
         dcp.load(packed := target.state_dict(), checkpoint_id=folder, no_dist=True)
@@ -224,16 +224,20 @@ def test_torchs_checkpoints_carry_either_kind_into_the_other(tmp_path):
     def fixed():
         return sst.AdamW([torch.nn.Parameter(torch.ones(1))], loss_scale=8)
 
-    assert move(worn(), fixed(), tmp_path / "a") == (32768, 2)
-    with pytest.warns(RuntimeWarning, match="was 'dynamic', and is now the saved 8"):
-        assert move(fixed(), worn(), tmp_path / "b") == (8, None)
+    assert move(worn(), fixed(), tmp_path / "a") == (8, None)
+    assert move(fixed(), worn(), tmp_path / "b") == (32768, 2)
 
 
-def test_a_loss_that_cannot_have_been_scaled_warns_once():
-    opt = sst.AdamW([torch.nn.Parameter(torch.ones(1))], loss_scale="dynamic")
-    with pytest.warns(RuntimeWarning, match=r"use opt.scale\(loss\)"):
-        opt.step()
+def test_a_loss_that_cannot_have_been_scaled_is_refused():
+    opt = sst.AdamW([weight := torch.nn.Parameter(torch.ones(1))], loss_scale="dynamic")
+    weight.sum().backward()
+    for call in opt.step, opt.accumulate, opt.step:
+        with pytest.raises(ValueError, match=r"call opt.scale\(loss\)"):
+            call()
+    opt.zero_grad()
+    opt.scale(weight.sum()).backward()
     opt.step()
+    assert opt.report.grad_norm == 1
 
 
 def test_scale_widens_a_float16_loss_and_names_a_bad_scale():

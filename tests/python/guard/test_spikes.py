@@ -133,6 +133,7 @@ def test_the_norms_are_state_and_the_test_is_an_option(tmp_path):
     assert (other.spike_sigmas, skipped(other, [9])) == (4, [0])
     other.load(tmp_path / "without")
     assert (other.spike_sigmas, skipped(other, [9])) == (4, [])
+    other.spike_sigmas = None
     other.load(tmp_path / "with", parts=("options",))
     assert (other.spike_sigmas, skipped(other, [99])) == (6, [])
 

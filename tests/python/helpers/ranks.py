@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import datetime
+import gc
 import multiprocessing
 import os
 import signal
@@ -42,6 +43,8 @@ def serve(pipe, device, backend, rank, world_size, folder):
     comm = sst.communicator()
     while task := pipe.recv():
         function, arguments = task
+        gc.collect()
+        gc.freeze()  # As in conftest.py.
         torch.manual_seed(0)
         try:
             with torch.device(device):

@@ -1,7 +1,8 @@
 """The run that `data/for_model_2` holds: batch norm, frozen layers and a scheduler.
 
 Under each routing it was stored after three steps: by `save`, as a state dict, and by
-torch.distributed.checkpoint with and without `get_state_dict`. `after` has the model two steps on.
+torch.distributed.checkpoint with and without `get_state_dict`; under "careful" also flattened.
+`after` has the model two steps on.
 """
 
 from pathlib import Path

@@ -91,11 +91,11 @@ def used_outside_torch():
     return total - free - torch.cuda.memory_reserved()
 
 
-def run_python(*arguments, env=None):
+def run_python(*arguments, env=None, status=0):
     done = subprocess.run(
         [sys.executable, *arguments], capture_output=True, text=True, env=env, timeout=240
     )
-    assert done.returncode == 0, done.stderr
+    assert done.returncode == status, done.stderr
     return done
 
 

@@ -15,8 +15,14 @@ import accelerate
 import lightning
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 import transformers
 from torch import nn
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_optimizer_state_dict,
+    set_optimizer_state_dict,
+)
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import parallel
@@ -29,10 +35,11 @@ from networks import make, mesh_of, network, train, whole, wrapped
 from ranks import run_on_ranks
 from reference import POLAR_EXPRESS
 from runs import FORMAT_1, Run
+from stored import SAMPLES, Net, set_up
 from support import assert_close
 
 ROOT = Path(__file__).parents[3]
-PAGES = {path.stem: path for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
+PAGES = {path.stem: path for path in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]}
 
 
 def blocks_of(page):
@@ -133,8 +140,20 @@ def stepped(opt):
     return opt.report.grad_norm > 0 and opt.skipped_steps == 0
 
 
+def test_the_readme_trains_saves_and_resumes(device, tmp_path):
+    with contextlib.chdir(tmp_path), warnings.catch_warnings(action="error"):
+        first = run("README")
+        assert stepped(first["opt"])
+        model = nn.Sequential(nn.Embedding(1000, 64), nn.Linear(64, 1000)).bfloat16()
+        opt = sst.AdamW.for_model(model, moments="packed", master_bits=24)
+        opt.load("runs/latest")
+        for each, its in (model, opt), (first["model"], first["opt"]):
+            each(first["ids"]).float().square().mean().backward()
+            its.step()
+    torch.testing.assert_close(model.state_dict(), first["model"].state_dict(), rtol=0, atol=0)
+
+
 def test_the_first_examples():
-    assert stepped(run("README")["opt"])
     assert stepped(run("vocab")["opt"])
     assert run("core")["report"].grad_norm == 6
 
@@ -168,8 +187,7 @@ def blocks_for_long_runs(comm, folder):
     names = {"opt": opt, "model": model, "train_one_step": train_one_step, "steps": 8}
     names |= {"rank": comm.rank, "device": torch.ones(1).device}
     with contextlib.chdir(folder):
-        with warnings.catch_warnings():
-            assert run("long-runs", **names)["step"] == 8
+        assert run("long-runs", **names)["step"] == 8
         assert sorted(os.listdir("runs/all")) == [f"step-{step:08}" for step in (4, 6, 8)]
         assert run("long-runs", 1, **names)["step"] == 2
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
@@ -210,10 +228,8 @@ def test_checkpoints_with_a_nan_do_not_push_the_good_ones_out(tmp_path):
     opt = sst.AdamW([("w", weight := nn.Parameter(torch.ones(2)))])
     values = iter([1, 2, 3, 4] + [math.nan] * 8)
     names = {"opt": opt, "rank": 0, "steps": 12}
-    with contextlib.chdir(tmp_path), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        with pytest.raises(RuntimeWarning, match="not finite"):
-            run("long-runs", **names, train_one_step=lambda: weight.data.fill_(next(values)))
+    with contextlib.chdir(tmp_path), pytest.raises(ss.CheckpointError, match="not finite"):
+        run("long-runs", **names, train_one_step=lambda: weight.data.fill_(next(values)))
     opt.load(tmp_path / "runs/all/step-00000004")
     assert weight.tolist() == [4, 4]
 
@@ -268,15 +284,6 @@ def test_the_memory_page():
     for param, entry in opt.state.items():
         assert sum(each.nbytes for each in entry.values()) == 5 * param.numel() + 8
         assert entry["step"] == 2
-
-
-def test_each_group_gets_a_rate_of_its_own():
-    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 2))
-    opt = run("torch", 3, model=model)["opt"]
-    scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(opt, factor=0.5, patience=0)
-    scheduler.step(1)
-    scheduler.step(2)
-    assert_close([group["lr"] for group in opt.param_groups], [0.01, 1.5e-4, 1.5e-4])
 
 
 def test_warnings_can_be_made_errors():
@@ -411,3 +418,21 @@ def test_the_frameworks(tmp_path, monkeypatch, framework):
             opt = run("frameworks", 3, lightning=lightning, **names)["trainer"].optimizers[0]
     assert stepped(opt)
     assert model.cpu()(TOKENS, labels=TOKENS).loss < before(TOKENS, labels=TOKENS).loss
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("way", ["torch_by_position", "torch_flattened"])
+def test_the_changelogs_way_to_resume_what_torch_would_refuse(way):
+    opt, _ = set_up(model := Net())
+    run("CHANGELOG", opt=opt)
+    options = StateDictOptions(flatten_optimizer_state_dict=True)
+    flat = way == "torch_flattened"
+    packed = get_optimizer_state_dict(model, opt, options=options) if flat else opt.state_dict()
+    dcp.load(loaded := {"optimizer": packed}, checkpoint_id=SAMPLES / "careful" / way)
+    if flat:
+        set_optimizer_state_dict(model, opt, loaded["optimizer"], options=options)
+    else:
+        opt.load_state_dict(loaded["optimizer"])
+    found, saved = opt.state_dict(), torch.load(SAMPLES / "careful/dicts.pt")["optimizer"]
+    torch.testing.assert_close(found["state"], saved["state"])
+    assert found["param_groups"] == saved["param_groups"]

@@ -16,12 +16,15 @@ from support import run_example
 EXAMPLES = Path(__file__).parents[3] / "examples"
 
 
-def test_spirals_are_learnt_without_torch(device):
+def test_spirals_are_learnt_and_resumed_without_torch(device, tmp_path):
     code = "import runpy, sys; runpy.run_path(sys.argv.pop(1), {}, '__main__'); print(*sys.modules)"
     flags = ["--cupy"] if device == "cuda" else []
     printed = run_example("-c", code, EXAMPLES / "spirals.py", *flags)
     assert float(re.findall(r"accuracy (\S+)", printed)[-1]) > 0.98
     assert "torch" not in printed.split()
+    flags += ["--checkpoint", tmp_path]
+    halves = [run_example(EXAMPLES / "spirals.py", *flags, f"--stop-after={n}") for n in (90, 200)]
+    assert printed.startswith("".join(halves))
 
 
 @pytest.mark.slow

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import os
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from torch import nn
 import shardstep as ss
 import shardstep.torch as sst
 from ranks import run_on_ranks
-from support import assert_close, bits, delay, plain_adamw
+from support import assert_close, bits, delay, plain_adamw, run_python
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("cuda")]
 
@@ -257,3 +258,65 @@ def test_a_decay_or_momentum_that_would_be_refused_skips_the_replay(which, value
     graph.replay()
     assert (loop.opt.report.reason, loop.opt.report.weight_norms) == ("nonfinite", None)
     assert list(map(bits, loop.params)) == before
+
+
+def test_the_first_step_is_captured_on_a_stream_that_torch_deals_out_again():
+    graphed, plain, stream = Loop(), Loop(), torch.cuda.Stream()
+    for _ in range(31):
+        torch.cuda.Stream()
+    for loop in graphed, plain:
+        for param in loop.params:
+            param.grad.fill_(0.5)
+    fresh = sst.AdamW(graphed.params)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=stream):
+        fresh.step()
+    graph.replay()
+    sst.AdamW(plain.params).step()
+    assert list(map(bits, graphed.params)) == list(map(bits, plain.params))
+
+
+ASYNC_ALLOCATOR = """
+import gc, torch, shardstep.torch as sst
+
+def run(first, moves):
+    torch.manual_seed(0)
+    weight = torch.nn.Parameter(torch.randn(96, 300, device="cuda"))
+    weight.grad = torch.randn_like(weight)
+    opt, graphs = sst.Muon([weight], lr=0.1), []
+    for move in first + moves:
+        if move == "c":
+            with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+                opt.step()
+            graphs.append(graph)
+        elif move == "s":
+            opt.step()
+        elif move == "o":
+            with torch.cuda.stream(other := torch.cuda.Stream()):
+                other.wait_stream(torch.cuda.default_stream())
+                weight.grad = weight.grad.clone()
+                opt.step()
+            torch.cuda.synchronize()
+        else:
+            graphs[int(move)].replay()
+    return weight.detach().cpu()
+
+assert torch.cuda.get_allocator_backend() == "cudaMallocAsync"
+expected = run("s", "sss")
+for first, moves in ("s", "cs00"), ("s", "cc101"), ("o", "oos"), ("", "cs0s0"):
+    assert torch.equal(run(first, moves), expected), moves
+gc.collect()
+"""
+
+
+def test_under_the_asynchronous_allocator_it_is_quiet_and_gives_the_same_bits():
+    env = {**os.environ, "PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"}
+    assert run_python("-W", "error::UserWarning", "-c", ASYNC_ALLOCATOR, env=env).stderr == ""
+
+
+def test_a_scheduled_rate_that_the_graph_would_fix_is_refused():
+    opt = sst.AdamW(Loop().params)
+    torch.optim.lr_scheduler.StepLR(opt, 1)
+    opt.step()
+    with pytest.raises(ValueError, match="make lr a tensor on the GPU"):
+        captured(opt.step)
+    opt.step()

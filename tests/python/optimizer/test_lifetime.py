@@ -128,7 +128,8 @@ class Life:
             dcp.save(get_optimizer_state_dict(params, old), checkpoint_id=folder)
         frozen = {i for i, param in enumerate(params) if not param.requires_grad}
         self.start([param.detach().clone() for param in params], frozen, seed)
-        self.opt.max_grad_norm = old.max_grad_norm
+        self.opt.max_grad_norm, self.opt.loss_scale = old.max_grad_norm, old._loss_scale
+        self.opt.scale(torch.ones(()))
         if way == "load":
             self.opt.load(folder)
         elif way == "state dict":
@@ -165,6 +166,7 @@ class Life:
             opt.max_grad_norm = move.options["max_grad_norm"]
             if closed:
                 opt.loss_scale = move.options["loss_scale"]
+                opt.scale(torch.ones(()))
         elif move.kind in ("step", "skip") or not closed:
             report = self.step(move)
         elif move.kind == "freeze":
@@ -183,15 +185,17 @@ class Life:
         return report
 
 
-def live(comm, specs, placement, moves, frozen, folder):
+def live(comm, specs, placement, moves, frozen, scale, folder):
     """Return what each step reported."""
     life, resumed = Life(comm, specs, placement), (folder / "manifest.json").exists()
     weights = [life.placed(spec.values(i + 100 * resumed)) for i, spec in enumerate(specs)]
     life.start(weights, frozen, moves[0].seed)
+    life.opt.loss_scale = scale
+    life.opt.scale(torch.ones(()))
     if resumed:
         life.opt.load(folder)
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "shardstep skipped|state_dict: under zero|loss_scale is")
+        warnings.filterwarnings("ignore", "shardstep skipped|state_dict: under zero")
         reports = [report for move in moves if (report := life.play(move, folder))]
         life.opt.save(folder)
     return reports
@@ -296,8 +300,8 @@ def test_a_random_life_follows_float64(on_ranks, tmp_path, seed):
     with torch.device("cpu"):
         expected = Expected(specs)
         for world, placement, moves in stretches:
-            frozen = expected.frozen
+            frozen, scale = expected.frozen, "dynamic" if expected.dynamic else expected.scale
             reports = [report for move in moves if (report := expected.play(move))]
-            found = on_ranks(world, live, specs, placement, moves, frozen, tmp_path)
+            found = on_ranks(world, live, specs, placement, moves, frozen, scale, tmp_path)
             assert found == [reports] * world
             expected.check(tmp_path)

@@ -59,9 +59,10 @@ def drifts(comm, path):
     opt = plain_adamw({"w": torch.ones(2)}, comm=comm)
     opt.save(path)
     for key, value in GUARD.items():
-        if comm.rank:
-            setattr(opt, key, value)
+        default = getattr(opt, key)
+        setattr(opt, key, value if comm.rank else default)
         refused(key)
+        setattr(opt, key, default)
     opt.accumulate({"w": torch.ones(2)}, count=1 + comm.rank)
     refused("the window")
     torch.from_dlpack(opt.state("w")["step"]).fill_(comm.rank)

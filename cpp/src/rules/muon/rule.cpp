@@ -40,6 +40,28 @@ std::unique_ptr<Updater> RuleTraits<Muon>::updater(std::size_t /*index*/, const 
   return std::make_unique<MuonUpdater>(Jobs(workload.entries).all(), where);
 }
 
+void RuleTraits<Muon>::connect(const Workload& workload, const Where& where, void* two_per_rank) {
+  if (!where.comm) return;
+  const Communicator& comm = *where.comm;
+  const Jobs jobs(workload.entries);
+  const Routes routes = plan_routes(jobs.all(), comm.world_size());
+  if (!routes.exchanges) return;
+  // Every piece comes back the way it went, so each leg is needed in both directions.
+  std::vector<std::int64_t> legs(comm.world_size());
+  for (std::size_t job = 0; job < jobs.all().size(); ++job) {
+    const std::vector<int>& owners = routes.owners[routes.of_job[job].owners];
+    each_holder(jobs.all()[job], owners.size(), [&](const Patch&, int holder, std::size_t copy) {
+      if (holder == owners[copy]) return;
+      if (holder == comm.rank()) legs[owners[copy]] = 1;
+      if (owners[copy] == comm.rank()) legs[holder] = 1;
+    });
+  }
+  const std::int64_t bytes = std::ranges::count(legs, 1);
+  comm.all_to_all({two_per_rank, bytes, kUInt8, where.device}, legs,
+                  {advance(two_per_rank, comm.world_size()), bytes, kUInt8, where.device}, legs,
+                  where.stream);
+}
+
 void RuleTraits<Muon>::estimate(const Workload& workload, detail::CostEstimate& cost) {
   const Jobs jobs(workload.entries);
   for (const Job& job : jobs.all())

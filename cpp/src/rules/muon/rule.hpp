@@ -38,6 +38,7 @@ struct RuleTraits<Muon> {
   static Footprint footprint(const ErrorLabel& label, const Shape& shape, const Muon& rule);
   static std::unique_ptr<Updater> updater(std::size_t index, const Workload& workload,
                                           const Where& where);
+  static void connect(const Workload& workload, const Where& where, void* two_per_rank);
   static void estimate(const Workload& workload, detail::CostEstimate& cost);
 };
 

@@ -6,7 +6,18 @@ from typing import Any
 
 from torch import nn
 
-from .roles import CONTAINERS, CONVOLUTIONS, Role, Route, Site, basic, in_block, is_a, kind
+from .roles import (
+    CONTAINERS,
+    CONVOLUTIONS,
+    Role,
+    Route,
+    Site,
+    basic,
+    in_block,
+    is_a,
+    is_headless,
+    kind,
+)
 
 Modules = Mapping[str, nn.Module]
 
@@ -21,7 +32,7 @@ _MOST_INPUT_CHANNELS = 4
 
 
 def careful(modules: Modules) -> Iterator[tuple[Site, Route]]:
-    routes = list(basic(modules))
+    routes = list(basic(modules, may_guess_head=not is_headless(modules[""])))
     layers = {site.path: site.owner for site, _ in routes if _is_layer(site.owner)}
     inside = {path for path in modules if in_block(modules, path, keyed_too=True)}
     ends = _heads(modules, layers, inside) | _inputs(layers)
@@ -100,6 +111,10 @@ def _split(modules: Modules, site: Site, transposed: bool) -> dict[str, Any]:
         return {"split": [inputs] * 3}
     parent, _, name = site.path.rpartition(".")
     attention = modules[parent]
+    if name == "in_proj_qkv" and site.leaf == "weight":  # Its keys are as wide as its queries.
+        values = _width_of_queries(attention) or outputs // 3
+        keys, odd = divmod(outputs - values, 2)
+        return {"split": [keys, keys, values]} if keys > 0 and not odd else {}
     interleaved = kind(attention) == "CodeGenAttention" or (
         kind(attention) == "GPTBigCodeAttention" and not attention.multi_query
     )

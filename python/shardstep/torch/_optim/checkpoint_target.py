@@ -1,33 +1,43 @@
 """A torch optimizer, as checkpoints see it."""
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
-from ... import _warnings
 from ..._checkpoint import dtypes
 from ..._checkpoint.errors import quoted
 from ..._checkpoint.manifest import Record
+from ..._checkpoint.parts import Parts
 from ..._checkpoint.target import CheckpointTarget, Groups, Member
 from ..._core import BadValueError
-from ..._rules import STATE_KEYS, STEP, tail_of
+from ..._positions import is_position
+from ..._rules import STATE_KEYS, STEP, plain_options, tail_of
 from ..._shard import FlatLayout
 from ..._types import StreamLike
 from .._communicator import device_of, is_distributed, resolve
 from .._compat import local
 from .._dtensor import drop_gathered_copies, region_of, shape_of
+from .._model import Model, is_dense
 from .._names import listed_once
+from .buffers import restore_sparse, sparse_parts, stand_in_for
 from .core_sync import CoreSync
-from .groups import GroupedOptimizer
-from .members import is_trained
+from .members import enlist, is_plain, is_trained
+from .surrounded import SurroundedOptimizer
 
 _NOT_OPTIONS = ("params", "param_names", "algorithm")
+_OWN_STATE = "state[{}]"
 
 
 class TorchTarget(CheckpointTarget):
     def __init__(
-        self, call: str, optimizer: GroupedOptimizer, sync: CoreSync, stream: StreamLike
+        self,
+        call: str,
+        optimizer: SurroundedOptimizer,
+        sync: CoreSync,
+        model: Model | None,
+        stream: StreamLike,
     ) -> None:
         comm = sync.ranks.comm
         if comm is None and is_distributed():
@@ -37,11 +47,13 @@ class TorchTarget(CheckpointTarget):
         self._sync.name_keeper.realign(optimizer.param_groups)
         self._listed = listed_once(optimizer.param_groups)
         self._enlisted: list[torch.Tensor] = []
+        self._model, self._buffers = model, model.buffers() if model else {}
+        self._stand_ins: dict[str, torch.Tensor | None] = {}
         self.comm_given = not self._sync.ranks.from_mesh
 
     def groups(self) -> Groups:
         return [
-            (algorithm, {key: value for key, value in group.items() if key not in _NOT_OPTIONS})
+            (algorithm, {k: v for k, v in plain_options(group).items() if k not in _NOT_OPTIONS})
             for algorithm, group in self._optimizer._rules()
         ]
 
@@ -50,14 +62,13 @@ class TorchTarget(CheckpointTarget):
         return self._sync.ranks.comm is not None and self._sync.has_changed(rules, state)
 
     def refresh(self, saved: Sequence[Record], expected: bool) -> None:
-        state, ranks = self._optimizer.state, self._sync.ranks
+        state = self._optimizer.state
         for record in saved:
             # A plain tensor counts as trained from its first gradient on, or once it has state.
             if record.group is not None and record.name in self._listed:
                 param = self._listed[record.name][0]
-                plain = param.is_floating_point() and not isinstance(param, torch.nn.Parameter)
-                if plain and not is_trained(param, state, ranks):
-                    state[param][STEP] = torch.tensor(0)
+                if is_plain(param) and not is_trained(param, state):
+                    enlist(param, state)
                     self._enlisted.append(param)
         if expected:
             self._sync.rebuild(self._optimizer._rules(), state, expected)
@@ -69,20 +80,59 @@ class TorchTarget(CheckpointTarget):
         return None
 
     def left_out(self) -> list[str] | None:
-        model = self._optimizer._model
-        return None if model is None else [name for name in model.names if name not in self._listed]
+        if self._model is None:
+            return None
+        listed = {id(param) for param, _ in self._listed.values()}
+        names = [name for key, name in self._model.parameter_names().items() if key not in listed]
+        for name, site in self._buffers.items():
+            if (
+                site.tensor is not None
+                and not is_dense(site.tensor)
+                and not _is_sparse(site.tensor)
+            ):
+                names.append(name)
+        return [name for name in names if name not in self._listed]
+
+    def attachments(self) -> dict[str, Any]:
+        modules = self._model.with_extra_state() if self._model else {}
+        found = {name: module.get_extra_state() for name, module in modules.items()}
+        for name, site in self._buffers.items():
+            if site.tensor is not None and _is_sparse(site.tensor):
+                found[name] = sparse_parts(site.tensor)
+        for name, (param, _) in self._listed.items():
+            entry = self._optimizer.state.get(param, {})
+            if own := {key: value for key, value in entry.items() if key not in STATE_KEYS}:
+                found[_OWN_STATE.format(name)] = own
+        return found
+
+    def attachers(self, parts: Parts) -> dict[str, Callable[[Any], object]]:
+        found: dict[str, Callable[[Any], object]] = {}
+        if parts.weights and self._model:
+            found |= {k: it.set_extra_state for k, it in self._model.with_extra_state().items()}
+            sparse = ((k, it) for k, it in self._buffers.items() if _is_sparse(it.tensor))
+            found |= {name: functools.partial(restore_sparse, site) for name, site in sparse}
+        for name, (param, _) in self._listed.items() if parts.state else ():
+            found[_OWN_STATE.format(name)] = functools.partial(self._restore_own_state, param)
+        return found
+
+    def cure(self, saved: Mapping[str, tuple[str, Mapping[str, Any]]]) -> str:
+        return self._optimizer._routing().cure(saved)
 
     def undo_refresh(self) -> None:
         for param in self._enlisted:
             self._optimizer.state.pop(param, None)
 
-    def members(self) -> list[Member]:
-        members, model = [], self._optimizer._model
-        buffers = model.buffers() if model else {}
-        for name, (listed, group) in self._listed.items():
-            own = self._sync.names[listed]
+    def members(self, saved: Sequence[Record] = ()) -> list[Member]:
+        members, buffers, model = [], self._buffer_members(saved), self._model
+        paths = model.parameter_names() if model else {}
+        named = {name: paths.get(id(param), name) for name, (param, _) in self._listed.items()}
+        wide = model.float32_among(named.values()) if model else set()
+        for name, (param, group) in self._listed.items():
+            own = self._sync.names[param]
             trained = own in self._sync.members.trained
-            param = listed if trained else buffers.get(name, listed)
+            if name in buffers and not trained:  # The model knows which tensor it is now.
+                continue
+            buffers.pop(name, None)
             if torch.nn.parameter.is_lazy(param):
                 raise BadValueError(
                     f"{self.call}: weight {quoted(name)} is lazy and has no shape yet, "
@@ -91,14 +141,12 @@ class TorchTarget(CheckpointTarget):
             shard = region_of(name, param)
             member = Member(name, self.elements(name, local(param)), shape_of(param), shard)
             member.read_record(self.core, own, group if trained else None)
+            member.frozen_in = None if trained else group
+            member.keeps_dtype = named[name] in wide and param.dtype == torch.float32
+            member.path = paths.get(id(param)) if is_position(name) else None
+            member.once_left_out = name in self._optimizer._frozen_at_first
             members.append(member)
-        entries = self._optimizer.state.values() if self.call == "save" else ()
-        if foreign := {key for entry in entries for key in entry}.difference(STATE_KEYS):
-            _warnings.warn(
-                f"save: {min(map(quoted, foreign))} in the optimizer's state is not shardstep's, "
-                "and is not saved; put it in extra"
-            )
-        return members
+        return [*members, *buffers.values()]
 
     def empty(self, shape: tuple[int, ...], dtype: str, device: str) -> torch.Tensor:
         with torch.inference_mode(False):
@@ -139,6 +187,46 @@ class TorchTarget(CheckpointTarget):
                 optimizer.state[param] = entry | member.state
             self._sync.keep(param, optimizer.state, member.interval if member.state else None)
         self._sync.loaded(optimizer._rules(), optimizer.state)
+        optimizer._has_loaded = True
+        for name, made in self._stand_ins.items():
+            if made is not None:
+                setattr(self._buffers[name].owner, self._buffers[name].leaf, made)
         params = [param for param, _ in self._listed.values()]
         drop_gathered_copies(params)
-        torch.autograd.graph.increment_version([p for p in params if not p.is_inference()])
+        written = [*params, *(site.tensor for site in self._buffers.values())]
+        torch.autograd.graph.increment_version(
+            [
+                each
+                for each in written
+                if each is not None and is_dense(each) and not each.is_inference()
+            ]
+        )
+
+    def _buffer_members(self, saved: Sequence[Record]) -> dict[str, Member]:
+        records, members = {record.name: record for record in saved}, {}
+        for name, site in self._buffers.items():
+            if name in records and name not in self._stand_ins:
+                self._stand_ins[name] = stand_in_for(
+                    site, records[name], device_of(self._sync.names)
+                )
+            made = self._stand_ins.get(name)
+            if (tensor := site.tensor if made is None else made) is None or not is_dense(tensor):
+                continue
+            elements = self.elements(name, local(tensor).detach())
+            members[name] = member = Member(
+                name, elements, shape_of(tensor), region_of(name, tensor)
+            )
+            member.buffer = member.keeps_dtype = True
+            member.may_hold_nan = name in (self._optimizer._nan_buffers or ())
+        return members
+
+    def _restore_own_state(self, param: torch.Tensor, entries: Mapping[str, Any]) -> None:
+        self._optimizer.state[param].update(entries)
+
+
+def _is_sparse(tensor: torch.Tensor | None) -> bool:
+    return tensor is not None and tensor.layout in (
+        torch.sparse_coo,
+        torch.sparse_csr,
+        torch.sparse_csc,
+    )

@@ -3,9 +3,8 @@
 torch lets users change both at any time, so every step first asks whether they have.
 """
 
-import contextlib
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar
 
@@ -16,16 +15,26 @@ from ..._communicator import refusing
 from ..._core import BadValueError
 from ..._rules import STATE_KEYS, line_options, state_options
 from ..._types import StreamLike, TensorLike
-from .._communicator import device_of, is_distributed
+from .._communicator import device_of
 from .._compat import local, spec_of
 from .._dtensor import is_dtensor
 from .._names import NameKeeper, listed_once
 from .following import Followers
 from .formats import Formats
-from .fsdp import refuse_fsdp1
 from .gradients import Gradients, MeshGradients
-from .members import Interval, Members, Rules, State, is_trained, members_of, specs_of, tensors_of
-from .memory import Allocator, LentState
+from .members import (
+    Interval,
+    Members,
+    Rules,
+    State,
+    enlist,
+    is_plain,
+    is_trained,
+    members_of,
+    specs_of,
+    tensors_of,
+)
+from .memory import Allocator, LentState, is_capturing, record_use
 from .ranks import Ranks
 
 T = TypeVar("T")
@@ -73,12 +82,10 @@ class CoreSync:
         self.ranks, (self.name_keeper, self.followers) = ranks, keepers
         self._allocator, self._lent = Allocator(), LentState()
         self.stepped = self._warned_frozen = self._used = False
-        self._awaits_ranks = ranks.early
         self._on_meshes: MeshGradients | None = None
         self.name_keeper.realign([group for _, group in rules])
         with refusing(ranks.comm):
             members = members_of(rules, state, ranks, Members(), False)
-            check_limit(members, guard)
             specs = specs_of(members, rules, state, ranks.zero, {})
         if ranks.comm and not ranks.zero:
             # The constructor has compared the rest. From then on the guard does, and only warns.
@@ -110,7 +117,7 @@ class CoreSync:
         With `expected`, all ranks make the call, even those that have no change.
         """
         # The core would refuse too, but only after reading options in a way that ends the capture.
-        if any(map(_is_capturing, self.weights[:1])):
+        if any(is_capturing(weight.device) for weight in self.weights[:1]):
             raise BadValueError(
                 "the parameters, their rules or their state have changed, "
                 "expected a step outside the CUDA graph before its capture"
@@ -149,10 +156,8 @@ class CoreSync:
                 )
 
     def step(self, call: Call, skip: bool | TensorLike) -> None:
-        check_limit(self.members, call.guard)
         self.followers.warn_of_writes()
-        if self._awaits_ranks and is_distributed():
-            self._warn_of_late_ranks()
+        self._enlist_groups(call)
         alone = self.ranks.comm is None and self._structure == structure_of(call.rules)
         gradients = list(map(_grad, self.weights)) if alone else []
         if not alone or not self.core.step_early(
@@ -177,6 +182,7 @@ class CoreSync:
 
     def accumulate(self, call: Call, count: int | TensorLike) -> None:
         gradients: Gradients = []
+        self._enlist_groups(call)
         self._run(
             call, lambda shown: self.core.accumulate(shown, self._read(gradients, True), count)
         )
@@ -228,6 +234,7 @@ class CoreSync:
         wrapped = any(map(is_dtensor, self.weights))
         self._on_meshes = MeshGradients(members.trained, self._on_meshes) if wrapped else None
         self._outline = self._outline_of(rules, state)
+        self._has_plain = any(map(is_plain, members.frozen.values()))
         self._publish(rules, state)
 
     def _outline_of(self, rules: Rules, state: State) -> list[object]:
@@ -235,16 +242,28 @@ class CoreSync:
         return [
             (name, group, id(param), param.dtype, param.shape, param.device.type)
             for name, (param, group) in listed.items()
-            if is_trained(param, state, self.ranks)
+            if is_trained(param, state)
         ]
 
-    def _warn_of_late_ranks(self) -> None:
-        self._awaits_ranks = False
-        if torch.distributed.get_world_size() > 1:
-            _warnings.warn(
-                "this optimizer was made with zero=True before init_process_group, so it never "
-                "synchronises the ranks; make it afterwards"
-            )
+    def _enlist_groups(self, call: Call) -> None:
+        """On several ranks, train all of a group's plain tensors once one of them is trained.
+
+        Another rank may be the only one with a gradient. The ranks compare in their first step.
+        """
+        if (comm := self.ranks.comm) is None or (self.stepped and not self._has_plain):
+            return
+        listed = listed_once([group for _, group in call.rules])
+        plain = {name: place for name, place in listed.items() if is_plain(place[0])}
+        used = {name for name, (param, _) in plain.items() if is_trained(param, call.state)}
+        if not self.stepped:
+            told = comm._core.share(call.name, json.dumps(sorted(used)))
+            used = set().union(*map(json.loads, set(told)))
+        groups = {group for name, (_, group) in plain.items() if name in used}
+        for param, group in plain.values():
+            if group in groups and not call.state.get(param):
+                enlist(param, call.state)
+        if used and not self.stepped:
+            self.rebuild(call.rules, call.state, expected=True)
 
     def _with_memory(self, call: Callable[[], T]) -> T:
         """Call again with torch's cache emptied if the core's own tables find no room."""
@@ -281,8 +300,7 @@ class CoreSync:
             fingerprint_of(rules, state) == self._fingerprint
             and all(map(_requires_grad, self._followed))
             and not any(
-                is_trained(param, state, self.ranks)
-                or not (self._warned_frozen or param.grad is None)
+                is_trained(param, state) or not (self._warned_frozen or param.grad is None)
                 for param in self.members.frozen.values()
                 if param.requires_grad or param.grad is not None
             )
@@ -299,38 +317,11 @@ class CoreSync:
             self._lent.used_on(torch.cuda.current_stream(own.device), call.state)
         for tensor in read:
             if isinstance(tensor, torch.Tensor) and tensor.is_cuda:
-                tensor.record_stream(torch.cuda.current_stream(tensor.device))
-
-
-def _is_capturing(weight: torch.Tensor) -> bool:
-    if not weight.is_cuda:
-        return False
-    with torch.cuda.device(weight.device):
-        return torch.cuda.is_current_stream_capturing()
-
-
-@contextlib.contextmanager
-def outside_capture(device: torch.device) -> Iterator[None]:
-    """Lets set-up run on another stream while a CUDA graph captures the current one."""
-    with contextlib.ExitStack() as stack:
-        if device.type == "cuda":
-            with torch.cuda.device(device):
-                capturing = torch.cuda.is_current_stream_capturing()
-            if capturing:
-                stack.enter_context(torch.cuda.stream(torch.cuda.Stream(device)))  # type: ignore[no-untyped-call]
-        yield
+                record_use(tensor, torch.cuda.current_stream(tensor.device))
 
 
 def _without_rates(group: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in group.items() if key not in _core.RATE_KEYS}
-
-
-def check_limit(members: Members, guard: dict[str, Any]) -> None:
-    for key in ("max_grad_norm", "spike_sigmas") if members.fsdp1_shard else ():
-        if guard[key] is not None:
-            refuse_fsdp1(members.fsdp1_shard, key)
-    if guard["track_norms"]:
-        refuse_fsdp1(members.fsdp1_shard, "track_norms")
 
 
 def structure_of(rules: Rules) -> list[tuple[object, ...]]:

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 from ..._core import BadValueError
 from ..._guarded import RECENT_NORMS, fits_dynamic_scale, fits_recent_norms
 
-_KEYS = "shardstep_format", "skipped_steps", "bad_steps_in_a_row", "loss_scale", "recent_norms"
+FORMAT = "shardstep_format"
+_KEYS = FORMAT, "skipped_steps", "bad_steps_in_a_row", "loss_scale", "recent_norms"
 _LINK = "shardstep_counters"
 
 
@@ -45,8 +46,8 @@ def take_counters(groups: Sequence[dict[str, Any]]) -> Counters:
     for index, group in enumerate(groups):
         if index == 0 or _KEYS[0] in group:
             found |= {key: group.pop(key) for key in _KEYS if key in group}
-    if (version := found.get("shardstep_format")) not in (None, 1, 2):
-        raise refusal(f"the format is {version!r}, expected 1 or 2; upgrade shardstep")
+    if (version := found.get(FORMAT)) not in (None, 1, 2):
+        raise refusal(f"the format is {version!r}, expected 1 to 3; upgrade shardstep")
     skips = found.get("skipped_steps", 0), found.get("bad_steps_in_a_row", 0)
     if not all(isinstance(count, int) and 0 <= count < 2**63 for count in skips):
         raise refusal(f"the skip counts are {skips}, expected integers that are not negative")

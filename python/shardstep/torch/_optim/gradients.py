@@ -16,7 +16,7 @@ from ... import _core
 from ..._core import BadValueError
 from .._communicator import resolve
 from .._compat import fsdp_modules, local, spec_of, waited
-from .._dtensor import box_at, is_dtensor
+from .._dtensor import box_at, is_dtensor, place_in
 
 Gradients = list[torch.Tensor | None]
 
@@ -151,7 +151,7 @@ def _redistributed(param: Any, own: torch.Tensor | None, codes: Sequence[int]) -
     ]
     if own is None:
         whole = [Replicate() if each.is_partial() else each for each in placements]
-        box = box_at(param.shape, whole, mesh.shape, mesh.get_coordinate())
+        box = box_at(param.shape, whole, mesh.shape, place_in(mesh))
         own = local(param).new_zeros(box[1] if box else ())
     wide = DTensor.from_local(
         own.float(), mesh, placements, shape=param.shape, stride=param.stride()

@@ -1,5 +1,6 @@
 """A torch optimizer's `param_groups`: adding one, and reading their rules."""
 
+import weakref
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
@@ -10,20 +11,38 @@ from ..._communicator import refusing
 from ..._core import BadValueError
 from ..._guarded import Guarded
 from ..._positions import by_position
-from ..._rules import RULES, options_of
+from ..._rules import FORMAT_OPTIONS, RULES, options_of, plain_options
 from ..._types import StreamLike
+from .._names import given_names
 from .core_sync import Call, CoreSync
 from .formats import drop_defaults
 from .members import Rules, State
-from .model import KnownModel
+from .routing import Routing
 from .unbound import Unbound
+
+# Keys of other libraries' groups, which torch would ignore, and what does their work here.
+_OUR_SPELLING = {
+    "use_muon": '"algorithm": "muon" or "adamw"',
+    "beta1": "betas",
+    "beta2": "betas, or normuon_beta under Muon",
+    "muon_beta2": "normuon_beta",
+    "cautious_wd": "cautious_decay",
+    "mu": "momentum",
+    "epsilon": "eps",
+    "adjust_lr": "adjust_lr_fn",
+    "split_sizes": "split",
+    "flatten": 'matrices="flatten"',
+    **{f"adamw_{key}": 'a group with "algorithm": "adamw"' for key in ("lr", "betas", "eps", "wd")},
+}
 
 
 class GroupedOptimizer(Guarded, torch.optim.Optimizer):
     # The first is that of a group which names none.
     _algorithms: ClassVar[tuple[str, ...]]
     _by_id: dict[int, object] | None = None  # The parameters, while the constructor adds groups.
-    _model: KnownModel | None = None
+    # The names of the parameters that `for_model` listed while they were frozen.
+    _frozen_at_first: frozenset[str] = frozenset()
+    _routed: "weakref.ref[torch.nn.Module] | None" = None  # The model that it was given.
     _scale_seen = False
     _sync: CoreSync | Unbound
     _packing = False
@@ -47,24 +66,36 @@ class GroupedOptimizer(Guarded, torch.optim.Optimizer):
         return state
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """Add a group, as torch does. A parameter that is already listed stays where it is."""
+        """Add a group, as torch does. A parameter that is already listed stays where it is.
+
+        The exception is one that `for_model` listed while it was frozen, and has not trained since.
+        """
         built = hasattr(self, "_sync")
         with self._lock, _core.HeldInterrupt():
             count = len(self.param_groups)
+            before = [(group, dict(group)) for group in self.param_groups if self._frozen_at_first]
             try:
                 with refusing(self._sync.ranks.comm if built else None):
                     self._prepare(param_group)
                     self._add(param_group)
                     rules = self._rules() if built else []
                 if built:
-                    self._sync.rebuild(rules, self._state)
+                    self._sync.rebuild(rules, self._state, expected=True)
             except BaseException:
-                del self.param_groups[count:]
+                self.param_groups[:] = [group for group, _ in before] or self.param_groups[:count]
+                for group, items in before:
+                    group.update(items)
                 raise
 
     def _prepare(self, group: dict[str, Any]) -> None:
         if isinstance(group, dict) and not isinstance(group.get("params", set()), set):
             self._drop_repeats(group)
+            group.update(plain_options(group))
+            for key in sorted(group.keys() & _OUR_SPELLING.keys()):
+                raise BadValueError(
+                    f"add_param_group: a group has {key}, which would be ignored; "
+                    f"here that is {_OUR_SPELLING[key]}"
+                )
             if misplaced := sorted(group.keys() & self._guard().keys()):
                 raise BadValueError(
                     f"add_param_group: a group has {misplaced[0]}, which is the whole optimizer's; "
@@ -75,7 +106,10 @@ class GroupedOptimizer(Guarded, torch.optim.Optimizer):
         """Append a group, filled in with the defaults of its own algorithm."""
         foreign = set[str]()
         if isinstance(group, dict) and group.get("algorithm") in self._algorithms[1:]:
-            group.update({**options_of(RULES[group["algorithm"]]()), **group})
+            shared = {key: self.defaults[key] for key in FORMAT_OPTIONS if key in self.defaults}
+            if group.get("amsgrad"):  # It needs float32 moments.
+                shared.pop("moments", None)
+            group.update({**options_of(RULES[group["algorithm"]]()), **shared, **group})
             foreign = self.defaults.keys() - group.keys()
         # torch would search every earlier group for repeats, and they have been dropped.
         groups = self.param_groups
@@ -93,6 +127,7 @@ class GroupedOptimizer(Guarded, torch.optim.Optimizer):
         given = group["params"]
         items = [given] if isinstance(given, torch.Tensor) else list(given)
         if (listed := self._by_id) is None:
+            self._release({id(item[1] if isinstance(item, tuple) else item) for item in items})
             listed = {id(param): param for each in self.param_groups for param in each["params"]}
         kept = []
         for position, item in enumerate(items):
@@ -110,6 +145,24 @@ class GroupedOptimizer(Guarded, torch.optim.Optimizer):
             group["param_names"] = [
                 by_position(len(self.param_groups), i) for i in range(len(kept))
             ]
+
+    def _release(self, ids: set[int]) -> None:
+        """Take those that have been frozen since `for_model` out of their groups."""
+        for group, names in zip([*self.param_groups], given_names(self.param_groups), strict=True):
+            kept = [
+                position
+                for position, (name, param) in enumerate(zip(names, group["params"], strict=True))
+                if id(param) not in ids
+                or name not in self._frozen_at_first
+                or self._state.get(param)
+            ]
+            if len(kept) < len(names):
+                for key in "params", "param_names":
+                    group[key] = [group[key][position] for position in kept]
+                self.param_groups[:] = [it for it in self.param_groups if kept or it is not group]
+
+    def _routing(self) -> Routing:
+        return Routing(self._frozen_at_first, self._routed, self._rules())
 
     def _rules(self, groups: Sequence[dict[str, Any]] | None = None) -> Rules:
         rules = []

@@ -1,45 +1,92 @@
 """Which of a state dict's groups and entries belong to which of an optimizer's."""
 
+import json
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence, Set
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._names import given_names
 from .counters import refusal
+from .members import is_blank
 
 Groups = Sequence[dict[str, Any]]
+Name = tuple[str, int]  # With a count, which tells equal names apart.
+
+_LAYOUT = "transposed", "matrices", "split"
 
 
-def matched(saved: Groups, own: Groups) -> list[tuple[dict[str, Any], list[Any]]]:
-    """For each of `own`, return the saved group with its options, and its parameters' keys.
+class Source(NamedTuple):
+    """Where a state dict has a parameter."""
 
-    The same names match in any order. Otherwise all goes by position, as in torch.
+    group: dict[str, Any]
+    key: Any
+
+
+class Match(NamedTuple):
+    """What a state dict has for one of the optimizer's groups."""
+
+    options: dict[str, Any] | None
+    sources: list[Source | None]  # For each parameter.
+
+
+def matched(
+    saved: Groups, state: Mapping[Any, Any], own: Groups, frozen_at_first: Set[str]
+) -> list[Match]:
+    """The same names match in any order and any groups. Otherwise all goes by position.
+
+    The dict may lack frozen parameters, and may have tensors that were never trained.
     """
     theirs, ours = _numbered(given_names(list(map(_named, saved)))), _numbered(given_names(own))
-    keys = {
-        name: key
+    sources = {
+        name: Source(group, key)
         for names, group in zip(theirs, saved, strict=True)
         for name, key in zip(names, group["params"], strict=True)
     }
-    if len(saved) == len(own) and keys.keys() == {name for names in ours for name in names}:
-        order = _order([set(names) for names in theirs], [set(names) for names in ours])
+    params = dict(zip(chain(*ours), chain(*(group["params"] for group in own)), strict=True))
+    lacked, spare = params.keys() - sources.keys(), sources.keys() - params.keys()
+    named = all("param_names" in group for group in own if group["params"])
+    if (not lacked and not spare) or (
+        named
+        and len(lacked) < len(params)
+        and all(name[0] in frozen_at_first or not params[name].requires_grad for name in lacked)
+        and all(is_blank(state.get(sources[name].key, {})) for name in spare)
+    ):
+        empty = (group for group in saved if not group["params"])
+        found = [list(map(sources.get, names)) for names in ours]
         return [
-            (saved[at], [keys[n] for n in names]) for at, names in zip(order, ours, strict=True)
+            Match(_options(each, state, group) if each else next(empty, None), each)
+            for each, group in zip(found, own, strict=True)
         ]
     sizes = [[len(group["params"]) for group in each] for each in (saved, own)]
     if sizes[0] != sizes[1]:
         raise refusal(f"the groups have {sizes[0]} parameters, expected {sizes[1]}")
-    return [(group, list(group["params"])) for group in saved]
+    for ours_at, theirs_at in zip(chain(*ours), chain(*theirs), strict=True):
+        if ours_at != theirs_at and ours_at in sources:
+            raise refusal(
+                f"not all names are the saved ones, and by position {json.dumps(ours_at[0])} would "
+                f"get the state of {json.dumps(theirs_at[0])}; give the dict's param_names the "
+                "new names, or delete them to match by position"
+            )
+    return [Match(group, [Source(group, key) for key in group["params"]]) for group in saved]
 
 
-def displaced(saved: Groups, own: Groups) -> str | None:
-    """Return a name that both have, and that matching by position gives another's state."""
-    theirs, ours = (list(chain(*given_names(each))) for each in (list(map(_named, saved)), own))
-    if Counter(theirs) == Counter(ours):
-        return None
-    shared = set(theirs).intersection(ours)
-    return next((a for a, b in zip(ours, theirs, strict=False) if a != b and a in shared), None)
+def _options(
+    sources: Sequence[Source | None], state: Mapping[Any, Any], own: dict[str, Any]
+) -> dict[str, Any] | None:
+    """Return the saved group that most of a group's parameters come from."""
+    listed = [each for each in sources if each and each.group.keys() != {"params"}]
+    algorithm = own.get("algorithm")
+    alike = [each for each in listed if each.group.get("algorithm", algorithm) == algorithm]
+    groups = [each.group for each in listed if state.get(each.key)] or [it.group for it in alike]
+    for key in _LAYOUT:
+        if len({str(group[key]) for group in groups if key in group}) > 1:
+            raise refusal(
+                f"parameters that are in one group here were saved with different values of "
+                f"{key}; use the routing and the overrides that the run was saved with"
+            )
+    counts = Counter(map(id, groups))
+    return max(groups, key=lambda group: counts[id(group)], default=None)
 
 
 def _named(group: dict[str, Any]) -> dict[str, Any]:
@@ -48,22 +95,11 @@ def _named(group: dict[str, Any]) -> dict[str, Any]:
     return {**group, "param_names": group["params"]} if by_name else group
 
 
-def _numbered(groups: list[list[str]]) -> list[list[tuple[str, int]]]:
-    """Tell equal names apart by the order in which they come."""
+def _numbered(groups: list[list[str]]) -> list[list[Name]]:
     seen = Counter[str]()
 
-    def numbered(name: str) -> tuple[str, int]:
+    def numbered(name: str) -> Name:
         seen[name] += 1
         return name, seen[name]
 
     return [list(map(numbered, names)) for names in groups]
-
-
-def _order(theirs: list[set[tuple[str, int]]], ours: list[set[tuple[str, int]]]) -> list[int]:
-    """Return the places of the same groups, or if they are not all the same, their own places."""
-    places: dict[frozenset[tuple[str, int]], list[int]] = {}
-    for at, names in enumerate(theirs):
-        places.setdefault(frozenset(names), []).append(at)
-    if Counter(map(frozenset, theirs)) != Counter(map(frozenset, ours)):
-        return list(range(len(ours)))
-    return [places[frozenset(names)].pop(0) for names in ours]

@@ -22,7 +22,7 @@ from ..._rules import (
 from .._compat import local
 from .._dtensor import part_of, shape_of
 from .._names import listed_once
-from .fsdp import fsdp1_shard, refuse_fsdp1, refuse_gathered
+from .fsdp import refuse_gathered
 from .ranks import Ranks, meshes_of
 
 State: TypeAlias = dict[torch.Tensor, Any]
@@ -37,10 +37,13 @@ class Members:
     trained: dict[str, torch.Tensor] = field(default_factory=dict)
     frozen: dict[str, torch.Tensor] = field(default_factory=dict)
     removed: dict[str, torch.Tensor] = field(default_factory=dict)  # In no group, but with state.
-    fsdp1_shard: str | None = None  # The quoted name of a trained one that FSDP1 has cut.
 
     def names(self) -> dict[torch.Tensor, str]:
         return {param: name for name, param in (self.trained | self.frozen | self.removed).items()}
+
+
+def params_of(rules: Rules) -> dict[str, torch.Tensor]:
+    return {name: param for name, (param, _) in listed_once([g for _, g in rules]).items()}
 
 
 def members_of(rules: Rules, state: State, ranks: Ranks, before: Members, used: bool) -> Members:
@@ -58,7 +61,7 @@ def members_of(rules: Rules, state: State, ranks: Ranks, before: Members, used: 
         return name
 
     for param, proposed in listed.items():
-        kind = members.trained if is_trained(param, state, ranks) else members.frozen
+        kind = members.trained if is_trained(param, state) else members.frozen
         kind[kept.get(param) or distinct(proposed)] = param
     for param, name in known.items():
         entry = {} if param in listed else state.get(param, {})
@@ -68,11 +71,6 @@ def members_of(rules: Rules, state: State, ranks: Ranks, before: Members, used: 
             members.removed[distinct(name)] = param
     meshes_of(members.trained, ranks.zero)
     refuse_gathered(members.trained)
-    members.fsdp1_shard = fsdp1_shard(members.trained)
-    if ranks.zero:
-        refuse_fsdp1(members.fsdp1_shard, "zero=True")
-    if any(algorithm == "muon" and group["params"] for algorithm, group in rules):
-        refuse_fsdp1(members.fsdp1_shard, "Muon")
     return members
 
 
@@ -138,15 +136,24 @@ def flat(key: str, value: torch.Tensor) -> torch.Tensor:
     return value.reshape(-1, *tail_of(key))
 
 
-def is_trained(param: torch.Tensor, state: State, ranks: Ranks) -> bool:
+def is_trained(param: torch.Tensor, state: State) -> bool:
     if isinstance(param, torch.nn.UninitializedParameter):
         return False
     if param.requires_grad or isinstance(param, torch.nn.Parameter):
         return param.requires_grad
     # A plain tensor, such as a float32 copy of a weight, may be handed gradients without autograd.
-    if ranks.comm:  # Another rank may be the only one with a gradient.
-        return param.is_floating_point()
     return param.grad is not None or bool(state.get(param))
+
+
+def is_plain(param: torch.Tensor) -> bool:
+    """Whether it is trained only once it has been handed a gradient, or has state."""
+    free = not (param.requires_grad or isinstance(param, torch.nn.Parameter))
+    return free and param.is_floating_point()
+
+
+def enlist(param: torch.Tensor, state: State) -> None:
+    """Make a plain tensor count as trained."""
+    state[param][STEP] = torch.tensor(0)
 
 
 def is_blank(entry: dict[str, Any]) -> bool:

@@ -1,6 +1,9 @@
 """State and scratch from torch's allocator. The core only borrows them."""
 
 import contextlib
+import contextvars
+import functools
+import warnings
 import weakref
 from collections.abc import Iterator, Sequence
 
@@ -10,6 +13,9 @@ from ... import _core
 from ..._rules import STATE_KEYS
 from .._compat import local
 from .members import State
+
+_STREAMS_IN_POOL = 32
+_beside_capture = contextvars.ContextVar("beside_capture", default=False)
 
 
 class Allocator:
@@ -25,6 +31,8 @@ class Allocator:
                 stack.enter_context(
                     torch.cuda.stream(torch.cuda.get_stream_from_external(stream, device))
                 )
+            if device != "cpu" and _frees_by_stream() and _in_capture(torch.device(device)):
+                return 0, None  # The memory would exist only while that graph runs.
             storage = torch.UntypedStorage(size, device=device)  # type: ignore[no-untyped-call]
         self._lent[storage.data_ptr()] = storage
         return storage.data_ptr(), storage
@@ -63,7 +71,7 @@ class LentState:
         if stream.cuda_stream not in self._streams:
             self._streams.add(stream.cuda_stream)
             for tensor in self._tensors(state):
-                tensor.record_stream(stream)
+                record_use(tensor, stream)
 
     def used_in_graph(self, state: State) -> None:
         if not self._captured:
@@ -76,6 +84,53 @@ class LentState:
     def _tensors(self, state: State) -> Iterator[torch.Tensor]:
         entries = map(state.__getitem__, self._weights)
         return (entry[key] for entry in entries for key in STATE_KEYS if key in entry)
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Whether a CUDA graph is capturing the device's current stream."""
+    if device.type != "cuda":
+        return False
+    with torch.cuda.device(device):
+        return torch.cuda.is_current_stream_capturing()
+
+
+@contextlib.contextmanager
+def outside_capture(device: torch.device) -> Iterator[None]:
+    """Lets set-up run on another stream while a CUDA graph captures the current one."""
+    # torch deals its streams out in turn, so a new one may be part of the capture too.
+    with contextlib.ExitStack() as stack:
+        for _ in range(_STREAMS_IN_POOL):
+            if not is_capturing(device):
+                break
+            stack.callback(_beside_capture.reset, _beside_capture.set(True))
+            stack.enter_context(torch.cuda.stream(torch.cuda.Stream(device)))  # type: ignore[no-untyped-call]
+        yield
+
+
+def record_use(tensor: torch.Tensor, stream: torch.cuda.Stream) -> None:
+    """Keep torch from reusing a tensor's memory before the stream's present work has run."""
+    if _frees_by_stream():
+        _use_up_warning(stream.device)
+        if not tensor.untyped_storage().resizable():  # It is not torch's, which would raise.
+            return
+    tensor.record_stream(stream)
+
+
+def _in_capture(device: torch.device) -> bool:
+    return _beside_capture.get() or is_capturing(device)
+
+
+@functools.cache
+def _frees_by_stream() -> bool:
+    return torch.cuda.get_allocator_backend() == "cudaMallocAsync"
+
+
+@functools.cache
+def _use_up_warning(device: torch.device) -> None:
+    """That allocator warns once if the stream is the tensor's own, which nothing can ask."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        torch.empty(1, device=device).record_stream(torch.cuda.current_stream(device))
 
 
 def _moved(view: torch.Tensor, storage: torch.UntypedStorage, offset: int) -> torch.Tensor:

@@ -1,11 +1,13 @@
 """What the two torch optimizers share."""
 
 import copy
+import functools
+import textwrap
 import threading
 import weakref
 from collections import defaultdict
-from collections.abc import Callable
-from typing import Any, TypeVar, overload
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, TypeVar, overload
 
 import torch
 from torch.optim.optimizer import ParamsT
@@ -16,26 +18,33 @@ from ..._checkpointed import Checkpointed
 from ..._communicator import refusing
 from ..._core import BadTypeError, BadValueError, Report
 from ..._guarded import flag_of, is_dynamic
+from ..._rules import LATER_OPTIONS, plain_options
 from ..._types import LossScale, NonFinite, StreamLike
 from ..._window import count_of
-from .._communicator import Comm, device_of
-from .._compat import local
-from .._names import listed_once
-from . import formats, zero_layout
+from .._communicator import Comm, device_of, is_distributed
+from .._compat import asked_for_unflattened_state, local
+from .._model import Model
+from .._names import listed_once, names_of
+from .._surroundings import calling_slicer, fsdp1_among
+from . import dormant, formats, zero_layout
 from . import state_dict as _state_dict
+from .buffers import broadcast_buffers
 from .checkpoint_target import TorchTarget
-from .core_sync import Call, CoreSync, Keepers, outside_capture
+from .core_sync import Call, CoreSync, Keepers
 from .counters import Counters, add_counters
-from .groups import GroupedOptimizer
-from .members import Rules
+from .members import Rules, params_of
+from .memory import outside_capture
 from .portable import portable
-from .ranks import choose_ranks, failing_together, warn_of_frameworks
+from .ranks import choose_ranks, failing_together, has_stages
+from .schedulers import refuse_captured_schedule
+from .surrounded import SurroundedOptimizer
 from .unbound import Unbound
 
 Loss = TypeVar("Loss")
+Self = TypeVar("Self", bound="GuardedOptimizer")
 
 
-class GuardedOptimizer(Checkpointed, GroupedOptimizer):
+class GuardedOptimizer(Checkpointed, SurroundedOptimizer):
     """`max_grad_norm`, `nonfinite`, `loss_scale` and `spike_sigmas` may change between steps.
 
     So may `track_norms`, on a single rank.
@@ -59,27 +68,79 @@ class GuardedOptimizer(Checkpointed, GroupedOptimizer):
         defaults: dict[str, Any],
         guard: tuple[float | None, NonFinite, LossScale, float | None, bool],
         zero: bool,
-        comm: Comm,
+        comm: "Comm | Literal[False]",
     ) -> None:
         self.max_grad_norm, self.nonfinite, self._loss_scale = guard[:3]
         self.spike_sigmas, self.track_norms = guard[3:]
         self._itself = weakref.ref(self)
         self._lock, self._by_id, zero = threading.RLock(), {}, zero_flag(zero)
+        self._alone, comm = comm is False, None if comm is False else comm
+        if is_distributed() and (slicer := calling_slicer()):
+            slicer.check(self._guard(), has_muon=False)
         with failing_together(self._by_id.values(), zero, comm):
-            super().__init__(params, defaults)
+            super().__init__(params, plain_options(defaults))
         del self._by_id
         if not zero:
             with failing_together((p for g in self.param_groups for p in g["params"]), zero, comm):
                 rules = self._rules()
+                self._check_fsdp1(rules, zero)
             self._start(rules, comm)
+            self._check_alone(self._sync.ranks)
+            self._in_stages = has_stages(self._sync.ranks, params_of(rules))
             return
         with refusing(comm):
             listed = listed_once(self.param_groups)
             ranks = choose_ranks({name: p for name, (p, _) in listed.items()}, zero, comm)
+        self._check_alone(ranks)
         with refusing(ranks.comm):
             rules = self._rules()
+            self._check_fsdp1(rules, zero)
+            model = self._look().model if ranks.several else None
         self._unbound = None
         self._sync = CoreSync(rules, self._state, self._guard(), ranks, Keepers.new())
+        if ranks.comm and ranks.several:
+            broadcast_buffers(model, ranks.comm)
+
+    @classmethod
+    def _for_model(
+        cls: type[Self],
+        model: torch.nn.Module,
+        make_groups: Callable[[], list[dict[str, Any]]],
+        lr: float | torch.Tensor,
+        options: dict[str, Any],
+    ) -> Self:
+        params = dict(model.named_parameters()) if isinstance(model, torch.nn.Module) else {}
+        with failing_together(params.values(), options.get("zero", False), options.get("comm")):
+            if slicer := fsdp1_among(params):
+                slicer.refuse("for_model")
+            groups = make_groups()
+        made = cls.__new__(cls)
+        made._given_model, made._routed = Model.of(model), weakref.ref(model)
+        made.__init__(groups, lr, **options)  # type: ignore[misc]
+        listed = params_of(made._rules()).items()
+        made._frozen_at_first = frozenset(name for name, p in listed if not p.requires_grad)
+        return made
+
+    def __repr__(self) -> str:
+        lines = [f"{type(self).__name__}(max_grad_norm={self.max_grad_norm})"]
+        for index, names in enumerate(names_of(self.param_groups)):
+            group = self.param_groups[index]
+            layout = filter(group.get, ("transposed", "matrices", "split"))
+            keys = ["lr", "weight_decay", *layout, *filter(group.__contains__, LATER_OPTIONS)]
+            shown = ", ".join(f"{key}={group[key]!r}" for key in keys)
+            shaped = (param for param in group["params"] if not torch.nn.parameter.is_lazy(param))
+            elements, algorithm = (
+                sum(map(torch.numel, shaped)),
+                group.get("algorithm", self._algorithms[0]),
+            )
+            lines.append(f"  group {index}: {algorithm}({shown}), {elements:,} elements")
+            listing = ", ".join(
+                (name if name.isprintable() else repr(name)) + " (frozen)" * _is_frozen(param)
+                for name, param in zip(names, group["params"], strict=True)
+            )
+            wrapped = textwrap.wrap(listing, 96, break_long_words=False, break_on_hyphens=False)
+            lines += ["    " + line for line in wrapped]
+        return "\n".join(lines)
 
     @property
     def report(self) -> Report | None:
@@ -127,12 +188,14 @@ class GuardedOptimizer(Checkpointed, GroupedOptimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        self._warn_if_unscaled()
         with self._lock, _core.HeldInterrupt():
             call = self._call("step", stream)
-            self._bound(call).step(
-                call, flag_of(local(skip) if isinstance(skip, torch.Tensor) else skip)
-            )
+            flag = flag_of(local(skip) if isinstance(skip, torch.Tensor) else skip)
+            sync = self._ready(call)
+            sync.core.peers = self._peers.for_step(flag) if self._peers else None
+            sync.step(call, flag)
+            if sync.core.in_graph():
+                refuse_captured_schedule(self.param_groups, sync.weights)
             self._unbound = None
         return loss
 
@@ -141,22 +204,18 @@ class GuardedOptimizer(Checkpointed, GroupedOptimizer):
 
         Under ZeRO this is collective, and `count` is this rank's own.
         """
-        own = self._itself()
-        own._warn_if_unscaled()
+        own, counted = self._itself(), count_of(count)
         with own._lock, _core.HeldInterrupt():
             call = own._call("accumulate", stream)
-            own._bound(call).accumulate(call, count_of(count))
+            own._ready(call).accumulate(call, counted)
             own._unbound = None
 
     def state_dict(self) -> dict[str, Any]:
         """Return the state under torch's keys. As in torch, it may share the live memory."""
         with self._lock, _core.HeldInterrupt():
             self._need_closed_window("state_dict")
-            if (ranks := self._sync.ranks).zero and ranks.comm and ranks.comm.world_size > 1:
-                _warnings.warn(
-                    "state_dict: under zero=True this is one rank's part; "
-                    "use save, or keep all parts"
-                )
+            if self._sync.ranks.zero and self._sync.ranks.several:
+                self._check_giving_a_part()
             return self._packed()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -192,9 +251,10 @@ class GuardedOptimizer(Checkpointed, GroupedOptimizer):
             # Without the test, torch's broadcast would bring them to its first rank alone.
             norms = () if self.spike_sigmas is None else saved.counters.recent_norms
             self._sync.core.set_recent_norms(norms or ())
-            was_dynamic = is_dynamic(self._loss_scale)
-            if saved.counters.loss_scale is not None:
-                self._take_scaler(saved.counters.loss_scale, saved.counters.good_steps)
+            scale, good_steps = saved.counters.loss_scale, saved.counters.good_steps
+            if is_dynamic(self._loss_scale) and scale is not None and good_steps is not None:
+                self._sync.core.set_dynamic_scale((scale, good_steps))
+            self._has_loaded = True
             self._sync.core.set_defined(True)
             if norms is None and saved.entries:
                 _warnings.warn(
@@ -205,11 +265,6 @@ class GuardedOptimizer(Checkpointed, GroupedOptimizer):
                 _warnings.warn(
                     "load_state_dict: torch.distributed.checkpoint has dropped the loss scale and "
                     "the skip counts, because the first group is empty; put another group first"
-                )
-            if was_dynamic and not is_dynamic(self._loss_scale):
-                _warnings.warn(
-                    f"load_state_dict: loss_scale was 'dynamic', and is now the saved "
-                    f"{self._loss_scale}; set it again to keep it dynamic"
                 )
 
         with (
@@ -231,6 +286,9 @@ class GuardedOptimizer(Checkpointed, GroupedOptimizer):
                 **{key: vars(self)[key] for key in ("max_grad_norm", "nonfinite", "_loss_scale")},
                 "spike_sigmas": self.spike_sigmas,
                 "track_norms": self.track_norms,
+                **{
+                    key: getattr(self, key) for key in ("_alone", "_frozen_at_first", "_scale_seen")
+                },
                 "recent_norms": self._sync.core.recent_norms(),
                 "scaler": self._scaler(),
                 "skip_counts": _warnings.skip_counts(self._sync.core, to_save=True),
@@ -249,7 +307,10 @@ class GuardedOptimizer(Checkpointed, GroupedOptimizer):
 
     def _target(self, call: str, stream: StreamLike) -> TorchTarget:
         own = self._itself()
-        return TorchTarget(call, own, own._bound(own._call(call, stream)), stream)
+        around = own._look()
+        if around.slicer:
+            around.slicer.refuse(call, around.slicer.saves_with)
+        return TorchTarget(call, own, own._bound(own._call(call, stream)), around.model, stream)
 
     def _start(self, rules: Rules, comm: Comm) -> None:
         self._unbound = Unbound(self._guard(), comm)
@@ -275,26 +336,29 @@ class GuardedOptimizer(Checkpointed, GroupedOptimizer):
         if isinstance(sync := self._current(), Unbound):
             with outside_capture(device_of(p for _, group in call.rules for p in group["params"])):
                 self._sync = sync = sync.bind(call)
-        elif sync.ranks.zero and not sync.stepped:
-            warn_of_frameworks(sync.ranks)
         return sync
 
-    def _read(self, packed: dict[str, Any]) -> _state_dict.Saved:
-        sync, groups, algorithm = self._sync, self.param_groups, self._algorithms[0]
+    def _read(self, packed: Mapping[str, Any]) -> _state_dict.Saved:
+        sync, packed = self._sync, dormant.put_back(_state_dict.keyed(packed), self.param_groups)
+        read = functools.partial(_state_dict.read, packed, self._rules(), self._routing())
         if isinstance(sync, Unbound):
-            return _state_dict.read(packed, groups, algorithm, {})
+            return read({})
         before = sync.weights
         sync.catch_up(self._rules(), self._state)
         if zero_layout.is_misplaced(
-            packed, groups, sync, not zero_layout.same(before, sync.weights)
+            packed,
+            self.param_groups,
+            self._frozen_at_first,
+            sync,
+            not zero_layout.same(before, sync.weights),
         ):
             with refusing(sync.ranks.comm):
-                saved = _state_dict.read(packed, groups, algorithm, None)
+                saved = read(None)
             zero_layout.move_into_place(saved.entries, sync)
             return saved
         trained = set(sync.weights)
         wanted = {param: each for param, each in sync.intervals().items() if param in trained}
-        return _state_dict.read(packed, groups, algorithm, wanted)
+        return read(wanted)
 
     def _packed(self) -> dict[str, Any]:
         sync = self._current()
@@ -314,11 +378,14 @@ class GuardedOptimizer(Checkpointed, GroupedOptimizer):
         finally:
             self.state, self._packing = live, False
         for group in packed["param_groups"]:
+            group.update(plain_options(group))
             if "param_names" in group:  # The dict's order stays as it is now.
                 group["param_names"] = copy.copy(group["param_names"])
         norms = None if self.spike_sigmas is None else tuple(sync.core.recent_norms())
         version = formats.mark(packed["param_groups"], norms is not None)
         add_counters(packed["param_groups"], Counters(counts, *self._scaler(), version, norms))
+        if self._frozen_at_first and asked_for_unflattened_state():
+            dormant.take_out(packed, self._frozen_at_first)
         return packed
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -328,20 +395,13 @@ class GuardedOptimizer(Checkpointed, GroupedOptimizer):
                 self._bound(self._call("scale"))
             return torch.utils.dlpack.from_dlpack(self._sync.core.dynamic_scale_view())
 
-    def _warn_if_unscaled(self) -> None:
-        if self._scale_seen or not is_dynamic(self._loss_scale) or self._handle().window_open():
-            return
-        self._scale_seen = True
-        if (ranks := self._sync.ranks).comm and not (ranks.zero or ranks.from_mesh):
-            return  # In a pipeline only the last stage has a loss.
-        _warnings.warn(
-            "loss_scale is 'dynamic', so gradients are divided by it, but the loss cannot have "
-            "been multiplied: use opt.scale(loss).backward()"
-        )
-
     def _need_closed_window(self, call: str) -> None:
         if self._sync.core.window_open():
             raise BadValueError(
                 f"{call}: a window is open, and its sums would be lost; "
                 "step first, or use save and load, which keep it"
             )
+
+
+def _is_frozen(param: torch.Tensor) -> bool:
+    return isinstance(param, torch.nn.Parameter) and not param.requires_grad

@@ -1,21 +1,18 @@
 """Which ranks a torch optimizer steps with."""
 
 import contextlib
+import hashlib
 import json
-import traceback
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
-from ... import _warnings
 from ..._communicator import Communicator, refusing
 from ..._core import BadValueError, Error
 from .._communicator import Comm, device_of, group_under, is_distributed, ranks_of, resolve
 from .._compat import spec_of
-
-_FRAMEWORKS = {"accelerate", "lightning", "pytorch_lightning", "transformers"}
 
 
 @dataclass(frozen=True)
@@ -24,6 +21,10 @@ class Ranks:
     zero: bool = False
     from_mesh: bool = False  # Whether the parameters' mesh chose `comm`, and not the user.
     early: bool = False  # Whether ZeRO was asked for when there was no process group.
+
+    @property
+    def several(self) -> bool:
+        return self.comm is not None and self.comm.world_size > 1
 
 
 def meshes_of(params: Mapping[str, torch.Tensor], zero: bool) -> dict[Any, str]:
@@ -76,19 +77,16 @@ def with_own_nccl(ranks: Ranks, params: Mapping[str, torch.Tensor]) -> Ranks:
     return ranks
 
 
-def warn_of_frameworks(ranks: Ranks) -> None:
-    """They save rank 0's state dict alone, which would only show when the run is resumed."""
-    callers = {frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None)}
-    found = sorted(_FRAMEWORKS.intersection(name.partition(".")[0] for name in callers))
-    if found and ranks.comm and ranks.comm.world_size > 1:
-        _warnings.warn(
-            f"{found[-1]} cannot resume this run: it saves rank 0's state alone, which under "
-            "zero=True is one part. Use its FSDP2 mode instead of zero=True"
-        )
+def has_stages(ranks: Ranks, params: Mapping[str, torch.Tensor]) -> bool:
+    """Collective. Whether the ranks have different parameters, as a pipeline's stages do."""
+    own = hashlib.sha256(json.dumps(sorted(params)).encode()).hexdigest()
+    return ranks.comm is not None and len(set(ranks.comm._core.share("Optimizer", own))) > 1
 
 
 @contextlib.contextmanager
-def failing_together(params: Iterable[object], zero: bool, comm: Comm) -> Iterator[None]:
+def failing_together(
+    params: Iterable[object], zero: bool, comm: "Comm | Literal[False]"
+) -> Iterator[None]:
     """Around work before `choose_ranks`. If it raises, so do the constructors of the other ranks.
 
     `params` is read only then, and holds as many parameters as are known.
@@ -98,6 +96,6 @@ def failing_together(params: Iterable[object], zero: bool, comm: Comm) -> Iterat
     except Exception:
         known = {str(i): p for i, p in enumerate(params) if isinstance(p, torch.Tensor)}
         with contextlib.suppress(Error):
-            comm = choose_ranks(known, zero, comm).comm
+            comm = None if comm is False else choose_ranks(known, zero, comm).comm
         with refusing(comm):
             raise

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from .._compat import local
 from .._vocab import VocabParallelEmbedding
 
 _HEAD_NAMES = {"lm_head", "head", "classifier", "score", "output", "unembed"}
@@ -70,8 +71,33 @@ def _sites(modules: Mapping[str, nn.Module]) -> Iterator[Site]:
         yield Site(param, path, leaf, modules[path])
 
 
-def basic(modules: Mapping[str, nn.Module]) -> Iterator[tuple[Site, Route]]:
-    in_head = {param for head in _heads(modules) for param in head.parameters()}
+def from_elsewhere(model: nn.Module) -> set[torch.Tensor]:
+    """Return the frozen weights that are quantised, or that a PEFT model's adapters were put on."""
+    found = {param for param in model.parameters() if _is_quantised(param)}
+    for module in model.modules():
+        if isinstance(adapters := getattr(module, "peft_config", None), dict):
+            own = module.named_parameters()
+            found.update(
+                param for name, param in own if adapters.keys().isdisjoint(name.split("."))
+            )
+    return {param for param in found if not param.requires_grad}
+
+
+def _is_quantised(param: torch.Tensor) -> bool:
+    own = local(param)
+    wrapped = type(own) not in (torch.Tensor, nn.Parameter, nn.UninitializedParameter)
+    return wrapped or (own.dtype.itemsize == 1 and own.dtype != torch.bool)
+
+
+def is_headless(model: nn.Module) -> bool:
+    """A pipeline's stage keeps None for a head that it lacks."""
+    return any(getattr(model, name, True) is None for name in _HEAD_NAMES)
+
+
+def basic(
+    modules: Mapping[str, nn.Module], may_guess_head: bool = True
+) -> Iterator[tuple[Site, Route]]:
+    in_head = {param for head in _heads(modules, may_guess_head) for param in head.parameters()}
     for site in _sites(modules):
         role = _role_of(site.param, site.leaf, site.owner, site.param in in_head)
         yield site, Route(role, _OPTIONS.get(role, {}))
@@ -103,7 +129,7 @@ def _role_of(param: torch.Tensor, leaf: str, owner: nn.Module, in_head: bool) ->
     return Role.TRANSPOSED if kind(owner) == "Conv1D" else Role.MATRIX
 
 
-def _heads(modules: Mapping[str, nn.Module]) -> set[nn.Module]:
+def _heads(modules: Mapping[str, nn.Module], may_guess: bool) -> set[nn.Module]:
     """The declared output layers, else those tied or named as one, else the last linear layer."""
     getters = [getattr(module, "get_output_embeddings", None) for module in modules.values()]
     if declared := {getter() for getter in getters if callable(getter)} - {None}:
@@ -123,7 +149,7 @@ def _heads(modules: Mapping[str, nn.Module]) -> set[nn.Module]:
     for path, module in modules.items():
         if path.rpartition(".")[2] in _HEAD_NAMES and not in_block(modules, path):
             evident.update(last_linear(module))
-    # A pipeline's stage keeps its blocks in a ModuleDict, and None for a head that it lacks.
-    headless = any(getattr(modules[""], name, True) is None for name in _HEAD_NAMES)
+    # A pipeline's stage keeps its blocks in a ModuleDict.
+    headless = is_headless(modules[""])
     last = [path for path in list(linears)[-1:] if not in_block(modules, path, headless)]
-    return evident or {linears[path] for path in last}
+    return evident or {linears[path] for path in last if may_guess}

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 
-from ... import _warnings
 from ..._core import Region
 from ..._rules import (
     FORMAT_OPTIONS,
@@ -28,8 +27,9 @@ from .._names import names_of
 from . import formats
 from .blank import Blank
 from .counters import Counters, refusal, take_counters
-from .matching import displaced, matched
-from .members import Interval, State, flat, lines_for, slots_for
+from .matching import Match, matched
+from .members import Interval, Rules, State, flat, lines_for, slots_for
+from .routing import Routing
 from .zero_part import ZeroPart
 
 Intervals = dict[torch.Tensor, Interval]
@@ -49,35 +49,42 @@ class Saved:
     counters: Counters
 
 
+def keyed(packed: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Return it under the keys that its groups list, which `dcp_to_torch_save` makes text of."""
+    if "state" not in packed or "param_groups" not in packed:
+        raise refusal("expected a dict with the keys 'state' and 'param_groups'")
+    keys = {str(key): key for group in packed["param_groups"] for key in group["params"]}
+    return {**packed, "state": {keys.get(key, key): it for key, it in packed["state"].items()}}
+
+
 def read(
     packed: Mapping[str, Any],
-    groups: Sequence[dict[str, Any]],
-    algorithm: str,
+    rules: Rules,
+    routing: Routing,
     intervals: Intervals | None,
 ) -> Saved:
-    """Check `packed` against `groups`, whose algorithm is `algorithm` unless they name one.
+    """Check `packed` against the groups of `rules`.
 
     The trained parameters' state is cut to their `intervals`. Without them, parts stay as saved.
     """
-    if "state" not in packed or "param_groups" not in packed:
-        raise refusal("expected a dict with the keys 'state' and 'param_groups'")
     saved_groups = [dict(group) for group in packed["param_groups"]]
     result = Saved([], {}, take_counters(saved_groups))
-    for index, ((saved, keys), group, names) in enumerate(
-        zip(matched(saved_groups, groups), groups, names_of(groups), strict=True)
+    groups, state = [group for _, group in rules], packed["state"]
+    matches = matched(saved_groups, state, groups, routing.frozen_at_first)
+    _check_algorithms(matches, state, rules, routing)
+    for index, (match, (own, group), names) in enumerate(
+        zip(matches, rules, names_of(groups), strict=True)
     ):
-        own = group.get("algorithm", algorithm)
-        theirs = saved.get("algorithm", "muon" if "ns_steps" in saved else "adamw")
-        # torch.distributed.checkpoint leaves an empty group no options.
-        if theirs != own and saved.keys() != {"params"}:
-            raise refusal(f"group {index} was saved by {theirs!r}, expected {own!r}")
+        saved = match.options or {}
         result.groups.append(
             taken := group | {k: v for k, v in saved.items() if k not in _NOT_TAKEN}
         )
         formats.refuse_lost_options(index, saved)
-        stated = formats.stated_in(saved, result.counters.version)
-        for key, param, name in zip(keys, group["params"], names, strict=True):
-            entry = packed["state"].get(key) or {}
+        for source, param, name in zip(match.sources, group["params"], names, strict=True):
+            if source is None or _algorithm_of(source.group, own) != own:
+                continue
+            entry = state.get(source.key) or {}
+            stated = formats.stated_in(source.group, result.counters.version)
             packs = PACKED in entry and own == "adamw"
             required = list(slots_of(own, "float32", {"moments": "packed"} if packs else {}))
             if entry and not _is_untouched(entry, required):
@@ -89,12 +96,34 @@ def read(
                 was = None if stated is None else slots_for(param, own, {**taken, **stated}).keys()
                 formats.refuse_mixture(name, entry.keys(), slots, was)
                 result.entries[param] = formats.converted(name, checked, slots)
-    if moved := displaced(saved_groups, groups):
-        _warnings.warn(
-            "load_state_dict: not all names are the saved ones, so parameters are matched by "
-            f"position, and {json.dumps(moved)} gets another's state; rename them in param_names"
-        )
     return result
+
+
+def _algorithm_of(saved: Mapping[str, Any], own: str) -> str:
+    if saved.keys() == {"params"}:  # torch.distributed.checkpoint found no options for it.
+        return own
+    return str(saved.get("algorithm", "muon" if "ns_steps" in saved else "adamw"))
+
+
+def _check_algorithms(
+    matches: Sequence[Match], state: Mapping[Any, Any], rules: Rules, routing: Routing
+) -> None:
+    saved, problems = {}, []
+    for index, (match, (own, _), names) in enumerate(
+        zip(matches, rules, names_of([group for _, group in rules]), strict=True)
+    ):
+        for name, source in zip(names, match.sources, strict=True):
+            if source and not (name in routing.frozen_at_first and not state.get(source.key)):
+                saved[name] = _algorithm_of(source.group, own), source.group
+        others = [(name, saved[name][0]) for name in names if saved.get(name, (own,))[0] != own]
+        if match.options and (theirs := _algorithm_of(match.options, own)) != own and not others:
+            problems.append(f"group {index} was saved by {theirs!r}, expected {own!r}")
+        problems += [
+            f"{json.dumps(name)} of group {index} was saved by {theirs!r}, expected {own!r}"
+            for name, theirs in others
+        ]
+    if problems:
+        raise refusal(problems[0] + routing.cure(saved))
 
 
 def _is_untouched(entry: Mapping[str, Any], required: Sequence[str]) -> bool:

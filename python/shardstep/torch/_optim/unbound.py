@@ -21,9 +21,8 @@ from .._compat import local, spec_of
 from .._dtensor import part_of, region_of, shape_of
 from .._names import listed_once
 from .blank import Blank, blank
-from .core_sync import Call, CoreSync, Keepers, check_limit, fingerprint_of, structure_of
+from .core_sync import Call, CoreSync, Keepers, fingerprint_of, structure_of
 from .formats import Formats
-from .fsdp import warn_of_fsdp1
 from .members import (
     Interval,
     Members,
@@ -35,6 +34,7 @@ from .members import (
     is_trained,
     lines_for,
     members_of,
+    params_of,
     slots_for,
     specs_of,
 )
@@ -65,7 +65,6 @@ class Unbound:
         self.weights: list[torch.Tensor] = []  # Those that have state to load into.
         self._guard, self._comm = guard, comm
         self._may_change_comm = not isinstance(comm, Communicator)
-        self._warned_of_fsdp1 = False
         self._filled: object = None
         self._formats = Formats()
         self._places: dict[int, tuple[int, int, int]] = {}  # By id: group, position, group's size.
@@ -76,7 +75,7 @@ class Unbound:
         self.rebuild(rules, state)
         self.core = _core.Optimizer([], self._guard, (None, False, "cpu"), None, None)
 
-    def rebuild(self, rules: Rules, state: State) -> None:
+    def rebuild(self, rules: Rules, state: State, expected: bool = True) -> None:
         """Check all that can be checked now. Collective, if there are ranks already."""
         self.ranks = self._choose(rules)
         self._rehearse(rules, state, self.ranks.comm)
@@ -91,11 +90,11 @@ class Unbound:
     def bind(self, call: Call) -> CoreSync:
         """Collective."""
         ranks = self._choose(call.rules)
-        params = _params_of(call.rules)
+        params = params_of(call.rules)
         with refusing(ranks.comm):
             self.catch_up(call.rules, call.state)
             for name, param in params.items():
-                if param.is_meta and is_trained(param, call.state, ranks):
+                if param.is_meta and is_trained(param, call.state):
                     raise BadValueError(
                         f"{call.name}: weight {json.dumps(name)} is on the meta device; give the "
                         "optimizer the parameters that the model has once it is materialised"
@@ -106,13 +105,11 @@ class Unbound:
             ranks = with_own_nccl(ranks, params)
         sync = CoreSync(call.rules, call.state, call.guard, ranks, self._keepers)
         _copy_counters(self.core, sync.core)
-        if sync.members.fsdp1_shard and not self._warned_of_fsdp1:
-            warn_of_fsdp1(sync.members.fsdp1_shard)
         return sync
 
     def is_alone(self, rules: Rules) -> bool:
         """Whether `bind` would involve no other rank."""
-        return self._comm is None and not any(map(spec_of, _params_of(rules).values()))
+        return self._comm is None and not any(map(spec_of, params_of(rules).values()))
 
     def unbind(self, sync: CoreSync) -> None:
         """Go on from a core that has loaded or saved, but not stepped."""
@@ -192,7 +189,7 @@ class Unbound:
 
     def _choose(self, rules: Rules) -> Ranks:
         with refusing(self._comm):
-            ranks = choose_ranks(_params_of(rules), False, self._comm)
+            ranks = choose_ranks(params_of(rules), False, self._comm)
         if self._comm is not None:
             self._comm = ranks.comm  # This lets torch destroy a process group.
         return ranks
@@ -201,12 +198,8 @@ class Unbound:
         with refusing(comm):
             self.name_keeper.realign([group for _, group in rules])
             members = members_of(rules, state, self.ranks, Members(), False)
-            check_limit(members, self._guard)
             specs = specs_of(members, rules, {}, False, {})
         _core.rehearse(specs, self._guard, comm._core if comm else None)
-        if members.fsdp1_shard and not self._warned_of_fsdp1:
-            self._warned_of_fsdp1 = True
-            warn_of_fsdp1(members.fsdp1_shard)
 
     def _unlisted(self, rules: Rules, state: State) -> list[tuple[torch.Tensor, Any]]:
         """Return those with state that are in no group, each with its replacement if it has one."""
@@ -224,7 +217,7 @@ class Unbound:
         return [
             (param, _Slots(slots_for(param, *rules[index]), lines_for(name, param, rules[index])))
             for name, (param, index) in listed_once([group for _, group in rules]).items()
-            if is_trained(param, state, self.ranks)
+            if is_trained(param, state)
         ]
 
     @torch.inference_mode(False)
@@ -274,10 +267,6 @@ def _copy_counters(source: _core.Optimizer, target: _core.Optimizer) -> None:
     target.set_skip_counts(*source.skip_counts())
     target.set_dynamic_scale(source.dynamic_scale())
     target.set_recent_norms(source.recent_norms())
-
-
-def _params_of(rules: Rules) -> dict[str, torch.Tensor]:
-    return {name: param for name, (param, _) in listed_once([g for _, g in rules]).items()}
 
 
 def _counter(beside: torch.Tensor) -> torch.Tensor:

@@ -4,7 +4,7 @@ The ranks' intervals depend on which parameters are trained, and on their order.
 others than the optimizer's, state has to move, and every rank sees that without asking the rest.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from typing import Any
 
 import torch
@@ -30,7 +30,13 @@ def mark_strays(entries: State, sync: CoreSync) -> None:
             entry["interval"] = list(entry["interval"])
 
 
-def is_misplaced(packed: Mapping[str, Any], own: Groups, sync: CoreSync, replanned: bool) -> bool:
+def is_misplaced(
+    packed: Mapping[str, Any],
+    own: Groups,
+    frozen_at_first: Set[str],
+    sync: CoreSync,
+    replanned: bool,
+) -> bool:
     """Whether state may have to move. `replanned` is whether the intervals have just changed."""
     comm, saved, state = sync.ranks.comm, packed.get("param_groups", ()), packed.get("state", {})
     if not (
@@ -38,12 +44,13 @@ def is_misplaced(packed: Mapping[str, Any], own: Groups, sync: CoreSync, replann
     ):
         return False
     params = {
-        key: param
-        for (_, keys), group in zip(matched(saved, own), own, strict=True)
-        for key, param in zip(keys, group["params"], strict=True)
+        source.key: param
+        for match, group in zip(matched(saved, state, own, frozen_at_first), own, strict=True)
+        for source, param in zip(match.sources, group["params"], strict=True)
+        if source
     }
     keys = [key for group in saved for key in group["params"] if _is_part(state.get(key, {}))]
-    planned = [params[key] for key in keys if not isinstance(state[key].get("interval"), list)]
+    planned = [params.get(key) for key in keys if not isinstance(state[key].get("interval"), list)]
     return replanned or not same(planned, sync.weights)
 
 
@@ -55,7 +62,7 @@ def move_into_place(entries: State, sync: CoreSync) -> None:
         trained[name].update({key: from_dlpack(tensor) for key, tensor in moved.items()})
 
 
-def same(params: Sequence[torch.Tensor], others: Sequence[torch.Tensor]) -> bool:
+def same(params: Sequence[torch.Tensor | None], others: Sequence[torch.Tensor]) -> bool:
     return list(map(id, params)) == list(map(id, others))
 
 

@@ -4,13 +4,13 @@ import functools
 import inspect
 import weakref
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import nn
 
-from ..._core import BadTypeError
-from .._compat import has_backward_hooks, is_fsdp_module
+from ..._core import BadTypeError, BadValueError
+from .._compat import forward_hooks, has_backward_hooks, is_fsdp_module, is_tensor_parallel
 from .deferred import HeadInput, Logits, refuse
 from .trial import compare_losses
 
@@ -37,7 +37,7 @@ def fuse_head(model: Model) -> Model:
         )
     if not _is_fused(inner.forward):
         forward = _FusedForward(inner.forward)
-        head, _ = _head_of(inner)
+        head = _head_of(inner).module
         if not any(is_fsdp_module(each) for each in model.modules()):
             compare_losses(inner, head, functools.partial(forward.fused, inner))
         # Not a hook, since PEFT calls `forward` directly.
@@ -91,14 +91,23 @@ class _FusedForward:
         return self.fused(model, *args, **kwargs)
 
     def fused(self, model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        head, copies = _head_of(model)
+        if kwargs.get("fused_lm_head"):
+            raise BadValueError(
+                "fuse_head: TRL has fused this model's head already, so leave fuse_head out"
+            )
+        head, copies, watched = _head_of(model)
+        if watched:
+            return self.__wrapped__(model, *args, **kwargs)
         deferred = _begin(head, copies)
         try:
             output = self.__wrapped__(model, *args, **kwargs)
         finally:
             _end(head)
         if not deferred.calls:
-            refuse("the model computes its loss without calling its head")
+            refuse(
+                "the model computes its loss without calling its head, as it does if another "
+                "library has fused that"
+            )
         if isinstance(output, tuple):
             return tuple(None if isinstance(each, Logits) else each for each in output)
         return type(output)(**{k: v for k, v in output.items() if not isinstance(v, Logits)})
@@ -121,9 +130,15 @@ class _Deferral:
         self.copies, self.calls = copies, 0
 
 
+class _Head(NamedTuple):
+    module: nn.Module
+    copies: bool  # Whether FSDP2 may free its parameters before the model returns.
+    watched: bool  # Whether a hook of the user's expects tensors, where a stand-in would pass.
+
+
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def _head_of(model: Any) -> tuple[nn.Module, bool]:
-    """Return the head as it is now, and whether FSDP2 may free it before the model returns."""
+def _head_of(model: Any) -> _Head:
+    """Return the head as it is now."""
     size = getattr(model.config.get_text_config(), "vocab_size", None)
     head = model.get_output_embeddings()
     if head is None:
@@ -133,9 +148,17 @@ def _head_of(model: Any) -> tuple[nn.Module, bool]:
         refuse(f"a {type(model).__name__} has no head over its vocabulary")
     if has_backward_hooks(head):
         refuse("the head has a backward hook, for which there would be no logits")
+    # transformers 5.17 cuts a head into plain tensors.
+    cut = (getattr(model, "tp_size", None) or 1) > 1 and forward_hooks(head)
+    if cut or any(map(is_tensor_parallel, head.parameters())):
+        refuse("the head is tensor-parallel")
     parts = next(name for name, each in model.named_modules() if each is head).split(".")
     around = [model.get_submodule(".".join(parts[:end])) for end in range(1, len(parts))]
-    return head, any(is_fsdp_module(each) for each in (*around, *head.modules()))
+    passed = [*around, *head.modules()]
+    hooks = (hook for module in passed for hook in forward_hooks(module))
+    makers = (getattr(getattr(hook, "func", hook), "__module__", None) or "" for hook in hooks)
+    watched = any(not each.startswith(("torch.", "shardstep.")) for each in makers)
+    return _Head(head, any(map(is_fsdp_module, passed)), watched)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
