@@ -43,11 +43,14 @@ def paired(
         stateful = parts.state and not member.buffer
         if stateful or (parts.weights and not masters.converts(record, member)):
             facts.append((f"of dtype {dtypes[0]}", f"of dtype {dtypes[1]}"))
-        if stateful:
-            facts.append((role(record.group), role(member.group)))
         for saved, own in facts:
             if saved != own:
                 raise BadValueError(f"{name} is {saved} there, but {own} here")
+        if stateful and role(record.group) != role(member.group):
+            raise BadValueError(
+                f"{name} is {role(record.group)} there, but {role(member.group)} here; freeze and "
+                "thaw as the run had before you load. load(path, parts=()) returns its extra alone"
+            )
         if member.buffer:  # One that was given to an optimizer may have been saved with state.
             weight = {"weight": record.arrays["weight"]}
             record = dataclasses.replace(record, arrays=weight, group=None, step=None, tensors={})

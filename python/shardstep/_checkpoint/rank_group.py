@@ -37,7 +37,13 @@ class RankGroup:
         Equal values are one object.
         """
         text = json.dumps(value, separators=(",", ":"))
-        texts = self._comm._core.share(self._call, text) if self._comm else [text]
+        try:
+            texts = self._comm._core.share(self._call, text) if self._comm else [text]
+        except _core.CommunicationError as error:
+            raise _core.CommunicationError(
+                f"{self._call}: every rank must call it, under DDP too, and one has not, or is "
+                f"lost: {error}"
+            ) from None
         return list(map(functools.cache(json.loads), texts)) if wanted else []
 
     def agree(self, fields: Sequence[tuple[str, str]]) -> None:

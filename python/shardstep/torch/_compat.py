@@ -245,3 +245,8 @@ def ddp_averages_all(ddp: Any) -> bool:
     """Whether no parameter has thawed since it was made, which it would not know of."""
     averaged = ddp._get_ddp_logging_data().get("num_parameter_tensors", math.inf)
     return bool(sum(param.requires_grad for param in ddp_parameters(ddp)) <= averaged)
+
+
+def ddp_progress(ddp: Any) -> tuple[int, ...]:
+    """Return values that change with each backward pass that it averages, and are 0 before any."""
+    return tuple(ddp.reducer.get_backward_stats()) if ddp_parameters(ddp) else ()

@@ -21,18 +21,19 @@ from ._compat import (
 from ._names import unwrapped
 
 _FLOATS = torch.float64, torch.float32, torch.bfloat16, torch.float16
+_TRAINED = "_shardstep_trained"
 _STATISTICS = "running_mean", "running_var"
 
 
 class BufferSite(NamedTuple):
-    """Where a model keeps a buffer. A cast, a move or an assignment replaces the tensor."""
+    """Where a model keeps a buffer or a frozen weight, which a cast or a move replaces."""
 
     owner: nn.Module
     leaf: str
 
     @property
     def tensor(self) -> torch.Tensor | None:
-        return own_buffers(self.owner)[self.leaf]
+        return (dict(own_parameters(self.owner)) | own_buffers(self.owner)).get(self.leaf)
 
 
 class _Root:
@@ -99,6 +100,15 @@ class Model:
             for leaf in (persistent_buffers(module) if persistent else own_buffers(module))
         }
 
+    def frozen_weights(self) -> dict[str, BufferSite]:
+        """Return each under its first name."""
+        found: dict[int, tuple[str, BufferSite]] = {}
+        for prefix, module in self.modules():
+            for leaf, param in own_parameters(module):
+                if not param.requires_grad:
+                    found.setdefault(id(param), (prefix + leaf, BufferSite(module, leaf)))
+        return dict(found.values())
+
     def parameter_names(self) -> dict[int, str]:
         """By each parameter's id."""
         names: dict[int, str] = {}
@@ -122,8 +132,8 @@ class Model:
         pattern = re.compile("|".join(each.replace("*", ".*") for each in globs))
         return set(filter(pattern.search, names)) if globs else set()
 
-    def buffers_with_nan(self) -> set[str]:
-        """Return the names of those that mean to hold one. No norm's statistics do."""
+    def buffers_with_nan(self) -> dict[str, bool]:
+        """Return by name whether each holds one, and may mean to. No norm's statistics do."""
         flags: dict[torch.device, dict[str, torch.Tensor]] = {}
         for name, site in self.buffers().items():
             if site.leaf not in _STATISTICS and is_dense(tensor := site.tensor):
@@ -131,11 +141,20 @@ class Model:
                 if (own := local(tensor).detach()).dtype in _FLOATS and own.numel():
                     flags.setdefault(own.device, {})[name] = own.amax().isnan()
         return {
-            name
+            name: flag
             for each in flags.values()
             for name, flag in zip(each, torch.stack([*each.values()]).tolist(), strict=True)
-            if flag
         }
+
+
+def mark_trained(params: Iterable[torch.Tensor]) -> None:
+    """Their values now exist nowhere else, so the checkpoints of any later optimizer need them."""
+    for param in params:
+        vars(param)[_TRAINED] = True
+
+
+def was_trained(param: torch.Tensor | None) -> bool:
+    return hasattr(param, _TRAINED)
 
 
 def is_dense(tensor: torch.Tensor | None) -> bool:

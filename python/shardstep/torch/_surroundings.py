@@ -23,6 +23,7 @@ from ._communicator import is_distributed
 from ._compat import (
     ddp_averages_all,
     ddp_parameters,
+    ddp_progress,
     fsdp1_handle_type,
     fsdp1_shards,
     is_fsdp1_parameter,
@@ -87,7 +88,7 @@ class Surroundings:
 def look_around(
     optimizer: object, params: Mapping[str, torch.Tensor], model: Model | None
 ) -> Surroundings:
-    """`model` is the one that the optimizer was told of, if any."""
+    """`model` is one that is known already, which in a single process saves the search."""
     sample = next((each for each in params.values() if isinstance(each, nn.Parameter)), None)
     if not is_distributed() and (model or sample is None):
         return Surroundings(model)
@@ -103,7 +104,7 @@ def look_around(
         wrappers = (each for each in found if id(optimizer) in map(id, vars(each).values()))
         slicer = next(filter(None, map(_slicer_of, map(type, wrappers))), None)
         return Surroundings(
-            model or Model.around(params, modules),
+            Model.around(params, modules),
             None if ddp is None else weakref.ref(ddp),
             slicer or fsdp1_among(params),
         )
@@ -112,6 +113,13 @@ def look_around(
         return around
     gc.collect()  # A wrapper that the program has dropped may linger on some ranks only.
     return around if around.ddp() else search()
+
+
+def ddps_that_have_run(params: Mapping[str, torch.Tensor]) -> set[tuple[int, ...]]:
+    """Return the progress of each, for an optimizer that is being made."""
+    sample = next(iter(params.values()), None)
+    found = instances_of(DistributedDataParallel, sample) if is_distributed() else ()
+    return set(filter(any, map(ddp_progress, found)))
 
 
 def fsdp1_among(params: Mapping[str, torch.Tensor]) -> Slicer | None:

@@ -20,6 +20,7 @@ MAKERS = {
     "named": lambda model: sst.AdamW(model.named_parameters()),
     "unnamed": lambda model: sst.AdamW(model.parameters()),
     "compiled": lambda model: sst.AdamW(torch.compile(model).named_parameters()),
+    "for_model of a part": lambda model: sst.AdamW.for_model(model[2]),
     "a part": lambda model: sst.AdamW(model[2].named_parameters()),
 }
 
@@ -71,6 +72,20 @@ def test_a_loaded_model_gives_the_same_outputs(device, tmp_path, maker, wait):
     MAKERS[maker](resumed).load(tmp_path)
     assert seen(resumed) == seen(model)
     assert not resumed[3].cache.any()
+
+
+def test_weights_that_an_earlier_optimizer_trained_are_saved_once_frozen(device, tmp_path):
+    def second_phase(model):
+        model[0].requires_grad_(False)
+        return sst.AdamW([param for param in model.parameters() if param.requires_grad])
+
+    model = normed()
+    train(model, sst.AdamW(model.parameters()))
+    second_phase(model).save(tmp_path)
+    for _ in range(2):
+        (opt := second_phase(resumed := normed())).load(tmp_path)
+        assert seen(resumed) == seen(model)
+        opt.save(tmp_path)
 
 
 def test_buffers_have_the_same_names_inside_a_container_and_outside(tmp_path):

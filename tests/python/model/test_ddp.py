@@ -5,6 +5,7 @@ import math
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms import Join
 from torch.distributed.optim import ZeroRedundancyOptimizer
@@ -83,7 +84,22 @@ def test_comm_false_and_no_sync_step_alone_and_nothing_but_the_step_is_collectiv
     on_ranks(2, goes_alone)
 
 
-def joins(comm):
+def goes_on_alone(comm):
+    ddp = DDP(model := network())
+    train(ddp, sst.AdamW(ddp.parameters()), torch.ones(2, 64))
+    later = sst.AdamW(model.parameters())
+    if comm.rank == 0:
+        assert not train(model, later, torch.ones(2, 64)).skipped
+    backward(ddp, comm.rank)
+    later.step(skip=comm.rank == 0)
+    assert later.report.skipped
+
+
+def test_a_later_optimizer_steps_alone_until_the_wrapper_is_used_again(on_ranks):
+    on_ranks(2, goes_on_alone)
+
+
+def joins(comm, folder):
     ddp = DDP(network())
     opt = sst.AdamW(ddp.parameters())
     for uneven in 0, 1:  # In the first round, rank 0 has no batch at all.
@@ -96,10 +112,13 @@ def joins(comm):
         backward(ddp, comm.rank)
         opt.step(skip=comm.rank == 0)
         assert opt.report.skipped
+    dist.broadcast_object_list(packed := [copy.deepcopy(opt.state_dict())], 1)
+    opt.load_state_dict(*packed)
+    opt.save(folder)
 
 
-def test_inside_join_a_rank_steps_alone(on_ranks):
-    on_ranks(2, joins)
+def test_inside_join_a_rank_steps_alone(on_ranks, tmp_path):
+    on_ranks(2, joins, tmp_path)
 
 
 def wraps_again(comm):

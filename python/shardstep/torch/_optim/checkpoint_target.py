@@ -19,7 +19,7 @@ from ..._types import StreamLike
 from .._communicator import device_of, is_distributed, resolve
 from .._compat import local
 from .._dtensor import drop_gathered_copies, region_of, shape_of
-from .._model import Model, is_dense
+from .._model import BufferSite, Model, is_dense, mark_trained, was_trained
 from .._names import listed_once
 from .buffers import restore_sparse, sparse_parts, stand_in_for
 from .core_sync import CoreSync
@@ -192,8 +192,11 @@ class TorchTarget(CheckpointTarget):
             if made is not None:
                 setattr(self._buffers[name].owner, self._buffers[name].leaf, made)
         params = [param for param, _ in self._listed.values()]
-        drop_gathered_copies(params)
         written = [*params, *(site.tensor for site in self._buffers.values())]
+        mark_trained(self._sync.weights)
+        mark_trained(
+            it.tensor for it in self._buffers.values() if isinstance(it.tensor, torch.nn.Parameter)
+        )
         torch.autograd.graph.increment_version(
             [
                 each
@@ -203,7 +206,8 @@ class TorchTarget(CheckpointTarget):
         )
 
     def _buffer_members(self, saved: Sequence[Record]) -> dict[str, Member]:
-        records, members = {record.name: record for record in saved}, {}
+        records, members, model = {record.name: record for record in saved}, {}, self._model
+        self._buffers |= self._unlisted_weights({each.name for each in saved if each.buffer})
         for name, site in self._buffers.items():
             if name in records and name not in self._stand_ins:
                 self._stand_ins[name] = stand_in_for(
@@ -217,8 +221,24 @@ class TorchTarget(CheckpointTarget):
                 name, elements, shape_of(tensor), region_of(name, tensor)
             )
             member.buffer = member.keeps_dtype = True
-            member.may_hold_nan = name in (self._optimizer._nan_buffers or ())
+            member.may_hold_nan = self._optimizer._began_with_nan.get(name, False)
+            if isinstance(tensor, torch.nn.Parameter):
+                member.keeps_dtype, member.may_hold_nan = (
+                    bool(model and model.float32_among([name])),
+                    True,
+                )
         return members
+
+    def _unlisted_weights(self, saved: set[str]) -> dict[str, BufferSite]:
+        """An earlier optimizer may have trained frozen weights that this one was not given."""
+        drop_gathered_copies(param for param, _ in self._listed.values())
+        listed = {id(param) for param, _ in self._listed.values()}
+        return {
+            name: site
+            for name, site in (self._model.frozen_weights() if self._model else {}).items()
+            if id(site.tensor) not in listed
+            and (was_trained(site.tensor) if self.call == "save" else name in saved)
+        }
 
     def _restore_own_state(self, param: torch.Tensor, entries: Mapping[str, Any]) -> None:
         self._optimizer.state[param].update(entries)

@@ -18,6 +18,7 @@ from ..._types import StreamLike, TensorLike
 from .._communicator import device_of
 from .._compat import local, spec_of
 from .._dtensor import is_dtensor
+from .._model import mark_trained
 from .._names import NameKeeper, listed_once
 from .following import Followers
 from .formats import Formats
@@ -83,6 +84,7 @@ class CoreSync:
         self._allocator, self._lent = Allocator(), LentState()
         self.stepped = self._warned_frozen = self._used = False
         self._on_meshes: MeshGradients | None = None
+        self._marked: list[torch.Tensor] = []
         self.name_keeper.realign([group for _, group in rules])
         with refusing(ranks.comm):
             members = members_of(rules, state, ranks, Members(), False)
@@ -173,6 +175,9 @@ class CoreSync:
                     shown, self._read(gradients, not self.core.window_open()), skip
                 ),
             )
+        if self._marked is not self.weights:
+            self._marked = self.weights
+            mark_trained(self.weights)
         self.stepped = self._used = True
         torch.autograd.graph.increment_version(self.weights)
         self._protect(gradients if isinstance(skip, bool) else [*gradients, skip], call)

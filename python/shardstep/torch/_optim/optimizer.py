@@ -25,7 +25,7 @@ from .._communicator import Comm, device_of, is_distributed
 from .._compat import asked_for_unflattened_state, local
 from .._model import Model
 from .._names import listed_once, names_of
-from .._surroundings import calling_slicer, fsdp1_among
+from .._surroundings import calling_slicer, ddps_that_have_run, fsdp1_among
 from . import dormant, formats, zero_layout
 from . import state_dict as _state_dict
 from .buffers import broadcast_buffers
@@ -72,7 +72,7 @@ class GuardedOptimizer(Checkpointed, SurroundedOptimizer):
     ) -> None:
         self.max_grad_norm, self.nonfinite, self._loss_scale = guard[:3]
         self.spike_sigmas, self.track_norms = guard[3:]
-        self._itself = weakref.ref(self)
+        self._itself, self._began_with_nan, self._earlier_ddps = weakref.ref(self), {}, set()
         self._lock, self._by_id, zero = threading.RLock(), {}, zero_flag(zero)
         self._alone, comm = comm is False, None if comm is False else comm
         if is_distributed() and (slicer := calling_slicer()):
@@ -86,6 +86,7 @@ class GuardedOptimizer(Checkpointed, SurroundedOptimizer):
                 self._check_fsdp1(rules, zero)
             self._start(rules, comm)
             self._check_alone(self._sync.ranks)
+            self._earlier_ddps = ddps_that_have_run(params_of(rules))
             self._in_stages = has_stages(self._sync.ranks, params_of(rules))
             return
         with refusing(comm):
@@ -299,6 +300,7 @@ class GuardedOptimizer(Checkpointed, SurroundedOptimizer):
         super().__setstate__({k: v for k, v in state.items() if k not in in_core})
         if "skip_counts" in state:
             self._lock, self._itself = threading.RLock(), weakref.ref(self)
+            self._began_with_nan, self._earlier_ddps = {}, set()
             self._start(self._rules(), None)
             self._sync.core.set_skip_counts(*state["skip_counts"])
             self._sync.core.set_recent_norms(state.get("recent_norms", ()))
@@ -307,7 +309,7 @@ class GuardedOptimizer(Checkpointed, SurroundedOptimizer):
 
     def _target(self, call: str, stream: StreamLike) -> TorchTarget:
         own = self._itself()
-        around = own._look()
+        around = own._look(to_save=True)
         if around.slicer:
             around.slicer.refuse(call, around.slicer.saves_with)
         return TorchTarget(call, own, own._bound(own._call(call, stream)), around.model, stream)

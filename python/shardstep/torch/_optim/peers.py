@@ -10,7 +10,7 @@ from torch.distributed.algorithms.join import Join
 from ... import _core
 from ..._core import BadValueError
 from .._communicator import group_under, is_distributed, resolve
-from .._compat import ddp_averages_all, ddp_parameters, is_joining, join_of
+from .._compat import ddp_averages_all, ddp_parameters, ddp_progress, is_joining, join_of
 from .._surroundings import instances_of
 from .memory import is_capturing
 
@@ -18,8 +18,11 @@ _requires_grad = attrgetter("requires_grad")
 
 
 class Peers:
-    def __init__(self, ddp: "weakref.ref[Any]", device: torch.device) -> None:
-        self.ddp, self._device = ddp, device
+    def __init__(
+        self, ddp: "weakref.ref[Any]", device: torch.device, earlier: set[tuple[int, ...]]
+    ) -> None:
+        """`earlier` has the progress of the wrappers that had run before the optimizer was made."""
+        self.ddp, self._device, self._earlier = ddp, device, earlier
         self._comm = resolve(ddp().process_group, device, native=False)  # type: ignore[union-attr]
         self._join_token: object = None
         self._joins: list[weakref.ref[Join]] = []
@@ -47,7 +50,8 @@ class Peers:
         if self.is_stale():
             raise BadValueError(
                 f"{call}: a parameter has thawed since DistributedDataParallel was made, which "
-                "does not average its gradient; wrap the model anew"
+                "does not average its gradient; wrap the model anew, or in place of freezing give "
+                "it lr=0 for a while. If you average it yourself, give comm=False"
             )
 
     def for_step(self, skip: object) -> _core.Communicator | None:
@@ -70,8 +74,13 @@ class Peers:
         return None
 
     def _connected(self) -> Any:
-        """Return the wrapper, unless it or its other ranks are gone."""
-        return self.ddp() if is_distributed() and group_under(self._comm) else None
+        """Return the wrapper, unless it or its other ranks are gone, or the program is past it."""
+        ddp = self.ddp() if is_distributed() and group_under(self._comm) else None
+        if ddp is not None and self._earlier:
+            if ddp_progress(ddp) in self._earlier:
+                return None
+            self._earlier = set()
+        return ddp
 
     def _is_joining(self, ddp: object) -> bool:
         """A `Join` marks its DDP for good, so only its own life tells when it is over."""

@@ -33,8 +33,9 @@ class SurroundedOptimizer(GroupedOptimizer):
     _in_stages = False  # Whether the ranks of `comm` have different parameters.
     _given_model: Model | None = None
     _around: Surroundings | None = None  # From the first step on.
-    _nan_buffers: set[str] | None = None  # Those that held a NaN when the model was first seen.
+    _began_with_nan: dict[str, bool]  # For each buffer, when it was first seen.
     _peers: Peers | None = None
+    _earlier_ddps: set[tuple[int, ...]]  # See `Peers`.
     _has_loaded = False  # Since the last step.
     _warned_of_fsdp1 = False
     _bound: Callable[[Call], CoreSync]
@@ -52,15 +53,20 @@ class SurroundedOptimizer(GroupedOptimizer):
             )
         return False
 
-    def _look(self) -> Surroundings:
-        """Until the first step the model may yet be wrapped, so each call looks anew."""
-        if self._around is not None:
+    def _look(self, to_save: bool = False) -> Surroundings:
+        """Until the first step the model may yet be wrapped, so each call looks anew.
+
+        A step is content with the module that `for_model` was given. A checkpoint needs the whole
+        model, of which that may be a part.
+        """
+        if self._around and not (to_save and self._around.model is self._given_model is not None):
             return self._around
         params = params_of(self._rules())
-        around = look_around(self, params, self._given_model)
-        if self._nan_buffers is None and around.model:
+        around = look_around(self, params, None if to_save else self._given_model)
+        if around.model:
             with outside_capture(device_of(params.values())):
-                self._nan_buffers = around.model.buffers_with_nan()
+                self._began_with_nan = around.model.buffers_with_nan() | self._began_with_nan
+        self._around = self._around and around
         return around
 
     def _check_fsdp1(self, rules: Rules, zero: bool) -> None:
@@ -127,7 +133,7 @@ class SurroundedOptimizer(GroupedOptimizer):
         chose_ranks = self._alone or (sync.ranks.comm and not sync.ranks.from_mesh)
         self._peers = None
         if around.ddp and not around.slicer and not chose_ranks:
-            self._peers = Peers(around.ddp, device_of(sync.names))
+            self._peers = Peers(around.ddp, device_of(sync.names), self._earlier_ddps)
 
     def _check_peers(self, call: Call, sync: CoreSync, peers: Peers) -> None:
         if peers.is_stale():  # A thaw takes a new wrapper.
