@@ -45,7 +45,9 @@ LAYERS = {
 }
 # Who may include an outside library.
 LIBRARIES = {r"cuda|cublas|cub/|nccl|nvtx": CUDA, r"pybind11|Python|dlpack": BINDINGS}
-PACKAGES = [PACKAGE, f"{PACKAGE}/_checkpoint", ADAPTER, f"{ADAPTER}/_optim", f"{ADAPTER}/_vocab"]
+PACKAGES = [PACKAGE, f"{PACKAGE}/_state", f"{PACKAGE}/_checkpoint", ADAPTER]
+PACKAGES += [f"{PACKAGE}/_checkpoint/{name}" for name in ("format", "files", "saving", "tools")]
+PACKAGES += [f"{ADAPTER}/{name}" for name in ("_optim", "_routing", "_vocab")]
 NOT_CODE = "CMakeLists.txt", "shardstepConfig.cmake.in", "py.typed"
 
 

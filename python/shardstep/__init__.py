@@ -4,7 +4,6 @@ The optimizers for PyTorch are in `shardstep.torch`.
 """
 
 from ._adamw import AdamW
-from ._checkpoint.errors import CheckpointError
 from ._communicator import Communicator, NcclCommunicator
 from ._core import (
     CommunicationError,
@@ -18,6 +17,7 @@ from ._core import (
     nccl_unique_id,
     zeros,
 )
+from ._errors import CheckpointError
 from ._group import Group
 from ._guard import gradient_stats
 from ._muon import Muon, orthogonalize

@@ -43,7 +43,7 @@ class Checkpointed(Guarded):
         With `wait=False` it copies all that to the host, and returns a future while threads write
         it. A failure that no rank has read from the future is raised by the next `save` or `load`.
         """
-        from ._checkpoint.save import save
+        from ._checkpoint.saving.save import save
 
         with self._lock, _core.HeldInterrupt():
             return save(self._target("save", stream), path, extra, wait)

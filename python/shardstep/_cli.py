@@ -8,12 +8,12 @@ import sys
 from collections.abc import Callable
 from fractions import Fraction
 
-from ._checkpoint import describe, export, offline
-from ._checkpoint.errors import quoted
-from ._checkpoint.folder import Folder
-from ._checkpoint.manifest import Manifest
-from ._checkpoint.reader import Reader
+from ._checkpoint.files.folder import Folder
+from ._checkpoint.files.reader import Reader
+from ._checkpoint.format.manifest import Manifest
+from ._checkpoint.tools import describe, export, offline
 from ._core import Error, build_info
+from ._errors import quoted
 from ._progress import Bar
 
 _EXAMPLES = {

@@ -139,7 +139,7 @@ class Optimizer(Checkpointed):
             return self._core.state(name)
 
     def _target(self, call: str, stream: StreamLike) -> Any:
-        from ._checkpoint_target import CoreTarget
+        from ._core_view import CoreTarget
 
         return CoreTarget(call, self, self._groups, self._comm, stream)
 

@@ -3,8 +3,8 @@
 import sys
 import time
 
-from ._checkpoint.blocks import Meter
-from ._checkpoint.describe import size_text
+from ._checkpoint.files.blocks import Meter
+from ._checkpoint.tools.describe import size_text
 
 PATIENCE = 0.3  # Seconds before the bar first shows.
 _WIDTH = 24

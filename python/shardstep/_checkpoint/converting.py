@@ -4,12 +4,12 @@ from collections.abc import Mapping
 
 from .. import _core
 from .._rules import PACKED, STEP, tail_of
-from . import dtypes
-from .blocks import IoPool
-from .manifest import Record
-from .overlaps import carry, needs_of
-from .reader import Reader
-from .target import Member, as_arrays
+from .._state.view import Member, as_arrays
+from .files.blocks import IoPool
+from .files.overlaps import carry, needs_of
+from .files.reader import Reader
+from .format import dtypes
+from .format.manifest import Record
 
 Arrays = Mapping[str, _core.Tensor]
 

@@ -9,20 +9,24 @@ from typing import Any
 import numpy as np
 
 from .. import _core, _warnings
+from .._errors import CheckpointError, quoted
 from .._rules import MASTER_DTYPES, STEP, VARIANCE
 from .._shard import flat_region
+from .._state import guard, matching
+from .._state.matching import Pairs
+from .._state.parts import Parts
+from .._state.view import CheckpointTarget, Groups, Member, device_of
 from .._types import TensorLike
-from . import background, converting, guard, masters, matching, nonfinite, values
-from .blocks import IoPool, Stretch
-from .errors import CheckpointError, quoted
-from .folder import Folder
-from .manifest import Record, stage_of
-from .matching import Pairs
-from .overlaps import Landing, carry, needs_of
-from .parts import Parts
-from .reader import Need, Reader
-from .spread import checksums
-from .target import CheckpointTarget, Groups, Member, device_of
+from . import converting, masters
+from .files import nonfinite
+from .files.blocks import IoPool, Stretch
+from .files.folder import Folder
+from .files.overlaps import Landing, carry, needs_of
+from .files.reader import Need, Reader
+from .format import values
+from .format.manifest import Record, stage_of
+from .saving import background
+from .saving.spread import checksums
 
 
 def load(target: CheckpointTarget, path: object, named: object, strict: object) -> Any:

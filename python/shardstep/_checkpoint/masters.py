@@ -6,15 +6,15 @@ import numpy as np
 
 from .. import _core
 from .._core import Region
+from .._errors import CheckpointError, quoted
 from .._rules import MASTER_DTYPES
 from .._shard import flat_region
-from . import dtypes
-from .blocks import IoPool
-from .errors import CheckpointError, quoted
-from .manifest import Record
-from .overlaps import carry, needs_of
-from .reader import Reader
-from .target import Member
+from .._state.view import Member
+from .files.blocks import IoPool
+from .files.overlaps import carry, needs_of
+from .files.reader import Reader
+from .format import dtypes
+from .format.manifest import Record
 
 FLOATS = "float32", "bfloat16", "float16"
 

@@ -10,7 +10,7 @@ from .._rules import options_among
 from .._types import LossScale, MasterBits, Moments, NonFinite
 from ._communicator import Comm
 from ._optim.optimizer import GuardedOptimizer
-from ._optim.routing import groups_for
+from ._routing.groups import groups_for
 
 Self = TypeVar("Self", bound="AdamW")
 

@@ -23,7 +23,7 @@ from .._types import (
 )
 from ._communicator import Comm
 from ._optim.optimizer import GuardedOptimizer
-from ._optim.routing import groups_for
+from ._routing.groups import groups_for
 
 Self = TypeVar("Self", bound="Muon")
 

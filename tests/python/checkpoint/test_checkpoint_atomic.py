@@ -12,9 +12,9 @@ import pytest
 
 import shardstep as ss
 from runs import Run, data_files, everything, listing
-from shardstep._checkpoint import writer
-from shardstep._checkpoint.folder import Folder
-from shardstep._checkpoint.reader import Reader
+from shardstep._checkpoint.files import writer
+from shardstep._checkpoint.files.folder import Folder
+from shardstep._checkpoint.files.reader import Reader
 from support import run_python
 
 CALLS = ["open", "pwrite", "fsync", "replace", "unlink", "close"]

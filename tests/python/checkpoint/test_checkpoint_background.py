@@ -13,7 +13,7 @@ import torch
 import shardstep as ss
 import shardstep.torch as sst
 from runs import Run, data_files, everything, held_writes, listing
-from shardstep._checkpoint import host, snapshot
+from shardstep._checkpoint.saving import host, host_copy
 from support import run_python
 
 PROLOGUE = """
@@ -31,7 +31,7 @@ def loaded(path):
 
 @pytest.mark.parametrize("moves", ["sx", "saa"], ids=["closed", "with a window"])
 def test_it_holds_the_moment_of_the_call(device, tmp_path, monkeypatch, moves):
-    monkeypatch.setattr(snapshot, "SLAB", 4096)
+    monkeypatch.setattr(host_copy, "SLAB", 4096)
     monkeypatch.chdir(tmp_path)
     run = Run().play(moves)
     extra = {"step": [1], "tensor": torch.arange(5000), "array": np.ones(3)}
@@ -67,7 +67,7 @@ def test_its_files_are_a_blocking_saves(device, tmp_path):
 
 
 def test_a_second_save_waits_and_then_reuses_the_snapshot(device, tmp_path, monkeypatch):
-    monkeypatch.setattr(snapshot, "SLAB", 1 << 16)
+    monkeypatch.setattr(host_copy, "SLAB", 1 << 16)
     specs = [("w", (300, 100), torch.bfloat16, "adamw"), ("v", (70000,), torch.float32, "adamw")]
     run, expected, savings = Run(specs=specs), [], []
     for turn in range(3):

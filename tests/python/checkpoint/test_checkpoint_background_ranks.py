@@ -13,7 +13,7 @@ import torch.distributed as dist
 import shardstep as ss
 from networks import make, network, train, whole, wrapped
 from runs import PLACEMENTS, Run, everything, failing_writes, held_writes, joined, listing
-from shardstep._checkpoint import host
+from shardstep._checkpoint.saving import host
 from support import bits
 
 CPU_ONLY = pytest.mark.parametrize("device", ["cpu"], indirect=True)
@@ -148,7 +148,7 @@ def without_room(comm, path):
     refusing = mock.Mock(unpinned=lambda size: unpinned(size and 1 << 62))
     for patch in (
         mock.patch.object(host, "free_bytes", return_value=100),
-        mock.patch("shardstep._checkpoint.snapshot._core", mock.Mock(Tray=refusing)),
+        mock.patch("shardstep._checkpoint.saving.host_copy._core", mock.Mock(Tray=refusing)),
     ):
         with (
             patch if comm.rank == 1 else contextlib.nullcontext(),

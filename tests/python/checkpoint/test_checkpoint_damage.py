@@ -12,8 +12,9 @@ from hypothesis import strategies as st
 
 import shardstep as ss
 from runs import MIXED, Run, data_files, everything, rewrite
-from shardstep._checkpoint import blocks, describe, writer
-from shardstep._checkpoint.folder import Folder
+from shardstep._checkpoint.files import blocks, writer
+from shardstep._checkpoint.files.folder import Folder
+from shardstep._checkpoint.tools import describe
 
 
 @pytest.fixture

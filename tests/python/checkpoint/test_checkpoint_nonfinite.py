@@ -11,7 +11,7 @@ import torch
 import shardstep as ss
 import shardstep.torch as sst
 from runs import Run, data_files, everything, listing
-from shardstep._checkpoint import blocks, nonfinite
+from shardstep._checkpoint.files import blocks, nonfinite
 from support import DTYPES, plain_adamw, state
 
 SPOILED = [

@@ -10,8 +10,8 @@ import torch
 
 import shardstep as ss
 from runs import MIXED, PLACEMENTS, Run, everything, joined, listing
-from shardstep._checkpoint import blocks
-from shardstep._checkpoint.reader import Reader
+from shardstep._checkpoint.files import blocks
+from shardstep._checkpoint.files.reader import Reader
 from support import DTYPES, assert_close, plain_adamw, state
 
 

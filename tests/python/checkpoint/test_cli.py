@@ -10,8 +10,8 @@ import torch
 from safetensors.torch import load_file
 
 from runs import MIXED, Run, data_files, everything, joined, listing
-from shardstep._checkpoint import blocks
-from shardstep._checkpoint.folder import Folder
+from shardstep._checkpoint.files import blocks
+from shardstep._checkpoint.files.folder import Folder
 from support import bits, master, run_python, state
 
 

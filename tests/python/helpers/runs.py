@@ -13,8 +13,8 @@ from unittest import mock
 import torch
 
 import shardstep as ss
-from shardstep._checkpoint.manifest import checksum_of
-from shardstep._checkpoint.notes import Notes
+from shardstep._checkpoint.format.manifest import checksum_of
+from shardstep._checkpoint.saving.notes import Notes
 from support import bits, state
 
 FORMAT_1 = Path(__file__).parents[1] / "data" / "checkpoint_1"

@@ -15,7 +15,8 @@ import torch
 
 import shardstep as ss
 import shardstep.torch as sst
-from shardstep._checkpoint import blocks, load
+from shardstep._checkpoint import load
+from shardstep._checkpoint.files import blocks
 from support import plain_adamw, run_python
 
 

@@ -24,7 +24,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 import reference
 import shardstep.torch as sst
 from runs import data_files, noise
-from shardstep._checkpoint.schema import parse
+from shardstep._checkpoint.format.schema import parse
 from support import DTYPES, assert_close, master, relative_error
 
 # With a window open, these are plain steps.

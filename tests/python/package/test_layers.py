@@ -28,7 +28,7 @@ def test_the_source_keeps_to_its_layers():
         ("python/shardstep/_shard.py", "import torch.nn", "may not import torch.nn"),
         ("python/shardstep/_cli.py", "from .torch._compat import local", "may not import python/"),
         ("python/shardstep/torch/_dtensor.py", "torch._C._foo()", "belongs in _compat.py"),
-        ("python/shardstep/_checkpoint_target.py", "from . import _optimizer", "import each other"),
+        ("python/shardstep/_core_view.py", "from . import _optimizer", "import each other"),
     ],
 )
 def test_a_fault_is_named(tmp_path, file, line, fault):

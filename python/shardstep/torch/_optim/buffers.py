@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import torch
 
-from ..._checkpoint.manifest import Record
+from ..._checkpoint.format.manifest import Record
 from ..._communicator import Communicator
 from .._communicator import broadcast_tensors
 from .._compat import local, spec_of

@@ -14,10 +14,10 @@ from ..._positions import by_position
 from ..._rules import FORMAT_OPTIONS, RULES, options_of, plain_options
 from ..._types import StreamLike
 from .._names import given_names
+from .._routing.groups import Routing
 from .core_sync import Call, CoreSync
 from .formats import drop_defaults
 from .members import Rules, State
-from .routing import Routing
 from .unbound import Unbound
 
 # Keys of other libraries' groups, which torch would ignore, and what does their work here.

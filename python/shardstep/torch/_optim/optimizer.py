@@ -29,7 +29,6 @@ from .._surroundings import calling_slicer, ddps_that_have_run, fsdp1_among
 from . import dormant, formats, zero_layout
 from . import state_dict as _state_dict
 from .buffers import broadcast_buffers
-from .checkpoint_target import TorchTarget
 from .core_sync import Call, CoreSync, Keepers
 from .counters import Counters, add_counters
 from .members import Rules, params_of
@@ -39,6 +38,7 @@ from .ranks import choose_ranks, failing_together, has_stages
 from .schedulers import refuse_captured_schedule
 from .surrounded import SurroundedOptimizer
 from .unbound import Unbound
+from .view import TorchTarget
 
 Loss = TypeVar("Loss")
 Self = TypeVar("Self", bound="GuardedOptimizer")

@@ -8,8 +8,8 @@ import torch
 from ..._rules import ELEMENT_KEYS, STATE_KEYS, STEP, VARIANCE, tail_of
 from .._compat import local, spec_of
 from .._dtensor import like
-from .blank import Blank
 from .following import Followers, follow_beside
+from .lazy_zeros import Blank
 from .members import Interval
 from .remainder import gatherable
 from .zero_part import zero_part

@@ -24,12 +24,12 @@ from ..._shard import flat_region
 from .._compat import local
 from .._dtensor import is_dtensor, region_of, shape_of
 from .._names import names_of
+from .._routing.groups import Routing
 from . import formats
-from .blank import Blank
 from .counters import Counters, refusal, take_counters
+from .lazy_zeros import Blank
 from .matching import Match, matched
 from .members import Interval, Rules, State, flat, lines_for, slots_for
-from .routing import Routing
 from .zero_part import ZeroPart
 
 Intervals = dict[torch.Tensor, Interval]

@@ -20,9 +20,9 @@ from .._communicator import Comm
 from .._compat import local, spec_of
 from .._dtensor import part_of, region_of, shape_of
 from .._names import listed_once
-from .blank import Blank, blank
 from .core_sync import Call, CoreSync, Keepers, fingerprint_of, structure_of
 from .formats import Formats
+from .lazy_zeros import Blank, blank
 from .members import (
     Interval,
     Members,

@@ -1,0 +1,1 @@
+"""A checkpoint's directory, and the reading and writing of its files."""

@@ -1,0 +1,1 @@
+"""What a checkpoint says: its manifest, its values and its safetensors headers."""

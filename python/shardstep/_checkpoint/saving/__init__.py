@@ -1,0 +1,1 @@
+"""How the ranks plan and write a checkpoint, while training waits or goes on."""

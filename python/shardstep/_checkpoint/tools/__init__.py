@@ -1,0 +1,1 @@
+"""What the `shardstep` command does with a checkpoint."""

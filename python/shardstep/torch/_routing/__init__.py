@@ -1,0 +1,1 @@
+"""How `for_model` sorts a model's parameters into groups."""
