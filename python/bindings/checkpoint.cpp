@@ -5,8 +5,8 @@
 namespace shardstep::python {
 namespace {
 
-using detail::Tray;
-using StretchSpec = std::tuple<const TensorHandle*, std::int64_t, std::int64_t, std::int64_t>;
+using detail::HostBuffer;
+using ByteRangeSpec = std::tuple<const TensorHandle*, std::int64_t, std::int64_t, std::int64_t>;
 
 TensorHandle settled(const std::string& call, const std::string& name, const py::object& tensor,
                      bool written, const py::object& stream) {
@@ -34,29 +34,31 @@ TensorHandle codes_of(const TensorHandle& pairs) {
   return {without_gil([&] { return as_codes({"packed_moments", "a tensor"}, pairs.tensor, {}); })};
 }
 
-auto carrying(void (Tray::*carry)(std::span<const detail::Stretch>)) {
-  return [carry](Tray& tray, const std::vector<StretchSpec>& specs) {
-    std::vector<detail::Stretch> stretches;
-    stretches.reserve(specs.size());
+auto carrying(void (HostBuffer::*carry)(std::span<const detail::ByteRange>)) {
+  return [carry](HostBuffer& buffer, const std::vector<ByteRangeSpec>& specs) {
+    std::vector<detail::ByteRange> byte_ranges;
+    byte_ranges.reserve(specs.size());
     for (const auto& [elements, first, bytes, at] : specs) {
-      if (elements == nullptr) throw TypeError("a stretch has no elements");
-      stretches.push_back({&elements->tensor, first, bytes, at});
+      if (elements == nullptr) throw TypeError("a range has no elements");
+      byte_ranges.push_back({&elements->tensor, first, bytes, at});
     }
-    without_gil([&] { (tray.*carry)(stretches); });
+    without_gil([&] { (buffer.*carry)(byte_ranges); });
   };
 }
 
 // Returns the positions of the parts that are not finite, each with whether it has a NaN. A part is
 // a dtype, a size and a place.
 std::map<std::size_t, bool> nonfinite(
-    const Tray& tray, const std::vector<std::tuple<std::string, std::size_t, std::size_t>>& parts) {
-  const std::span all(static_cast<const std::byte*>(tray.data()),
-                      static_cast<std::size_t>(tray.bytes()));
+    const HostBuffer& buffer,
+    const std::vector<std::tuple<std::string, std::size_t, std::size_t>>& parts) {
+  const std::span all(static_cast<const std::byte*>(buffer.data()),
+                      static_cast<std::size_t>(buffer.bytes()));
   std::map<std::size_t, bool> found;
   without_gil([&] {
     for (std::size_t i = 0; i < parts.size(); ++i) {
       const auto& [dtype, size, at] = parts[i];
-      if (at > all.size() || size > all.size() - at) throw ValueError("a part is outside its tray");
+      if (at > all.size() || size > all.size() - at)
+        throw ValueError("a part is outside its buffer");
       const detail::Flaw flaw = detail::worst_flaw(parse_dtype(dtype), all.subspan(at, size));
       if (flaw != detail::Flaw::kNone) found[i] = flaw == detail::Flaw::kNaN;
     }
@@ -98,21 +100,22 @@ std::vector<std::uint64_t> digests(
 }  // namespace
 
 void bind_checkpoint(py::module_& module) {
-  py::class_<Tray>(module, "Tray", py::buffer_protocol(), py::release_gil_before_calling_cpp_dtor())
+  py::class_<HostBuffer>(module, "HostBuffer", py::buffer_protocol(),
+                         py::release_gil_before_calling_cpp_dtor())
       .def(py::init([](const std::string& device, std::int64_t size) {
-        return without_gil([&] { return Tray(parse_device(device), size); });
+        return without_gil([&] { return HostBuffer(parse_device(device), size); });
       }))
-      .def_buffer([](const Tray& self) {
+      .def_buffer([](const HostBuffer& self) {
         return py::buffer_info(static_cast<std::uint8_t*>(self.data()), self.bytes());
       })
-      .def_static("unpinned", &Tray::unpinned)
-      .def("part", &Tray::part)
+      .def_static("unpinned", &HostBuffer::unpinned)
+      .def("part", &HostBuffer::part)
       .def("pin",
-           [](Tray& self, const std::string& device) {
+           [](HostBuffer& self, const std::string& device) {
              without_gil([&] { self.pin(parse_device(device)); });
            })
-      .def("fetch", carrying(&Tray::fetch))
-      .def("deliver", carrying(&Tray::deliver))
+      .def("fetch", carrying(&HostBuffer::fetch))
+      .def("deliver", carrying(&HostBuffer::deliver))
       .def("nonfinite", nonfinite);
 
   module.def("settled", settled);

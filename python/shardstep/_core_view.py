@@ -15,11 +15,11 @@ from ._group import Group, rules_of
 from ._guarded import Guarded
 from ._rules import plain_options
 from ._shard import Shard, part_of
-from ._state.view import CheckpointTarget, Groups, Member
+from ._state.view import Groups, LiveParam, OptimizerView
 from ._types import StreamLike, TensorLike
 
 
-class CoreTarget(CheckpointTarget):
+class CoreView(OptimizerView):
     def __init__(
         self,
         call: str,
@@ -44,8 +44,8 @@ class CoreTarget(CheckpointTarget):
         rules = rules_of(self.call, self._groups)
         self.core.refresh((self.call, rules, self.owner._guard(), None, self.stream))
 
-    def members(self, saved: Sequence[Record] = ()) -> list[Member]:
-        members: dict[str, Member] = {}
+    def members(self, saved: Sequence[Record] = ()) -> list[LiveParam]:
+        members: dict[str, LiveParam] = {}
         seen: set[int] = set()
         trained, ruled = set(self.core.trained()), 0
         for group in self._groups:
@@ -70,7 +70,7 @@ class CoreTarget(CheckpointTarget):
             options.update((key, _without_tensors(value)) for key, value in known)
         return rules
 
-    def adopt(self, groups: Groups, frozen: Sequence[Member]) -> None:
+    def adopt(self, groups: Groups, frozen: Sequence[LiveParam]) -> None:
         given: dict[int, dict[str, Any]] = {}
         ruled = [group for group in self._groups if group.rule]
         for group, (_, own), (_, saved) in zip(ruled, self.groups(), groups, strict=True):
@@ -85,10 +85,10 @@ class CoreTarget(CheckpointTarget):
             for key, value in options.items():
                 setattr(group.rule, key, value)
 
-    def _member(self, name: str, weight: TensorLike | Shard) -> Member:
+    def _member(self, name: str, weight: TensorLike | Shard) -> LiveParam:
         if not isinstance(weight, Shard):
             elements = self.elements(name, weight)
-            return Member(name, elements, elements.shape, None)
+            return LiveParam(name, elements, elements.shape, None)
         elements = self.elements(name, weight.local)
         # The core does not look at a frozen shard.
         part = part_of(self.call, weight)
@@ -98,7 +98,7 @@ class CoreTarget(CheckpointTarget):
                 f"{self.call}: weight {quoted(name)} is a shard from {part[1]} to {part[2]}, "
                 f"expected an interval within its local shape {elements.shape}"
             )
-        return Member(name, elements, part[0], region)
+        return LiveParam(name, elements, part[0], region)
 
 
 def _without_tensors(value: Any) -> Any:

@@ -139,9 +139,9 @@ class Optimizer(Checkpointed):
             return self._core.state(name)
 
     def _target(self, call: str, stream: StreamLike) -> Any:
-        from ._core_view import CoreTarget
+        from ._core_view import CoreView
 
-        return CoreTarget(call, self, self._groups, self._comm, stream)
+        return CoreView(call, self, self._groups, self._comm, stream)
 
     def _call(self, name: str, stream: StreamLike) -> "_core._Call":
         self._storages.check(name)

@@ -14,11 +14,11 @@
 
 namespace shardstep::detail {
 
-// Checks that a tray can carry the tensor, and waits for `stream` and any step that writes it.
+// Checks that a buffer can carry the tensor, and waits for `stream` and any step that writes it.
 void settle(std::string_view call, const std::string& name, const Tensor& tensor, Stream stream);
 
-// `bytes` of a tensor's row-major elements from the byte `first`, in a tray from the byte `at`.
-struct Stretch {
+// `bytes` of a tensor's row-major elements from the byte `first`, in a buffer from the byte `at`.
+struct ByteRange {
   const Tensor* tensor;
   std::int64_t first;
   std::int64_t bytes;
@@ -26,30 +26,30 @@ struct Stretch {
 };
 
 // Host memory between tensors and a file, for one thread. Its calls wait for their copies.
-class Tray {
+class HostBuffer {
  public:
   // It serves any device, and `device` best.
-  Tray(Device device, std::int64_t bytes);
+  HostBuffer(Device device, std::int64_t bytes);
   // For a whole snapshot: pages that are not yet pinned or touched, and that a fork does not copy.
-  static Tray unpinned(std::int64_t bytes);
+  static HostBuffer unpinned(std::int64_t bytes);
 
-  // Some of its memory, as a tray for another thread.
-  Tray part(std::int64_t at, std::int64_t bytes) const;
-  // Pins an unpinned tray's pages while this object lives. No copy may straddle two that are
+  // Some of its memory, as a buffer for another thread.
+  HostBuffer part(std::int64_t at, std::int64_t bytes) const;
+  // Pins an unpinned buffer's pages while this object lives. No copy may straddle two that are
   // pinned.
   void pin(Device device);
 
   void* data() const { return memory_.get(); }
   std::int64_t bytes() const { return bytes_; }
 
-  void fetch(std::span<const Stretch> stretches) { carry(stretches, false); }
-  void deliver(std::span<const Stretch> stretches) { carry(stretches, true); }
+  void fetch(std::span<const ByteRange> byte_ranges) { carry(byte_ranges, false); }
+  void deliver(std::span<const ByteRange> byte_ranges) { carry(byte_ranges, true); }
 
  private:
-  Tray(std::int64_t bytes, std::shared_ptr<void> memory)
+  HostBuffer(std::int64_t bytes, std::shared_ptr<void> memory)
       : bytes_(bytes), memory_(std::move(memory)) {}
 
-  void carry(std::span<const Stretch> stretches, bool outward);
+  void carry(std::span<const ByteRange> byte_ranges, bool outward);
 
   std::int64_t bytes_;
   std::shared_ptr<void> memory_;

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 
 from .. import _core
 from .._rules import PACKED, STEP, tail_of
-from .._state.view import Member, as_arrays
+from .._state.view import LiveParam, as_arrays
 from .files.blocks import IoPool
-from .files.overlaps import carry, needs_of
+from .files.overlaps import carry, requests_for
 from .files.reader import Reader
 from .format import dtypes
 from .format.manifest import Record
@@ -19,14 +19,14 @@ def as_saved(record: Record, held: Arrays) -> list[str]:
     return [key for key, tensor in held.items() if record.arrays.get(key) == tensor.dtype]
 
 
-def check(reader: Reader, member: Member, record: Record, pool: IoPool) -> None:
+def check(reader: Reader, member: LiveParam, record: Record, pool: IoPool) -> None:
     """Raise if `fill` would: only packing can fail."""
     moments = ["exp_avg", "exp_avg_sq"]
     if PACKED in member.state and record.arrays.keys() >= set(moments):
         _read(reader, member, record, moments, [PACKED], pool)
 
 
-def fill(reader: Reader, member: Member, record: Record, held: Arrays, pool: IoPool) -> None:
+def fill(reader: Reader, member: LiveParam, record: Record, held: Arrays, pool: IoPool) -> None:
     """Write all of `held` but its step count and what is `as_saved`."""
     ready = {STEP, "weight", *as_saved(record, held)}
     if not (wanted := [key for key in held if key not in ready]):
@@ -40,7 +40,12 @@ def fill(reader: Reader, member: Member, record: Record, held: Arrays, pool: IoP
 
 
 def _read(
-    reader: Reader, member: Member, record: Record, keys: list[str], wanted: list[str], pool: IoPool
+    reader: Reader,
+    member: LiveParam,
+    record: Record,
+    keys: list[str],
+    wanted: list[str],
+    pool: IoPool,
 ) -> Arrays:
     region = member.state_region
     state = {
@@ -48,7 +53,7 @@ def _read(
         for key in keys
     }
     needs = [
-        n for key, each in as_arrays(state).items() for n in needs_of(record, key, region, each)
+        n for key, each in as_arrays(state).items() for n in requests_for(record, key, region, each)
     ]
     reader.read(needs, carry, pool)
     return as_arrays(state | _core.convert_state("load", member.name, state, wanted))

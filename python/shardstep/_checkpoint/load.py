@@ -15,21 +15,21 @@ from .._shard import flat_region
 from .._state import guard, matching
 from .._state.matching import Pairs
 from .._state.parts import Parts
-from .._state.view import CheckpointTarget, Groups, Member, device_of
+from .._state.view import Groups, LiveParam, OptimizerView, device_of
 from .._types import TensorLike
 from . import converting, masters
 from .files import nonfinite
-from .files.blocks import IoPool, Stretch
+from .files.blocks import ByteRange, IoPool
 from .files.folder import Folder
-from .files.overlaps import Landing, carry, needs_of
-from .files.reader import Need, Reader
+from .files.overlaps import Destination, carry, requests_for
+from .files.reader import Reader, ReadRequest
 from .format import values
 from .format.manifest import Record, stage_of
 from .saving import background
 from .saving.spread import checksums
 
 
-def load(target: CheckpointTarget, path: object, named: object, strict: object) -> Any:
+def load(target: OptimizerView, path: object, named: object, strict: object) -> Any:
     ranks = target.ranks
     saver = background.settled(target, path)
     with contextlib.ExitStack() as stack:
@@ -129,8 +129,8 @@ def _unfit(reader: Reader) -> Iterator[None]:
         ) from None
 
 
-def _weight_needs(member: Member, record: Record) -> list[Need[Landing]]:
-    return needs_of(record, "weight", member.weight_region, member.weight)
+def _weight_needs(member: LiveParam, record: Record) -> list[ReadRequest[Destination]]:
+    return requests_for(record, "weight", member.weight_region, member.weight)
 
 
 def _restores(parts: Parts, key: str) -> bool:
@@ -148,38 +148,40 @@ def _whole_state(reader: Reader, record: Record) -> dict[str, Record]:
 
 
 def _rehearse(
-    reader: Reader, target: CheckpointTarget, pairs: Pairs, parts: Parts, pool: IoPool
+    reader: Reader, target: OptimizerView, pairs: Pairs, parts: Parts, pool: IoPool
 ) -> set[nonfinite.Array]:
     """Read and check what `_copy` will read. Return the arrays that are not finite."""
-    needs, scan = list[Need[Landing]](), nonfinite.Scan()
+    requests, scan = list[ReadRequest[Destination]](), nonfinite.Scan()
     for member, record in pairs:
         converts = masters.converts(record, member)
         for key in _within(parts, record).arrays:
             if converts:
-                needs += needs_of(record, key, member.weight_region, None)
+                requests += requests_for(record, key, member.weight_region, None)
             elif key == "weight":
-                needs += _weight_needs(member, record)
+                requests += _weight_needs(member, record)
             elif member.group is not None or (member.state and not parts.state):
-                needs += needs_of(record, key, member.state_region, None)
+                requests += requests_for(record, key, member.state_region, None)
         for whole in _whole_state(reader, _within(parts, record)).values():
-            needs += needs_of(whole, "tensor", flat_region(whole.shape), None)
+            requests += requests_for(whole, "tensor", flat_region(whole.shape), None)
         if parts.state and "pending" in record.arrays:
             target.core.pending(member.core_name)  # Memory may run out now, but not later.
 
-    def check(stretches: list[Stretch[Landing]], tray: _core.Tray, view: memoryview) -> None:
-        scan.look(tray, ((to.record, to.key, size, at) for to, _, size, at in stretches))
-        for part in stretches:
+    def check(
+        ranges: list[ByteRange[Destination]], buffer: _core.HostBuffer, view: memoryview
+    ) -> None:
+        scan.look(buffer, ((to.record, to.key, size, at) for to, _, size, at in ranges))
+        for part in ranges:
             to, _, size, at = part
             if to.tensor is not None and _core.read_only(to.tensor):
                 saved = bytes(view[at : at + size])
-                carry([part], tray, view, deliver=False)
+                carry([part], buffer, view, deliver=False)
                 if bytes(view[at : at + size]) != saved:
                     raise CheckpointError(
                         f"weight {quoted(to.record.name)} is read-only, "
                         "and differs from the saved one"
                     )
 
-    reader.read(needs, check, pool)
+    reader.read(requests, check, pool)
     with _unfit(reader):
         for member, record in pairs:
             if parts.state and member.group is not None:
@@ -190,10 +192,10 @@ def _rehearse(
 
 
 def _read_tensors(
-    reader: Reader, target: CheckpointTarget, encoded: list[Any], device: str, pool: IoPool
+    reader: Reader, target: OptimizerView, encoded: list[Any], device: str, pool: IoPool
 ) -> dict[int, TensorLike]:
     """Return those in these values and in the options, by position."""
-    tensors, needs, wanted = dict[int, TensorLike](), [], set[int]()
+    tensors, requests, wanted = dict[int, TensorLike](), [], set[int]()
     if reader.manifest.tensors:
         values.with_tensors([encoded, [each for _, each in reader.manifest.groups]], wanted.add)
     for position in sorted(wanted):
@@ -207,14 +209,14 @@ def _read_tensors(
             home = device if record.home == "cuda" else "cpu"
             tensors[position] = target.empty(record.shape, dtype, home)
         elements = target.elements("extra", tensors[position])
-        needs += needs_of(record, "tensor", flat_region(record.shape), elements)
-    reader.read(needs, carry, pool)
+        requests += requests_for(record, "tensor", flat_region(record.shape), elements)
+    reader.read(requests, carry, pool)
     return tensors
 
 
 def _read_frozen_state(
-    reader: Reader, target: CheckpointTarget, pairs: Pairs, parts: Parts, pool: IoPool
-) -> list[Member]:
+    reader: Reader, target: OptimizerView, pairs: Pairs, parts: Parts, pool: IoPool
+) -> list[LiveParam]:
     frozen = [
         (member, record) for member, record in pairs if member.group is None and not member.buffer
     ]
@@ -226,13 +228,13 @@ def _read_frozen_state(
 
 def _copy(
     reader: Reader,
-    target: CheckpointTarget,
+    target: OptimizerView,
     pairs: Pairs,
     parts: Parts,
     window_factor: float,
     pool: IoPool,
 ) -> None:
-    weights, with_state = list[Need[Landing]](), []
+    weights, with_state = list[ReadRequest[Destination]](), []
     try:
         for member, record in pairs:
             if parts.weights and masters.converts(record, member):
@@ -254,14 +256,14 @@ def _copy(
 
 def _fill_state(
     reader: Reader,
-    target: CheckpointTarget,
+    target: OptimizerView,
     pairs: Pairs,
     parts: Parts,
-    needs: list[Need[Landing]],
+    requests: list[ReadRequest[Destination]],
     pool: IoPool,
     window_factor: float = 1,
 ) -> None:
-    """Read the state that the members have room for, along with `needs`."""
+    """Read the state that the members have room for, along with `requests`."""
     steps = []
     for member, whole in pairs:
         wanted = {key: each for key, each in member.state.items() if _restores(parts, key)}
@@ -269,23 +271,25 @@ def _fill_state(
         if VARIANCE in held:
             variances = held.pop(VARIANCE)
             if saved := _whole_state(reader, record).get(VARIANCE):
-                needs += needs_of(saved, "tensor", flat_region(saved.shape), variances)
+                requests += requests_for(saved, "tensor", flat_region(saved.shape), variances)
             else:
                 variances.copy_from(_core.zeros(variances.shape, "float32"))
         for key in converting.as_saved(record, held):
-            needs += needs_of(record, key, member.state_region, held[key])
+            requests += requests_for(record, key, member.state_region, held[key])
         converting.fill(reader, member, record, held, pool)
         if STEP in held:
             steps.append((held[STEP], record.step or 0))
 
-    def take(stretches: list[Stretch[Landing]], tray: _core.Tray, view: memoryview) -> None:
-        for to, _, size, at in stretches if window_factor != 1 else ():
+    def take(
+        ranges: list[ByteRange[Destination]], buffer: _core.HostBuffer, view: memoryview
+    ) -> None:
+        for to, _, size, at in ranges if window_factor != 1 else ():
             if to.key == "pending":
                 with np.errstate(all="ignore"):  # The guard judges the sums.
                     np.frombuffer(view[at : at + size], np.float32)[:] *= window_factor
-        carry(stretches, tray, view)
+        carry(ranges, buffer, view)
 
-    reader.read(needs, take, pool)
-    tray, view = pool.tray(8 * len(steps))
+    reader.read(requests, take, pool)
+    buffer, view = pool.buffer(8 * len(steps))
     view[:] = np.array([count for _, count in steps], np.int64).tobytes()
-    tray.deliver([(elements, 0, 8, 8 * i) for i, (elements, _) in enumerate(steps)])
+    buffer.deliver([(elements, 0, 8, 8 * i) for i, (elements, _) in enumerate(steps)])

@@ -9,9 +9,9 @@ from .._core import Region
 from .._errors import CheckpointError, quoted
 from .._rules import MASTER_DTYPES
 from .._shard import flat_region
-from .._state.view import Member
+from .._state.view import LiveParam
 from .files.blocks import IoPool
-from .files.overlaps import carry, needs_of
+from .files.overlaps import carry, requests_for
 from .files.reader import Reader
 from .format import dtypes
 from .format.manifest import Record
@@ -19,7 +19,7 @@ from .format.manifest import Record
 FLOATS = "float32", "bfloat16", "float16"
 
 
-def converts(record: Record, member: Member) -> bool:
+def converts(record: Record, member: LiveParam) -> bool:
     """Whether the weight has another dtype here, and can take the saved values."""
     saved, own = record.arrays["weight"], member.weight.dtype
     return saved != own and saved in FLOATS and own in FLOATS and not _core.read_only(member.weight)
@@ -52,14 +52,18 @@ def narrowed(name: str, values: memoryview, dtype: str) -> memoryview:
     return result
 
 
-def check(reader: Reader, member: Member, record: Record, pool: IoPool) -> None:
+def check(reader: Reader, member: LiveParam, record: Record, pool: IoPool) -> None:
     """Raise if `fill` would: only float16 can overflow."""
     if member.weight.dtype == "float16":
         narrowed(member.name, _read(reader, record, member.weight_region, pool), "float16")
 
 
 def fill(
-    reader: Reader, member: Member, record: Record, held: Mapping[str, _core.Tensor], pool: IoPool
+    reader: Reader,
+    member: LiveParam,
+    record: Record,
+    held: Mapping[str, _core.Tensor],
+    pool: IoPool,
 ) -> None:
     """Write the weight, and any master among its state, `held`."""
     region, dtype = member.weight_region, member.weight.dtype
@@ -80,7 +84,9 @@ def _read(reader: Reader, record: Record, region: Region, pool: IoPool) -> memor
     def stored(key: str) -> memoryview:
         width = dtypes.width(record.arrays[key])
         memory = memoryview(bytearray(region.size * width))
-        reader.read(needs_of(record, key, region, _core.elements_in(memory, width)), carry, pool)
+        reader.read(
+            requests_for(record, key, region, _core.elements_in(memory, width)), carry, pool
+        )
         return memory
 
     return joined(record, stored)

@@ -6,7 +6,7 @@ from .._checkpoint.format.manifest import Manifest
 from .._core import BadValueError
 from .._guarded import is_dynamic
 from .parts import Parts
-from .view import CheckpointTarget
+from .view import OptimizerView
 
 _DEFAULTS = {"max_grad_norm": None, "nonfinite": "skip", "spike_sigmas": None}
 
@@ -19,7 +19,7 @@ class Resumed(NamedTuple):
     window_factor: float  # Takes the saved sums to the loss scale that the run now has.
 
 
-def guard_of(target: CheckpointTarget) -> dict[str, Any]:
+def guard_of(target: OptimizerView) -> dict[str, Any]:
     limit, (scale, good_steps) = target.owner.max_grad_norm, target.owner._scaler()
     guard: dict[str, Any] = {
         "max_grad_norm": None if limit is None else float(limit),
@@ -32,9 +32,7 @@ def guard_of(target: CheckpointTarget) -> dict[str, Any]:
     return guard
 
 
-def resumed(
-    target: CheckpointTarget, manifest: Manifest, parts: Parts, pending: list[str]
-) -> Resumed:
+def resumed(target: OptimizerView, manifest: Manifest, parts: Parts, pending: list[str]) -> Resumed:
     """No load overrides a setting that the program gave, and its loop must match its loss scale."""
     saved, window = manifest.guard, manifest.window if parts.state else None
     options, scale = target.owner._guard(), target.core.dynamic_scale()

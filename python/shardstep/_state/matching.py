@@ -13,13 +13,13 @@ from .._positions import is_position
 from .._rules import FORMAT_OPTIONS, VARIANCE, lines_of
 from .._types import TensorLike
 from .parts import Parts
-from .view import CheckpointTarget, Groups, Member
+from .view import Groups, LiveParam, OptimizerView
 
-Pairs: TypeAlias = Sequence[tuple[Member, Record]]
+Pairs: TypeAlias = Sequence[tuple[LiveParam, Record]]
 
 
 def paired(
-    manifest: Manifest, members: Sequence[Member], parts: Parts, strict: bool
+    manifest: Manifest, members: Sequence[LiveParam], parts: Parts, strict: bool
 ) -> tuple[Pairs, dict[str, str]]:
     """Return this rank's members with their records, and the reason for each that is left alone."""
     records = {record.name: record for record in manifest.parameters}
@@ -94,7 +94,7 @@ def unclaimed(
 
 
 def of_one_rule(
-    manifest: Manifest, target: CheckpointTarget, pairs: Pairs, parts: Parts
+    manifest: Manifest, target: OptimizerView, pairs: Pairs, parts: Parts
 ) -> tuple[Pairs, dict[str, str]]:
     """As `paired`, of the pairs that are listed under one rule. Only those can share options."""
     alike, left, own = [], {}, target.groups()

@@ -23,7 +23,7 @@ Groups: TypeAlias = Sequence[tuple[str, dict[str, Any]]]  # Algorithms and optio
 
 
 @dataclass
-class Member:
+class LiveParam:
     """A parameter, as this rank holds it."""
 
     name: str
@@ -69,7 +69,7 @@ class Member:
             self.interval = core.state_interval(core_name)
 
 
-class CheckpointTarget(ABC):
+class OptimizerView(ABC):
     comm_given = True  # Whether the user chose the ranks, and not a mesh.
 
     def __init__(
@@ -108,7 +108,7 @@ class CheckpointTarget(ABC):
         """With `expected`, some rank has such work."""
 
     @abstractmethod
-    def members(self, saved: Sequence[Record] = ()) -> list[Member]:
+    def members(self, saved: Sequence[Record] = ()) -> list[LiveParam]:
         """Return each parameter once, and then the model's buffers, ready to take the `saved`."""
 
     @abstractmethod
@@ -120,7 +120,7 @@ class CheckpointTarget(ABC):
         """Return the core's rules as they would be with these options."""
 
     @abstractmethod
-    def adopt(self, groups: Groups, frozen: Sequence[Member]) -> None:
+    def adopt(self, groups: Groups, frozen: Sequence[LiveParam]) -> None:
         """Show the options that the core has taken, and keep the frozen parameters' new state."""
 
     def place_in_job(self) -> tuple[int, int] | None:
@@ -160,7 +160,7 @@ class CheckpointTarget(ABC):
                         result[key] = own[key]
         return result
 
-    def make_room(self, member: Member, record: Record, whole: Mapping[str, Record]) -> None:
+    def make_room(self, member: LiveParam, record: Record, whole: Mapping[str, Record]) -> None:
         """Give a frozen member new state for these records, if this optimizer can keep any."""
         member.state = {}
 
@@ -170,5 +170,5 @@ def as_arrays(state: Mapping[str, _core.Tensor]) -> dict[str, _core.Tensor]:
     return {key: _core.as_codes(each) if key == PACKED else each for key, each in state.items()}
 
 
-def device_of(members: Sequence[Member]) -> str:
+def device_of(members: Sequence[LiveParam]) -> str:
     return next((each.weight.device for each in members if each.weight.device != "cpu"), "cpu")

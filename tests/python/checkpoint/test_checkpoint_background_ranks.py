@@ -144,11 +144,11 @@ def test_a_rank_that_is_killed_leaves_a_whole_checkpoint(on_ranks, tmp_path, vic
 
 def without_room(comm, path):
     run = Run(comm, "zero").play("s")
-    unpinned = ss._core.Tray.unpinned
+    unpinned = ss._core.HostBuffer.unpinned
     refusing = mock.Mock(unpinned=lambda size: unpinned(size and 1 << 62))
     for patch in (
         mock.patch.object(host, "free_bytes", return_value=100),
-        mock.patch("shardstep._checkpoint.saving.host_copy._core", mock.Mock(Tray=refusing)),
+        mock.patch("shardstep._checkpoint.saving.host_copy._core", mock.Mock(HostBuffer=refusing)),
     ):
         with (
             patch if comm.rank == 1 else contextlib.nullcontext(),

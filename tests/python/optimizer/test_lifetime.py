@@ -296,10 +296,10 @@ class Expected:
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("SHARDSTEP_LIVES", 6))))
 def test_a_random_life_follows_float64(on_ranks, tmp_path, seed):
-    specs, stretches = draw(random.Random(seed))
+    specs, ranges = draw(random.Random(seed))
     with torch.device("cpu"):
         expected = Expected(specs)
-        for world, placement, moves in stretches:
+        for world, placement, moves in ranges:
             frozen, scale = expected.frozen, "dynamic" if expected.dynamic else expected.scale
             reports = [report for move in moves if (report := expected.play(move))]
             found = on_ranks(world, live, specs, placement, moves, frozen, scale, tmp_path)

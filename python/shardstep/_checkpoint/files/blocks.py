@@ -15,7 +15,7 @@ S = TypeVar("S")
 T = TypeVar("T")
 
 # A source, its first byte, how many bytes, and where they lie in a file or a run.
-Stretch: TypeAlias = tuple[S, int, int, int]
+ByteRange: TypeAlias = tuple[S, int, int, int]
 # Told of each further count of bytes that is done.
 Meter: TypeAlias = Callable[[int], None]
 
@@ -35,24 +35,24 @@ class Run(Generic[S]):
 
     start: int
     stop: int
-    stretches: list[Stretch[S]] = field(default_factory=list)
+    ranges: list[ByteRange[S]] = field(default_factory=list)
 
     @property
     def size(self) -> int:
         return self.stop - self.start
 
 
-def runs_of(stretches: Iterable[Stretch[S]], block: int, file_size: int) -> list[Run[S]]:
-    """Return runs that cover the blocks which the stretches touch, and no others."""
+def runs_of(ranges: Iterable[ByteRange[S]], block: int, file_size: int) -> list[Run[S]]:
+    """Return runs that cover the blocks which the ranges touch, and no others."""
     runs: list[Run[S]] = []
-    for source, first, size, at in sorted(stretches, key=lambda stretch: stretch[3]):
+    for source, first, size, at in sorted(ranges, key=lambda each: each[3]):
         while size > 0:
             start = at - at % block
             if not runs or start > runs[-1].stop or at >= runs[-1].start + RUN:
                 runs.append(Run(start, start))
             run = runs[-1]
             taken = min(size, run.start + RUN - at)
-            run.stretches.append((source, first, taken, at - run.start))
+            run.ranges.append((source, first, taken, at - run.start))
             first, size, at = first + taken, size - taken, at + taken
             run.stop = min(at + -at % block, file_size)
     return runs
@@ -63,36 +63,36 @@ def checksums(data: memoryview, block: int) -> str:
 
 
 class IoPool:
-    """Threads with a tray each. These bound the host memory that a checkpoint takes."""
+    """Threads with a buffer each. These bound the host memory that a checkpoint takes."""
 
     def __init__(self, device: str = "cpu", meter: Meter | None = None) -> None:
         self.interruptible = True  # Whether a Ctrl-C that is held ends the work between two runs.
         self.device, self._meter = device, meter
         self._size = min(max(len(os.sched_getaffinity(0)), 2), MOST_THREADS)
-        self._trays: dict[int, _core.Tray] = {}
+        self._buffers: dict[int, _core.HostBuffer] = {}
         self._lock = threading.Lock()
 
-    def tray(self, size: int, worker: int = 0) -> tuple[_core.Tray, memoryview]:
-        """Return a worker's tray, and its first `size` bytes."""
-        if worker not in self._trays or len(memoryview(self._trays[worker])) < size:
-            self._trays[worker] = _core.Tray(
+    def buffer(self, size: int, worker: int = 0) -> tuple[_core.HostBuffer, memoryview]:
+        """Return a worker's buffer, and its first `size` bytes."""
+        if worker not in self._buffers or len(memoryview(self._buffers[worker])) < size:
+            self._buffers[worker] = _core.HostBuffer(
                 self.device, 1 << size.bit_length() if size < RUN else size
             )
-        return self._trays[worker], memoryview(self._trays[worker])[:size]
+        return self._buffers[worker], memoryview(self._buffers[worker])[:size]
 
     def work(
         self,
         tasks: Sequence[tuple[T, Run[S]]],
-        body: Callable[[T, Run[S], _core.Tray, memoryview], None],
+        body: Callable[[T, Run[S], _core.HostBuffer, memoryview], None],
     ) -> None:
-        """Call `body` on each run, with a tray and a view of it that is as long as the run."""
+        """Call `body` on each run, with a buffer and a view of it that is as long as the run."""
         longest = max((run.size for _, run in tasks), default=0)
 
         def one(task: tuple[T, Run[S]], worker: int) -> None:
             if self.interruptible:
                 _core.HeldInterrupt.deliver()
-            tray, view = self.tray(longest, worker)
-            body(*task, tray, view[: task[1].size])
+            buffer, view = self.buffer(longest, worker)
+            body(*task, buffer, view[: task[1].size])
             if self._meter:
                 with self._lock:
                     self._meter(task[1].size)

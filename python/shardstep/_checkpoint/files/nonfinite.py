@@ -1,4 +1,4 @@
-"""Finds NaNs and infinities in a checkpoint's bytes, as they pass through a tray."""
+"""Finds NaNs and infinities in a checkpoint's bytes, as they pass through a buffer."""
 
 from collections.abc import Callable, Iterable
 from typing import TypeAlias
@@ -25,10 +25,12 @@ class Scan:
         self.nans: set[Array] = set()  # Those of them that have a NaN.
         self._watched = watched
 
-    def look(self, tray: _core.Tray, parts: Iterable[tuple[Record, str, int, int]]) -> None:
-        """Each part is a record, an array's key, a size in bytes and a place in the tray."""
+    def look(self, buffer: _core.HostBuffer, parts: Iterable[tuple[Record, str, int, int]]) -> None:
+        """Each part is a record, an array's key, a size in bytes and a place in the buffer."""
         listed = [part for part in parts if self._watched(*part[:2])]
-        found = tray.nonfinite([(record.arrays[key], size, at) for record, key, size, at in listed])
+        found = buffer.nonfinite(
+            [(record.arrays[key], size, at) for record, key, size, at in listed]
+        )
         self.found.update([(listed[index][0].name, listed[index][1]) for index in found])
         self.nans.update([(listed[at][0].name, listed[at][1]) for at, nan in found.items() if nan])
 

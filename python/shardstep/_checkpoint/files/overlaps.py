@@ -9,7 +9,7 @@ from ..._core import Region
 from ..._shard import box_region, flat_region
 from ..format import dtypes
 from ..format.manifest import Boxes, Record
-from .blocks import Stretch
+from .blocks import ByteRange
 
 
 class Overlap(NamedTuple):
@@ -24,7 +24,7 @@ class Overlap(NamedTuple):
         return self.start + self.stored.size
 
 
-class Landing(NamedTuple):
+class Destination(NamedTuple):
     """Where the bytes of an overlap belong: in `tensor`, which begins with `region`."""
 
     record: Record
@@ -58,21 +58,24 @@ def _stored(shape: tuple[int, ...], boxes: Boxes | None) -> list[Region]:
     return [box_region(shape, box) for box in boxes] if boxes else [flat_region(shape)]
 
 
-def needs_of(
+def requests_for(
     record: Record, key: str, region: Region, tensor: _core.Tensor | None
-) -> list[tuple[Record, str, int, int, Landing]]:
+) -> list[tuple[Record, str, int, int, Destination]]:
     return [
-        (record, key, each.start, each.stop, Landing(record, key, each, tensor, region))
+        (record, key, each.start, each.stop, Destination(record, key, each, tensor, region))
         for each in overlaps(record, region)
     ]
 
 
 def carry(
-    stretches: Iterable[Stretch[Landing]], tray: _core.Tray, view: memoryview, deliver: bool = True
+    ranges: Iterable[ByteRange[Destination]],
+    buffer: _core.HostBuffer,
+    view: memoryview,
+    deliver: bool = True,
 ) -> None:
-    """Copy from the tray to the tensors, or else from them over what the tray has of them."""
+    """Copy from the buffer to the tensors, or else from them over what the buffer has of them."""
     runs = []
-    for (record, key, overlap, tensor, region), first, size, at in stretches:
+    for (record, key, overlap, tensor, region), first, size, at in ranges:
         assert tensor is not None
         width = dtypes.width(record.arrays[key])
         if overlap.first is not None:
@@ -81,4 +84,4 @@ def carry(
         held = _core.elements_in(view[at : at + size], width)
         ends = (tensor, region), (held, overlap.stored.part(first // width, size // width))
         _core.copy_overlap(*ends[not deliver], *ends[deliver])
-    (tray.deliver if deliver else tray.fetch)(runs)
+    (buffer.deliver if deliver else buffer.fetch)(runs)

@@ -12,15 +12,15 @@ from ..._errors import CheckpointError, quoted, touching
 from ..format import container, dtypes
 from ..format.manifest import Record
 from ..format.schema import DATA_FILE
-from .blocks import IoPool, Run, Stretch, checksums, runs_of
+from .blocks import ByteRange, IoPool, Run, checksums, runs_of
 from .folder import Folder, open_regular
 from .nonfinite import Scan
 
 S = TypeVar("S")
 
 # A record, an array's key, an interval of its elements, and what begins with that interval.
-Need: TypeAlias = tuple[Record, str, int, int, S]
-Take: TypeAlias = Callable[[list[Stretch[S]], _core.Tray, memoryview], None]
+ReadRequest: TypeAlias = tuple[Record, str, int, int, S]
+Take: TypeAlias = Callable[[list[ByteRange[S]], _core.HostBuffer, memoryview], None]
 
 # So many files stay open, and so stay readable if a save replaces them meanwhile.
 _MOST_OPEN = 256
@@ -44,7 +44,7 @@ class Reader:
         while self._open:
             os.close(self._open.popitem()[1])
 
-    def locate(self, record: Record, key: str, start: int, stop: int) -> Iterator[Stretch[int]]:
+    def locate(self, record: Record, key: str, start: int, stop: int) -> Iterator[ByteRange[int]]:
         """Yield each file that holds some of these elements, counting bytes from `start`."""
         width = dtypes.width(record.arrays[key])
         part, at = bisect.bisect_right(record.bounds, start) - 1, start
@@ -54,30 +54,32 @@ class Reader:
             yield index, (at - start) * width, (end - at) * width, offset
             part, at = part + 1, end
 
-    def read(self, needs: Iterable[Need[S]], take: Take[S], pool: IoPool) -> None:
+    def read(self, requests: Iterable[ReadRequest[S]], take: Take[S], pool: IoPool) -> None:
         """Read the blocks that are needed, check them, and pass them to `take`."""
-        by_file: dict[int, list[Stretch[S]]] = defaultdict(list)
-        for record, key, start, stop, target in needs:
+        by_file: dict[int, list[ByteRange[S]]] = defaultdict(list)
+        for record, key, start, stop, target in requests:
             for index, first, size, at in self.locate(record, key, start, stop):
                 by_file[index].append((target, first, size, at))
 
-        def one(index: int, run: Run[S], tray: _core.Tray, view: memoryview) -> None:
+        def one(index: int, run: Run[S], buffer: _core.HostBuffer, view: memoryview) -> None:
             self._read_checked(index, run.start, view)
-            take(run.stretches, tray, view)
+            take(run.ranges, buffer, view)
 
         files, block = self.manifest.files, self.manifest.block_bytes
         tasks = [
             (index, run)
-            for index, stretches in sorted(by_file.items())
-            for run in runs_of(stretches, block, files[index].size)
+            for index, ranges in sorted(by_file.items())
+            for run in runs_of(ranges, block, files[index].size)
         ]
         pool.work(tasks, one)
 
     def scan(self, arrays: Iterable[tuple[Record, str]], scan: Scan, pool: IoPool) -> Scan:
         """Check the bytes of whole arrays, and return `scan` once it has seen them."""
 
-        def take(parts: list[Stretch[tuple[Record, str]]], tray: _core.Tray, _: memoryview) -> None:
-            scan.look(tray, ((*array, size, at) for array, _, size, at in parts))
+        def take(
+            parts: list[ByteRange[tuple[Record, str]]], buffer: _core.HostBuffer, _: memoryview
+        ) -> None:
+            scan.look(buffer, ((*array, size, at) for array, _, size, at in parts))
 
         self.read(((*array, 0, array[0].size, array) for array in arrays), take, pool)
         return scan

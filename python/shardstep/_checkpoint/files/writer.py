@@ -12,15 +12,15 @@ from ... import _core
 from ..._errors import CheckpointError, quoted, touching
 from ..format import container, dtypes
 from ..format.manifest import File, Manifest, Record
-from .blocks import IoPool, Run, Stretch, checksums, runs_of
+from .blocks import ByteRange, IoPool, Run, checksums, runs_of
 from .folder import Folder, data_name
 
 S = TypeVar("S")
 
 # A position among a manifest's records, and an interval of that record's elements.
 Piece: TypeAlias = tuple[int, int, int]
-# Copies stretches of their sources into a tray, which the view shows.
-Fill: TypeAlias = Callable[[list[Stretch[S]], _core.Tray, memoryview], None]
+# Copies ranges of their sources into a buffer, which the view shows.
+Fill: TypeAlias = Callable[[list[ByteRange[S]], _core.HostBuffer, memoryview], None]
 
 # A file takes one writer at a time, so a rank with much to write has several.
 LANE_BYTES = 128 << 20
@@ -54,14 +54,14 @@ class Draft(Generic[S]):
 
     path: Path
     header: bytes
-    stretches: list[Stretch[S]]
+    ranges: list[ByteRange[S]]
     mode: int
     pieces: list[Piece] = field(default_factory=list)
     crc32: dict[int, str] = field(default_factory=dict)  # By the start of each run.
 
     @property
     def size(self) -> int:
-        return len(self.header) + sum(size for _, _, size, _ in self.stretches)
+        return len(self.header) + sum(size for _, _, size, _ in self.ranges)
 
     def written(self) -> tuple[File, list[Piece]]:
         crc32 = "".join(text for _, text in sorted(self.crc32.items()))
@@ -134,12 +134,12 @@ def _write_open(
     opened: list[tuple[Draft[S], int]], block: int, fill: Fill[S], pool: IoPool
 ) -> None:
     def put(
-        file: tuple[Draft[S], int], run: Run[S | None], tray: _core.Tray, view: memoryview
+        file: tuple[Draft[S], int], run: Run[S | None], buffer: _core.HostBuffer, view: memoryview
     ) -> None:
         draft, descriptor = file
         header = draft.header[run.start : run.stop]
         view[: len(header)] = header
-        fill([(source, *rest) for source, *rest in run.stretches if source is not None], tray, view)  # type: ignore[misc]
+        fill([(source, *rest) for source, *rest in run.ranges if source is not None], buffer, view)  # type: ignore[misc]
         draft.crc32[run.start] = checksums(view, block)
         with touching(draft.path, "write"):
             done = 0
@@ -154,7 +154,7 @@ def _write_open(
 
     lanes = []
     for draft, descriptor in opened:
-        stretches: list[Stretch[S | None]] = [(None, 0, len(draft.header), 0), *draft.stretches]
-        lanes.append([((draft, descriptor), run) for run in runs_of(stretches, block, draft.size)])
+        ranges: list[ByteRange[S | None]] = [(None, 0, len(draft.header), 0), *draft.ranges]
+        lanes.append([((draft, descriptor), run) for run in runs_of(ranges, block, draft.size)])
     pool.work([task for turn in itertools.zip_longest(*lanes) for task in turn if task], put)
     pool.each(opened, sync)

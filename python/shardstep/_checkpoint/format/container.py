@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from ..._errors import CheckpointError
-from ..files.blocks import Stretch
+from ..files.blocks import ByteRange
 from . import dtypes
 from .schema import load_json
 
@@ -34,7 +34,7 @@ class Array(Generic[S]):
 
 def lay_out(
     arrays: Sequence[Array[S]], metadata: Mapping[str, str]
-) -> tuple[bytes, list[Stretch[S]]]:
+) -> tuple[bytes, list[ByteRange[S]]]:
     """Return a file's header, and where the arrays follow it, each aligned to its element."""
     entries: dict[str, Any] = {METADATA: metadata}
     placed, end = [], 0

@@ -13,11 +13,11 @@ from dataclasses import dataclass, field
 from ... import _core, _warnings
 from ..._errors import CheckpointError, quoted
 from ..._state.rank_group import cause_of
-from ..._state.view import CheckpointTarget
+from ..._state.view import OptimizerView
 from ..files.blocks import IoPool
 from ..files.modes import ANY_MODE
 from ..files.paths import text_of_path
-from .host_copy import Snapshot
+from .host_copy import HostCopy
 from .notes import Notes
 
 
@@ -84,13 +84,13 @@ class Saver:
     """One optimizer's snapshot, and its last background save."""
 
     def __init__(self) -> None:
-        self.snapshot = Snapshot()
+        self.host_copy = HostCopy()
         self.last: _Saving | None = None
         self.widest_mode = ANY_MODE  # That of the checkpoints which it has loaded.
 
     def start(self, notes: Notes, claim: contextlib.ExitStack) -> Future[None]:
         """Finish the save, and then release `claim`."""
-        self.last = saving = _Saving(_Outcome(os.path.realpath(notes.writing.folder.path)))
+        self.last = saving = _Saving(_Outcome(os.path.realpath(notes.plan.folder.path)))
         # Python waits for such a thread at exit, unless it is exiting already.
         thread = threading.Thread(
             target=self._run, args=(saving, notes, claim), name="shardstep save", daemon=False
@@ -110,7 +110,7 @@ class Saver:
                 outcome.warnings = notes.finish()
 
         try:
-            IoPool().each([finish, self.snapshot.pin], lambda task, _: task())
+            IoPool().each([finish, self.host_copy.pin], lambda task, _: task())
         except BaseException as error:
             kind = CheckpointError if isinstance(error, CheckpointError) else type(error)
             outcome.failure = cause_of(kind.__name__, str(error))
@@ -135,7 +135,7 @@ _inherited: list[Saver] = []  # They are never freed, which would call CUDA.
 os.register_at_fork(after_in_child=_forget_in_child)
 
 
-def settled(target: CheckpointTarget, path: object) -> Saver:
+def settled(target: OptimizerView, path: object) -> Saver:
     """Collective. Wait for the optimizer's background save, and raise a failure that no rank read.
 
     Another optimizer's save is waited for too, if it goes to this path.

@@ -7,11 +7,11 @@ from collections import Counter
 from ... import _core, _warnings
 from ..._errors import quoted
 from ..._state.rank_group import RankGroup
-from ..files.blocks import IoPool, Stretch
+from ..files.blocks import ByteRange, IoPool
 from ..format import dtypes
 from ..tools.describe import size_text
 from . import host
-from .plan import Sources, Writing
+from .plan import SavePlan, Sources
 
 # The unit of copying and of pinning. The driver holds up other threads while it pins one.
 SLAB = 32 << 20
@@ -19,18 +19,18 @@ SLAB = 32 << 20
 _MOST_TAKEN = 0.9
 
 
-class Snapshot:
+class HostCopy:
     """Its memory is kept from save to save. The first copy is slow, as it is not yet pinned."""
 
     def __init__(self) -> None:
-        self._memory = _core.Tray.unpinned(0)
-        self._pinned: list[_core.Tray] = []
+        self._memory = _core.HostBuffer.unpinned(0)
+        self._pinned: list[_core.HostBuffer] = []
         self._device = "cpu"
 
-    def make_room(self, writing: Writing, ranks: RankGroup) -> bool:
+    def make_room(self, plan: SavePlan, ranks: RankGroup) -> bool:
         """Collective. Unless every rank has room for its snapshot, all warn and return False."""
         with ranks.together():
-            needed = _placed(writing)[1]
+            needed = _placed(plan)[1]
             grows = needed > len(memoryview(self._memory))
             if grows:
                 self._release()
@@ -44,7 +44,7 @@ class Snapshot:
         refused = False
         if grows and not full:
             try:
-                self._memory = _core.Tray.unpinned(wanted)
+                self._memory = _core.HostBuffer.unpinned(wanted)
             except MemoryError:
                 refused = True
         full += [each[0] for each, no in zip(hosts, ranks.gather(refused), strict=True) if no]
@@ -57,23 +57,23 @@ class Snapshot:
             )
         return not full
 
-    def take(self, writing: Writing) -> Writing:
+    def take(self, plan: SavePlan) -> SavePlan:
         """Copy all that is to be written, and return a writing that needs no tensor of the run."""
-        placed, view = _placed(writing)[0], memoryview(self._memory)
-        sources: Sources = {position: {} for position, _, _ in writing.pieces}
-        slabs: dict[int, list[Stretch[_core.Tensor]]] = {}
+        placed, view = _placed(plan)[0], memoryview(self._memory)
+        sources: Sources = {position: {} for position, _, _ in plan.pieces}
+        slabs: dict[int, list[ByteRange[_core.Tensor]]] = {}
         for (position, key, start), first, size, at in placed:
-            elements, width = writing.sources[position][key][0], _width(writing, position, key)
+            elements, width = plan.sources[position][key][0], _width(plan, position, key)
             sources[position][key] = _core.elements_in(view[at : at + size], width), start
             for slab in range(at - at % SLAB, at + size, SLAB):
                 low, high = max(at, slab), min(at + size, slab + SLAB)
                 slabs.setdefault(slab, []).append(
                     (elements, first + low - at, high - low, low - slab)
                 )
-        self._device = writing.pool.device
-        writing.pool.each(list(slabs.items()), lambda task, _: self._slab(task[0]).fetch(task[1]))
-        folder = writing.folder.absolute()
-        return dataclasses.replace(writing, folder=folder, sources=sources, pool=IoPool())
+        self._device = plan.pool.device
+        plan.pool.each(list(slabs.items()), lambda task, _: self._slab(task[0]).fetch(task[1]))
+        folder = plan.folder.absolute()
+        return dataclasses.replace(plan, folder=folder, sources=sources, pool=IoPool())
 
     def pin(self) -> None:
         """Make later copies fast. Where the system refuses, they stay as they are."""
@@ -82,23 +82,23 @@ class Snapshot:
                 (slab := self._slab(at)).pin(self._device)
                 self._pinned.append(slab)
 
-    def _slab(self, at: int) -> _core.Tray:
+    def _slab(self, at: int) -> _core.HostBuffer:
         return self._memory.part(at, min(SLAB, len(memoryview(self._memory)) - at))
 
     def _release(self) -> None:
-        self._memory, self._pinned = _core.Tray.unpinned(0), []
+        self._memory, self._pinned = _core.HostBuffer.unpinned(0), []
 
 
-def _width(writing: Writing, position: int, key: str) -> int:
-    return dtypes.width(writing.sources[position][key][0].dtype)
+def _width(plan: SavePlan, position: int, key: str) -> int:
+    return dtypes.width(plan.sources[position][key][0].dtype)
 
 
-def _placed(writing: Writing) -> tuple[list[Stretch[tuple[int, str, int]]], int]:
+def _placed(plan: SavePlan) -> tuple[list[ByteRange[tuple[int, str, int]]], int]:
     """Lay the pieces' arrays end to end. Each source is a record's position, a key and a start."""
     placed, end = [], 0
-    for position, start, stop in writing.pieces:
-        for key, (_, origin) in writing.sources[position].items():
-            width = _width(writing, position, key)
+    for position, start, stop in plan.pieces:
+        for key, (_, origin) in plan.sources[position].items():
+            width = _width(plan, position, key)
             size = (stop - start) * width
             placed.append(((position, key, start), (start - origin) * width, size, end))
             end += size + -size % dtypes.WIDEST

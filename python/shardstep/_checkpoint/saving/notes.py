@@ -17,7 +17,7 @@ from typing import Any
 from ..._errors import CheckpointError, quoted, touching
 from ..._state.rank_group import cause_of
 from ..files.folder import NOTE, note_name, sync_directory
-from .plan import Writing
+from .plan import SavePlan
 
 _WRITING, _WRITTEN, _FAILED = "writing", "written", "failed"
 # Seconds. The outcome is settled by then, and only the tidying up waits.
@@ -27,9 +27,9 @@ States = dict[int, str]
 
 
 class Notes:
-    def __init__(self, writing: Writing, size: int, timeout: float) -> None:
-        self.writing, self._size, self._timeout = writing, size, timeout
-        self._folder, self._id, self._rank = writing.folder, writing.manifest.id, writing.rank
+    def __init__(self, plan: SavePlan, size: int, timeout: float) -> None:
+        self.plan, self._size, self._timeout = plan, size, timeout
+        self._folder, self._id, self._rank = plan.folder, plan.manifest.id, plan.rank
         self._deadline: float | None = None  # From when this rank begins to wait.
 
     def open(self) -> None:
@@ -41,7 +41,7 @@ class Notes:
     def finish(self) -> list[str]:
         """Write and commit, or raise on every rank. Return what to warn of."""
         if self._size == 1:
-            return self.writing.commit([self.writing.write()])
+            return self.plan.commit([self.plan.write()])
         try:
             warnings = self._lead() if self._rank == 0 else self._follow()
         except BaseException as error:
@@ -52,20 +52,20 @@ class Notes:
         return warnings
 
     def _lead(self) -> list[str]:
-        own, others = self.writing.write(), range(1, self._size)
+        own, others = self.plan.write(), range(1, self._size)
         # A listing may miss a note that is being renamed, so only our own shows a clearing.
         states = self._wait(
             lambda now: 0 not in now or all(now.get(rank, _WRITING) != _WRITING for rank in others)
         )
         if any(states.get(rank) != _WRITTEN for rank in others):
             raise self._failure(states)
-        warnings = self.writing.commit([own, *(self._read(rank, _WRITTEN) for rank in others)])
+        warnings = self.plan.commit([own, *(self._read(rank, _WRITTEN) for rank in others)])
         with contextlib.suppress(CheckpointError):  # Without this note, they read the manifest.
             self._leave(_WRITING, _WRITTEN, warnings)
         return warnings
 
     def _follow(self) -> list[str]:
-        self._leave(_WRITING, _WRITTEN, self.writing.write())
+        self._leave(_WRITING, _WRITTEN, self.plan.write())
         states = self._wait(lambda now: now.get(0) != _WRITING)
         if states.get(0) == _WRITTEN:
             with contextlib.suppress(CheckpointError):

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from ... import _core
 from ..files import nonfinite, replacing, writer
-from ..files.blocks import IoPool, Stretch
+from ..files.blocks import ByteRange, IoPool
 from ..files.folder import Folder
 from ..format.manifest import File, Manifest, Record
 
@@ -21,7 +21,7 @@ class _Source(NamedTuple):
 
 
 @dataclasses.dataclass
-class Writing:
+class SavePlan:
     """A save that has been checked and planned. It makes no collective call."""
 
     folder: Folder
@@ -44,9 +44,9 @@ class Writing:
             elements, origin = self.sources[position][key]
             return _Source(elements, records[position], key), origin
 
-        def fill(parts: list[Stretch[_Source]], tray: _core.Tray, _: memoryview) -> None:
-            tray.fetch([(of.elements, first, size, at) for of, first, size, at in parts])
-            scan.look(tray, ((of.record, of.key, size, at) for of, _, size, at in parts))
+        def fill(parts: list[ByteRange[_Source]], buffer: _core.HostBuffer, _: memoryview) -> None:
+            buffer.fetch([(of.elements, first, size, at) for of, first, size, at in parts])
+            scan.look(buffer, ((of.record, of.key, size, at) for of, _, size, at in parts))
 
         drafts = writer.drafts_for(self.folder, self.manifest, self.rank, self.pieces, source)
         writer.write(drafts, self.manifest.block_bytes, fill, self.pool)

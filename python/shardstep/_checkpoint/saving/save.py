@@ -15,7 +15,7 @@ from ..._errors import CheckpointError, quoted
 from ..._rules import STEP, VARIANCE
 from ..._state.guard import guard_of
 from ..._state.rank_group import RankGroup
-from ..._state.view import CheckpointTarget, Member, device_of
+from ..._state.view import LiveParam, OptimizerView, device_of
 from ..files.blocks import IoPool, block_size
 from ..files.folder import Folder
 from ..format import dtypes
@@ -24,14 +24,12 @@ from ..format.values import Encoder
 from . import background, listing, spread
 from .extra import Extra, Told
 from .notes import Notes
-from .plan import Writing
+from .plan import SavePlan
 
 Arrays = dict[str, _core.Tensor]
 
 
-def save(
-    target: CheckpointTarget, path: object, extra: object, wait: object
-) -> "Future[None] | None":
+def save(target: OptimizerView, path: object, extra: object, wait: object) -> "Future[None] | None":
     ranks = target.ranks
     saver = background.settled(target, path)
     with ranks.together():
@@ -39,42 +37,42 @@ def save(
         if not isinstance(wait, bool):
             raise _core.BadTypeError(f"save: wait is {wait!r}, expected True or False")
     ranks.agree([("wait", str(wait))])
-    writing = _planned(target, folder, extra)
-    if wait or not saver.snapshot.make_room(writing, ranks):
-        _write(writing, ranks)
+    plan = _planned(target, folder, extra)
+    if wait or not saver.host_copy.make_room(plan, ranks):
+        _write(plan, ranks)
         return None if wait else background.finished()
 
     with contextlib.ExitStack() as claim:
         with ranks.together():
-            writing = saver.snapshot.take(writing)
-            notes = Notes(writing, ranks.size, ranks.timeout)
-        _claim(writing, ranks, claim)
+            plan = saver.host_copy.take(plan)
+            notes = Notes(plan, ranks.size, ranks.timeout)
+        _claim(plan, ranks, claim)
         with ranks.together(claim.close):
             notes.open()
         return saver.start(notes, claim.pop_all())
 
 
-def _claim(writing: Writing, ranks: RankGroup, claim: contextlib.ExitStack) -> None:
+def _claim(plan: SavePlan, ranks: RankGroup, claim: contextlib.ExitStack) -> None:
     with ranks.together():
         if ranks.rank == 0:
-            claim.enter_context(writing.folder.claim(writing.manifest.id))
+            claim.enter_context(plan.folder.claim(plan.manifest.id))
     with ranks.together(claim.close):
-        writing.folder.join(writing.manifest.id)
+        plan.folder.join(plan.manifest.id)
 
 
-def _write(writing: Writing, ranks: RankGroup) -> None:
+def _write(plan: SavePlan, ranks: RankGroup) -> None:
     with contextlib.ExitStack() as claim:
-        _claim(writing, ranks, claim)
+        _claim(plan, ranks, claim)
         with ranks.together(claim.close):
-            own = writing.write()
+            own = plan.write()
         written = ranks.gather(own, wanted=ranks.rank == 0)
         with ranks.together(), claim:
-            warnings = writing.commit(written) if ranks.rank == 0 else []
+            warnings = plan.commit(written) if ranks.rank == 0 else []
     for warning in ranks.gather(warnings)[0]:
         _warnings.warn(f"save: {warning}")
 
 
-def _planned(target: CheckpointTarget, folder: Folder, given: object) -> Writing:
+def _planned(target: OptimizerView, folder: Folder, given: object) -> SavePlan:
     """Check and compare all that will be saved, and decide which rank writes what."""
     ranks, encoder = target.ranks, Encoder()
     with ranks.together():
@@ -165,7 +163,7 @@ def _planned(target: CheckpointTarget, folder: Folder, given: object) -> Writing
                 sources[position] = {"tensor": (tensors[at][0], 0)}
     spread.compare_replicas(replicated, ranks)
     watched = {each.name for each in members if not each.may_hold_nan}
-    return Writing(folder, manifest, ranks.rank, pieces, sources, pool, target.comm_given, watched)
+    return SavePlan(folder, manifest, ranks.rank, pieces, sources, pool, target.comm_given, watched)
 
 
 def _described(tensors: Sequence[tuple[_core.Tensor, str]]) -> list[tuple[Any, str, str]]:
@@ -184,7 +182,7 @@ def _check_length(encoded: Any) -> None:
         )
 
 
-def _tensor(target: CheckpointTarget, where: str, value: Any) -> tuple[_core.Tensor, str]:
+def _tensor(target: OptimizerView, where: str, value: Any) -> tuple[_core.Tensor, str]:
     """Return a tensor of a value, and its home."""
     if isinstance(value, np.ndarray):
         return target.elements(where, np.require(value, requirements=["C", "A", "W"])), "numpy"
@@ -195,7 +193,7 @@ def _tensor(target: CheckpointTarget, where: str, value: Any) -> tuple[_core.Ten
 
 
 def _parameters(
-    target: CheckpointTarget, members: Sequence[Member], pending: set[str], pool: IoPool
+    target: OptimizerView, members: Sequence[LiveParam], pending: set[str], pool: IoPool
 ) -> tuple[list[Arrays], list[Arrays], list[Any]]:
     """Return each member's arrays, its state of other shapes, and its entry in the listing."""
     held, whole, counters = [], [], {}
@@ -214,8 +212,8 @@ def _parameters(
         whole.append({VARIANCE: arrays.pop(VARIANCE)} if VARIANCE in arrays else {})
         held.append({"weight": member.weight, **arrays})
 
-    tray, view = pool.tray(8 * len(counters))
-    tray.fetch([(elements, 0, 8, 8 * i) for i, elements in enumerate(counters.values())])
+    buffer, view = pool.buffer(8 * len(counters))
+    buffer.fetch([(elements, 0, 8, 8 * i) for i, elements in enumerate(counters.values())])
     steps = dict(zip(counters, np.frombuffer(view, np.int64).tolist(), strict=True))
     return (
         held,
@@ -236,7 +234,7 @@ def _parameters(
 
 
 def _origins(
-    share: spread.Share, members: Sequence[Member], arrays: Sequence[Arrays]
+    share: spread.Share, members: Sequence[LiveParam], arrays: Sequence[Arrays]
 ) -> dict[str, tuple[_core.Tensor, int]]:
     member = members[share.member]
     # Under ZeRO the weight begins before its state.
@@ -249,7 +247,7 @@ def _origins(
 
 def _replicated(
     shares: Sequence[spread.Share],
-    members: Sequence[Member],
+    members: Sequence[LiveParam],
     arrays: Sequence[Arrays],
 ) -> list[tuple[str, int, str]]:
     """Return checksums of the weights and pending sums that other ranks hold too."""

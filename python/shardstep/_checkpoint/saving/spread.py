@@ -10,7 +10,7 @@ from ... import _core
 from ..._core import Region
 from ..._errors import CheckpointError, quoted
 from ..._state.rank_group import RankGroup
-from ..._state.view import Member
+from ..._state.view import LiveParam
 from ..files import writer
 from ..format.manifest import Boxes, Record
 from .listing import Merged
@@ -33,7 +33,7 @@ class _Cut(NamedTuple):
     replicas: tuple[int, ...]
 
 
-def gather_regions(members: Sequence[Member], ranks: RankGroup) -> list[Any]:
+def gather_regions(members: Sequence[LiveParam], ranks: RankGroup) -> list[Any]:
     """Collective. A model has few shapes, so ranks send each distinct pair of regions once."""
     pairs = [(each.weight_region.spec, each.state_region.spec) for each in members]
     places = {pair: at for at, pair in enumerate(dict.fromkeys(pairs))}
@@ -82,7 +82,7 @@ def shares_of(merged: Merged, regions: Sequence[Any], rank: int) -> list[Share]:
 
 
 def pieces_of(
-    shares: Sequence[Share], members: Sequence[Member], records: Sequence[Record], rank: int
+    shares: Sequence[Share], members: Sequence[LiveParam], records: Sequence[Record], rank: int
 ) -> list[writer.Piece]:
     by_writers: dict[tuple[int, ...], list[writer.Piece]] = defaultdict(list)
     for share in shares:

@@ -13,7 +13,7 @@ from ... import _core
 from ..._errors import CheckpointError, quoted, some_quoted, touching
 from .. import masters
 from ..files import writer
-from ..files.blocks import IoPool, Stretch
+from ..files.blocks import ByteRange, IoPool
 from ..files.folder import MANIFEST, Folder, save_of, sync_directory
 from ..files.modes import widest_mode
 from ..files.paths import local_path
@@ -161,8 +161,8 @@ def _converter(reader: Reader) -> writer.Fill[Source]:
         read_elements(reader, record, key, start, memory)
         return memory
 
-    def fill(stretches: list[Stretch[Source]], _: _core.Tray, view: memoryview) -> None:
-        for (record, dtype), first, size, at in stretches:
+    def fill(ranges: list[ByteRange[Source]], _: _core.HostBuffer, view: memoryview) -> None:
+        for (record, dtype), first, size, at in ranges:
             start, count = first // dtypes.width(dtype), size // dtypes.width(dtype)
             if dtype == record.arrays["weight"]:
                 read_elements(reader, record, "weight", start, view[at : at + size])

@@ -11,7 +11,7 @@ from ... import _core
 from ..._errors import CheckpointError
 from ..._shard import flat_region
 from ..files import nonfinite, replacing, writer
-from ..files.blocks import IoPool, Meter, Stretch
+from ..files.blocks import ByteRange, IoPool, Meter
 from ..files.folder import Folder
 from ..files.overlaps import overlaps
 from ..files.reader import Reader
@@ -95,8 +95,8 @@ def _pieces(manifest: Manifest, rank: int) -> list[writer.Piece]:
 
 
 def _copier(reader: Reader) -> writer.Fill[Source]:
-    def fill(stretches: list[Stretch[Source]], _: _core.Tray, view: memoryview) -> None:
-        for (record, key), first, size, at in stretches:
+    def fill(ranges: list[ByteRange[Source]], _: _core.HostBuffer, view: memoryview) -> None:
+        for (record, key), first, size, at in ranges:
             start = first // dtypes.width(record.arrays[key])
             read_elements(reader, record, key, start, view[at : at + size])
 

@@ -16,7 +16,7 @@ _ASKED = {"shape", "dtype", "device", "ndim", "layout", "requires_grad", "is_met
 _ASKED |= {"size", "numel", "dim", "is_floating_point", "__hash__"}
 
 
-class Blank(torch.Tensor):
+class LazyZeros(torch.Tensor):
     """It becomes a plain tensor on first use. A copy to another device is blank too."""
 
     on_use: Callable[[], object]  # It may call `become`.
@@ -35,9 +35,9 @@ class Blank(torch.Tensor):
             own, device = args
             same = torch.empty(0, device=device).device == own.device
             return own if same else blank(own.shape, own.dtype, device, lambda: None)
-        for each in () if name in _ASKED else among([*args, *kwargs.values()], Blank):
+        for each in () if name in _ASKED else among([*args, *kwargs.values()], LazyZeros):
             each.on_use()
-            if isinstance(each, Blank):
+            if isinstance(each, LazyZeros):
                 each.become(torch.zeros(each.shape, dtype=each.dtype, device=each.device))
         if name not in _ASKED:
             return func(*args, **kwargs)
@@ -61,8 +61,8 @@ class Blank(torch.Tensor):
 
 def blank(
     shape: torch.Size, dtype: torch.dtype, device: torch.device | str, on_use: Callable[[], object]
-) -> Blank:
+) -> LazyZeros:
     with torch.inference_mode(False):
-        made = torch.zeros((), dtype=dtype, device=device).expand(shape).data.as_subclass(Blank)
+        made = torch.zeros((), dtype=dtype, device=device).expand(shape).data.as_subclass(LazyZeros)
     made.on_use = on_use
     return made

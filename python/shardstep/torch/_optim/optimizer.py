@@ -38,7 +38,7 @@ from .ranks import choose_ranks, failing_together, has_stages
 from .schedulers import refuse_captured_schedule
 from .surrounded import SurroundedOptimizer
 from .unbound import Unbound
-from .view import TorchTarget
+from .view import TorchView
 
 Loss = TypeVar("Loss")
 Self = TypeVar("Self", bound="GuardedOptimizer")
@@ -307,12 +307,12 @@ class GuardedOptimizer(Checkpointed, SurroundedOptimizer):
         if "scaler" in state:
             self._take_scaler(*state["scaler"])
 
-    def _target(self, call: str, stream: StreamLike) -> TorchTarget:
+    def _target(self, call: str, stream: StreamLike) -> TorchView:
         own = self._itself()
         around = own._look(to_save=True)
         if around.slicer:
             around.slicer.refuse(call, around.slicer.saves_with)
-        return TorchTarget(call, own, own._bound(own._call(call, stream)), around.model, stream)
+        return TorchView(call, own, own._bound(own._call(call, stream)), around.model, stream)
 
     def _start(self, rules: Rules, comm: Comm) -> None:
         self._unbound = Unbound(self._guard(), comm)

@@ -9,7 +9,7 @@ from ..._rules import ELEMENT_KEYS, STATE_KEYS, STEP, VARIANCE, tail_of
 from .._compat import local, spec_of
 from .._dtensor import like
 from .following import Followers, follow_beside
-from .lazy_zeros import Blank
+from .lazy_zeros import LazyZeros
 from .members import Interval
 from .remainder import gatherable
 from .zero_part import zero_part
@@ -22,7 +22,7 @@ def portable(
     result = dict(entry)
     for key in filter(result.__contains__, STATE_KEYS):
         value = result[key]
-        if isinstance(value, Blank):
+        if isinstance(value, LazyZeros):
             continue
         if key != STEP and value.numel() == 0:
             value = value.clone()  # torch.save refuses its address, which is the next tensor's.

@@ -27,7 +27,7 @@ from .._names import names_of
 from .._routing.groups import Routing
 from . import formats
 from .counters import Counters, refusal, take_counters
-from .lazy_zeros import Blank
+from .lazy_zeros import LazyZeros
 from .matching import Match, matched
 from .members import Interval, Rules, State, flat, lines_for, slots_for
 from .zero_part import ZeroPart
@@ -129,7 +129,7 @@ def _check_algorithms(
 def _is_untouched(entry: Mapping[str, Any], required: Sequence[str]) -> bool:
     """Whether it comes from an optimizer that had allocated nothing, so is as good as no entry."""
     arrays = [entry[key] for key in entry if key != STEP]
-    blank = all(isinstance(each, Blank) for each in arrays) and entry.keys() >= set(required)
+    blank = all(isinstance(each, LazyZeros) for each in arrays) and entry.keys() >= set(required)
     return blank and float(entry.get(STEP, 0)) == 0
 
 

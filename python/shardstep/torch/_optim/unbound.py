@@ -22,7 +22,7 @@ from .._dtensor import part_of, region_of, shape_of
 from .._names import listed_once
 from .core_sync import Call, CoreSync, Keepers, fingerprint_of, structure_of
 from .formats import Formats
-from .lazy_zeros import Blank, blank
+from .lazy_zeros import LazyZeros, blank
 from .members import (
     Interval,
     Members,
@@ -55,7 +55,7 @@ class _Promise:
     """A parameter's entry in the state dicts that were taken before it had state."""
 
     step: torch.Tensor
-    blanks: list[tuple[str, "weakref.ref[Blank]"]] = field(default_factory=list)
+    blanks: list[tuple[str, "weakref.ref[LazyZeros]"]] = field(default_factory=list)
 
 
 class Unbound:
@@ -241,7 +241,7 @@ class Unbound:
                 made.view(own.shape).copy_(own)
             entry[key] = made
         for key, held in promise.blanks if promise else ():
-            if isinstance(waiting := held(), Blank) and key in entry:
+            if isinstance(waiting := held(), LazyZeros) and key in entry:
                 waiting.become(entry[key].detach())
         return entry
 

@@ -14,7 +14,7 @@ from ..._positions import is_position
 from ..._rules import STATE_KEYS, STEP, plain_options, tail_of
 from ..._shard import FlatLayout
 from ..._state.parts import Parts
-from ..._state.view import CheckpointTarget, Groups, Member
+from ..._state.view import Groups, LiveParam, OptimizerView
 from ..._types import StreamLike
 from .._communicator import device_of, is_distributed, resolve
 from .._compat import local
@@ -30,7 +30,7 @@ _NOT_OPTIONS = ("params", "param_names", "algorithm")
 _OWN_STATE = "state[{}]"
 
 
-class TorchTarget(CheckpointTarget):
+class TorchView(OptimizerView):
     def __init__(
         self,
         call: str,
@@ -122,7 +122,7 @@ class TorchTarget(CheckpointTarget):
         for param in self._enlisted:
             self._optimizer.state.pop(param, None)
 
-    def members(self, saved: Sequence[Record] = ()) -> list[Member]:
+    def members(self, saved: Sequence[Record] = ()) -> list[LiveParam]:
         members, buffers, model = [], self._buffer_members(saved), self._model
         paths = model.parameter_names() if model else {}
         named = {name: paths.get(id(param), name) for name, (param, _) in self._listed.items()}
@@ -139,7 +139,7 @@ class TorchTarget(CheckpointTarget):
                     "expected a forward pass first"
                 )
             shard = region_of(name, param)
-            member = Member(name, self.elements(name, local(param)), shape_of(param), shard)
+            member = LiveParam(name, self.elements(name, local(param)), shape_of(param), shard)
             member.read_record(self.core, own, group if trained else None)
             member.frozen_in = None if trained else group
             member.keeps_dtype = named[name] in wide and param.dtype == torch.float32
@@ -158,7 +158,7 @@ class TorchTarget(CheckpointTarget):
             for (algorithm, own), (_, saved) in zip(self.groups(), groups, strict=True)
         ]
 
-    def make_room(self, member: Member, record: Record, whole: Mapping[str, Record]) -> None:
+    def make_room(self, member: LiveParam, record: Record, whole: Mapping[str, Record]) -> None:
         ranks, device = self._sync.ranks, member.weight.device
         member.interval = None
         if ranks.zero and ranks.comm:  # The core moves it to its place when the weight thaws.
@@ -175,7 +175,7 @@ class TorchTarget(CheckpointTarget):
         if record.step is not None:
             member.state[STEP] = self.empty((), "int64", device)
 
-    def adopt(self, groups: Groups, frozen: Sequence[Member]) -> None:
+    def adopt(self, groups: Groups, frozen: Sequence[LiveParam]) -> None:
         optimizer = self._optimizer
         for group, (_, saved) in zip(optimizer.param_groups, groups, strict=True):
             group.update(self.kept_in_place(group, saved))
@@ -205,7 +205,7 @@ class TorchTarget(CheckpointTarget):
             ]
         )
 
-    def _buffer_members(self, saved: Sequence[Record]) -> dict[str, Member]:
+    def _buffer_members(self, saved: Sequence[Record]) -> dict[str, LiveParam]:
         records, members, model = {record.name: record for record in saved}, {}, self._model
         self._buffers |= self._unlisted_weights({each.name for each in saved if each.buffer})
         for name, site in self._buffers.items():
@@ -217,7 +217,7 @@ class TorchTarget(CheckpointTarget):
             if (tensor := site.tensor if made is None else made) is None or not is_dense(tensor):
                 continue
             elements = self.elements(name, local(tensor).detach())
-            members[name] = member = Member(
+            members[name] = member = LiveParam(
                 name, elements, shape_of(tensor), region_of(name, tensor)
             )
             member.buffer = member.keeps_dtype = True

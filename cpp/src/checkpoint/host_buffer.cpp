@@ -11,25 +11,25 @@ namespace {
 // A strided tensor passes through no more of its device's memory than this.
 constexpr std::int64_t kMostPacked = 8 << 20;
 
-void check_stretch(const Stretch& stretch, std::int64_t room, bool outward) {
-  const Tensor& tensor = *stretch.tensor;
+void check_range(const ByteRange& range, std::int64_t room, bool outward) {
+  const Tensor& tensor = *range.tensor;
   const std::int64_t width = tensor.dtype().bytes();
   const auto within = [&](std::int64_t begin, std::int64_t size) {
-    return begin >= 0 && stretch.bytes >= 0 && stretch.bytes <= size - begin;
+    return begin >= 0 && range.bytes >= 0 && range.bytes <= size - begin;
   };
-  if (!within(stretch.first, tensor.size() * width) || !within(stretch.at, room) ||
-      stretch.first % width != 0 || stretch.bytes % width != 0 || (outward && tensor.read_only())) {
-    throw ValueError(cat("cannot copy ", stretch.bytes, " bytes from byte ", stretch.first,
+  if (!within(range.first, tensor.size() * width) || !within(range.at, room) ||
+      range.first % width != 0 || range.bytes % width != 0 || (outward && tensor.read_only())) {
+    throw ValueError(cat("cannot copy ", range.bytes, " bytes from byte ", range.first,
                          " of a tensor of shape ", shape_text(tensor.shape())));
   }
 }
 
 }  // namespace
 
-Tray::Tray(Device device, std::int64_t bytes)
-    : Tray(bytes, backend_for(device).allocate_shared(bytes)) {}
+HostBuffer::HostBuffer(Device device, std::int64_t bytes)
+    : HostBuffer(bytes, backend_for(device).allocate_shared(bytes)) {}
 
-Tray Tray::unpinned(std::int64_t bytes) {
+HostBuffer HostBuffer::unpinned(std::int64_t bytes) {
   const auto size = static_cast<std::size_t>(std::max<std::int64_t>(bytes, 1));
   void* data = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (data == MAP_FAILED) throw OutOfMemoryError(cat("cannot allocate ", bytes, " bytes on cpu"));
@@ -39,38 +39,38 @@ Tray Tray::unpinned(std::int64_t bytes) {
   return {bytes, {data, [size](void* held) { munmap(held, size); }}};
 }
 
-Tray Tray::part(std::int64_t at, std::int64_t bytes) const {
-  if (at < 0 || bytes < 0 || bytes > bytes_ - at) throw ValueError("a part is outside its tray");
+HostBuffer HostBuffer::part(std::int64_t at, std::int64_t bytes) const {
+  if (at < 0 || bytes < 0 || bytes > bytes_ - at) throw ValueError("a part is outside its buffer");
   return {bytes, {memory_, advance(data(), at)}};
 }
 
-void Tray::pin(Device device) {
+void HostBuffer::pin(Device device) {
   if (!pinned_) pinned_ = backend_for(device).pin(data(), bytes_);
 }
 
 // The default stream serves every thread, since each tensor has been settled.
-void Tray::carry(std::span<const Stretch> stretches, bool outward) {
-  for (const Stretch& stretch : stretches) check_stretch(stretch, bytes_, outward);
+void HostBuffer::carry(std::span<const ByteRange> byte_ranges, bool outward) {
+  for (const ByteRange& range : byte_ranges) check_range(range, bytes_, outward);
   Backend* busy = nullptr;
-  for (const Stretch& stretch : stretches) {
-    const Tensor& tensor = *stretch.tensor;
+  for (const ByteRange& range : byte_ranges) {
+    const Tensor& tensor = *range.tensor;
     Backend& backend = backend_for(tensor.device());
     if (busy != nullptr && busy != &backend) busy->synchronize({});
     busy = &backend;
     const std::int64_t width = tensor.dtype().bytes();
     const auto elements = [&](std::int64_t done, std::int64_t bytes) {
-      return Interval{(stretch.first + done) / width, (stretch.first + done + bytes) / width};
+      return Interval{(range.first + done) / width, (range.first + done + bytes) / width};
     };
     if (is_row_major(tensor.view())) {
-      copy_flat(tensor.view(), elements(0, stretch.bytes), advance(data(), stretch.at), !outward,
+      copy_flat(tensor.view(), elements(0, range.bytes), advance(data(), range.at), !outward,
                 {});
       continue;
     }
     Buffer& packed = packed_[to_string(tensor.device())];
     if (!packed) packed = backend.allocate(std::min(bytes_, kMostPacked));
-    for (std::int64_t done = 0; done < stretch.bytes; done += kMostPacked) {
-      const std::int64_t bytes = std::min(stretch.bytes - done, kMostPacked);
-      void* here = advance(data(), stretch.at + done);
+    for (std::int64_t done = 0; done < range.bytes; done += kMostPacked) {
+      const std::int64_t bytes = std::min(range.bytes - done, kMostPacked);
+      void* here = advance(data(), range.at + done);
       if (outward) backend.transfer(packed.get(), here, bytes, {});
       copy_flat(tensor.view(), elements(done, bytes), packed.get(), !outward, {});
       if (!outward) backend.transfer(here, packed.get(), bytes, {});
