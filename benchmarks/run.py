@@ -5,6 +5,7 @@ import argparse
 import torch
 
 import adamw
+import calls
 import checkpoint
 import compact
 import head
@@ -29,6 +30,7 @@ def main() -> None:
     tables: dict[str, Call] = {
         "cpu": adamw.cpu_table,
         "plans": sharding.plan_table,
+        "calls": lambda: calls.table("cuda" if gpu else "cpu"),
         "checkpoint": lambda: checkpoint.table("cuda" if gpu else "cpu"),
         "loss": lambda: loss.table("cuda" if gpu else "cpu"),
     }

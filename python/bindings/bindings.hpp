@@ -23,6 +23,7 @@ void bind_shard(py::module_& module);
 void bind_region(py::module_& module);
 void bind_guard(py::module_& module);
 void bind_rules(py::module_& module);
+void bind_slots(py::module_& module);
 void bind_optimizer(py::module_& module);
 void bind_checkpoint(py::module_& module);
 void bind_vocab(py::module_& module);

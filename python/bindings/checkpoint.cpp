@@ -17,23 +17,6 @@ TensorHandle settled(const std::string& call, const std::string& name, const py:
   return {held};
 }
 
-// See `converted`. It returns the new entries alone.
-py::dict convert_state(const std::string& call, const std::string& name, const StateSpec& given,
-                       const std::vector<std::string>& wanted) {
-  Importer importer(call.c_str(), py::none());
-  const State state = state_from(name, given, importer);
-  py::dict made;
-  for (const auto& [key, tensor] :
-       importer.run([&](Stream on) { return converted(call, name, state, wanted, on); })) {
-    if (!given.contains(key)) made[py::str(key)] = TensorHandle{tensor};
-  }
-  return made;
-}
-
-TensorHandle codes_of(const TensorHandle& pairs) {
-  return {without_gil([&] { return as_codes({"packed_moments", "a tensor"}, pairs.tensor, {}); })};
-}
-
 auto carrying(void (HostBuffer::*carry)(std::span<const detail::ByteRange>)) {
   return [carry](HostBuffer& buffer, const std::vector<ByteRangeSpec>& specs) {
     std::vector<detail::ByteRange> byte_ranges;
@@ -120,8 +103,6 @@ void bind_checkpoint(py::module_& module) {
 
   module.def("settled", settled);
   module.def("read_only", [](const TensorHandle& self) { return self.tensor.read_only(); });
-  module.def("convert_state", convert_state);
-  module.def("as_codes", codes_of);
   module.def("elements_in", elements_in);
   module.def("digests", digests);
   module.def("join_masters", over_masters(detail::join_masters));

@@ -1,5 +1,7 @@
 #include "dlpack.hpp"
 
+#include "base/layout.hpp"
+
 static_assert(DLPACK_MAJOR_VERSION == 1 && DLPACK_MINOR_VERSION >= 3, "needs DLPack 1.3 or later");
 
 namespace shardstep::python {
@@ -29,16 +31,6 @@ const Managed* consume(const py::object& capsule, const char* used_name, py::lis
   PyCapsule_SetName(capsule.ptr(), used_name);
   keeper.append(make_capsule(managed));
   return managed;
-}
-
-const DLPackExchangeAPI* exchange_api_of(py::handle type) {
-  constexpr const char* kName = "dlpack_exchange_api";
-  const py::object capsule = py::getattr(type, "__dlpack_c_exchange_api__", py::none());
-  if (PyCapsule_IsValid(capsule.ptr(), kName) == 0) return nullptr;
-  auto* header = static_cast<DLPackExchangeAPIHeader*>(PyCapsule_GetPointer(capsule.ptr(), kName));
-  while (header != nullptr && header->version.major != DLPACK_MAJOR_VERSION)
-    header = header->prev_api;
-  return reinterpret_cast<const DLPackExchangeAPI*>(header);
 }
 
 bool is_cupy(py::handle object) {
@@ -103,8 +95,21 @@ py::capsule export_as(const Tensor& source, std::uint64_t flags) {
 
 }  // namespace
 
+TensorView Importer::whole(py::handle object, const Label& label, Use use, bool lasting) {
+  const TensorView view = borrow(object, label, use, lasting);
+  const py::handle storage_of = kind_of(object).untyped_storage;
+  if (!storage_of || view.data == nullptr || view.size() == 0) return view;
+  const auto size = storage_of(object).attr("nbytes")().cast<std::int64_t>();
+  const Extent extent = extent_of(view);
+  const auto needed = object.attr("storage_offset")().cast<std::int64_t>() * view.dtype.bytes() +
+                      static_cast<std::int64_t>(extent.end - extent.begin);
+  if (size >= needed) return view;
+  throw ValueError(cat(subject(label), " has a storage of ", size, " bytes, expected ", needed,
+                       "; it has been resized"));
+}
+
 TensorHandle Importer::own(py::handle object, const Label& label, Use use) {
-  const TensorView view = borrow(object, label, use, true);
+  const TensorView view = whole(object, label, use, true);
   if (kind_of(object).ours) return object.cast<TensorHandle>();
   return {Tensor(view, share(temporaries_[temporaries_.size() - 1])), producer_};
 }
@@ -143,7 +148,8 @@ const Importer::Kind& Importer::kind_of(py::handle object) {
   return kinds_.emplace_back(Kind{Py_TYPE(object.ptr()),
                                   {api, api == nullptr && is_cupy(object)},
                                   py::isinstance<TensorHandle>(object),
-                                  py::getattr(type, "is_neg", py::object())});
+                                  py::getattr(type, "is_neg", py::object()),
+                                  py::getattr(type, "untyped_storage", py::object())});
 }
 
 TensorView Importer::borrow(py::handle object, const Label& label, Use use, bool lasting) {
@@ -256,6 +262,16 @@ TensorView Importer::describe(const DLTensor& tensor, std::uint64_t flags,
       .strides = {tensor.strides, tensor.strides != nullptr ? rank : 0},
       // What is written to a copy would never reach the user.
       .read_only = (flags & (DLPACK_FLAG_BITMASK_READ_ONLY | DLPACK_FLAG_BITMASK_IS_COPIED)) != 0};
+}
+
+const DLPackExchangeAPI* exchange_api_of(py::handle type) {
+  constexpr const char* kName = "dlpack_exchange_api";
+  const py::object capsule = py::getattr(type, "__dlpack_c_exchange_api__", py::none());
+  if (PyCapsule_IsValid(capsule.ptr(), kName) == 0) return nullptr;
+  auto* header = static_cast<DLPackExchangeAPIHeader*>(PyCapsule_GetPointer(capsule.ptr(), kName));
+  while (header != nullptr && header->version.major != DLPACK_MAJOR_VERSION)
+    header = header->prev_api;
+  return reinterpret_cast<const DLPackExchangeAPI*>(header);
 }
 
 Stream exchange_stream(const DLPackExchangeAPI& api, Device device) {

@@ -33,6 +33,9 @@ class Importer {
 
   // Valid while `object` and this importer live. If `lasting`, the importer alone is enough.
   TensorView borrow(py::handle object, const Label& label, Use use, bool lasting = false);
+  // The same, and refuses a torch tensor whose storage has shrunk under it. Asking takes as long as
+  // several borrowings, so a step does not ask of its gradients.
+  TensorView whole(py::handle object, const Label& label, Use use, bool lasting = false);
   // Keeps the memory alive.
   TensorHandle own(py::handle object, const Label& label, Use use);
 
@@ -61,7 +64,8 @@ class Importer {
     PyTypeObject* type = nullptr;
     Producer producer;
     bool ours = false;
-    py::object is_neg;  // Of a type with lazily negated views.
+    py::object is_neg;           // Of a type with lazily negated views.
+    py::object untyped_storage;  // Of a type whose storage can be resized.
   };
 
   const Kind& kind_of(py::handle object);
@@ -80,6 +84,8 @@ class Importer {
   std::vector<Tensor> ours_;
 };
 
+// DLPack's C interface for tensors of that type, or null.
+const DLPackExchangeAPI* exchange_api_of(py::handle type);
 Stream exchange_stream(const DLPackExchangeAPI& api, Device device);
 
 // Tensor.__dlpack__ and Tensor.__dlpack_device__.

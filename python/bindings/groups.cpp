@@ -21,8 +21,10 @@ Change compare(const ParamTable& params, const py::list& weights, Importer& impo
 
 State state_from(const std::string& name, const StateSpec& spec, Importer& importer) {
   State state;
-  for (const auto& [key, value] : spec)
-    state.emplace(key, importer.own(value, {"state of", &name}, Use::kRead).tensor);
+  for (const auto& [key, value] : spec) {
+    const std::string role = key + " of";
+    state.emplace(key, importer.own(value, {role.c_str(), &name}, Use::kRead).tensor);
+  }
   return state;
 }
 
@@ -42,7 +44,6 @@ detail::Lender lender_from(const py::object& allocate) {
 Converted convert(const std::vector<GroupSpec>& specs, bool own_weights, Device idle,
                   const py::object& stream) {
   Importer importer("Optimizer", stream);
-  Importer unused("Optimizer", py::none());  // Its tensors have no say in the choice of stream.
   Converted result;
   for (const auto& [rule, parameters] : specs) {
     Group group{{}, rule_from("Optimizer", rule.first, rule.second, std::ssize(result.groups))};
@@ -53,10 +54,10 @@ Converted convert(const std::vector<GroupSpec>& specs, bool own_weights, Device 
           .frozen = !own_weights && object.is_none(), .distinct = !own_weights, .unnamed = unnamed};
       if (!parameter.handling.frozen) {
         parameter.weight = own_weights ? importer.own(object, label, Use::kWrite).tensor
-                                       : Tensor(importer.borrow(object, label, Use::kWrite));
+                                       : Tensor(importer.whole(object, label, Use::kWrite));
         if (!result.producer.known()) result.producer = importer.last_producer();
       }
-      parameter.state = state_from(name, state, parameter.handling.frozen ? unused : importer);
+      parameter.state = state_from(name, state, importer);
       if (part) parameter.part = part_from(*part);
       parameter.state_interval = interval;
       group.parameters.push_back(std::move(parameter));

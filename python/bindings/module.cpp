@@ -10,6 +10,7 @@ PYBIND11_MODULE(_core, module) {
   bind_region(module);
   bind_guard(module);
   bind_rules(module);
+  bind_slots(module);
   bind_optimizer(module);
   bind_checkpoint(module);
   bind_vocab(module);

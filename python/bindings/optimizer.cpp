@@ -4,6 +4,7 @@
 #include <mutex>
 
 #include "groups.hpp"
+#include "rules/registry.hpp"
 #include "scheduled.hpp"
 
 namespace shardstep::python {
@@ -16,19 +17,26 @@ using Rules = std::vector<RuleSpec>;
 // stream.
 using Call = std::tuple<std::string, Rules, py::dict, std::optional<py::list>, py::object>;
 using ScaleSpec = std::pair<float, std::int32_t>;
-// The skip counts, the window's count and micro-batches, the names that are pending, the dynamic
-// scale with its good steps, and the recent norms.
+// The fields of Python's Progress.
 using ProgressSpec =
     std::tuple<Pair, std::optional<Pair>, std::vector<std::string>, ScaleSpec, std::vector<double>>;
 
-Pair spec_of(const SkipCounts& counts) { return {counts.total, counts.bad_in_a_row}; }
-ScaleSpec spec_of(const DynamicScale& scale) { return {scale.scale, scale.good_steps}; }
 std::optional<Pair> spec_of(const std::optional<Window>& window) {
   return window ? std::optional(Pair{window->count, window->micro_batches}) : std::nullopt;
 }
 ProgressSpec spec_of(const Progress& progress) {
-  return {spec_of(progress.skips), spec_of(progress.window), progress.pending,
-          spec_of(progress.scale), progress.recent_norms};
+  return {{progress.skips.total, progress.skips.bad_in_a_row},
+          spec_of(progress.window),
+          progress.pending,
+          {progress.scale.scale, progress.scale.good_steps},
+          progress.recent_norms};
+}
+
+Progress progress_from(const ProgressSpec& spec) {
+  const auto& [skips, window, pending, scale, norms] = spec;
+  Progress progress{{skips.first, skips.second}, {}, pending, {scale.first, scale.second}, norms};
+  if (window) progress.window = {window->first, window->second};
+  return progress;
 }
 
 std::vector<Rule> rules_from(const char* call, const Rules& specs) {
@@ -90,8 +98,8 @@ class Handle {
     producer = given.producer;
   }
 
-  // These three return false, having done nothing, if a weight has changed its shape, dtype or
-  // device.
+  // These three return false, having done nothing, if a borrowed weight has changed its shape,
+  // dtype or device, or its rule has changed its structure. The caller must then regroup.
   bool refresh(const Call& call) {
     return open(call, [&](Importer& importer) {
       importer.run([&](Stream on) { optimizer->refresh(on); });
@@ -146,22 +154,9 @@ class Handle {
     const std::scoped_lock turn(turn_);
     std::vector<Rule> rules = rules_from("load", specs);
     const GuardOptions options = guard_from("load", guard);
-    const auto& [skips, window, pending, scale, norms] = spec;
-    Progress progress{{skips.first, skips.second}, {}, pending, {scale.first, scale.second}, norms};
-    if (window) progress.window = {window->first, window->second};
     importer_for("load", stream).run([&](Stream on) {
-      optimizer->resume(std::move(rules), options, progress, on);
+      optimizer->resume(std::move(rules), options, progress_from(spec), on);
     });
-    optimizer->set_defined(false);  // Until the caller has copied weights and state.
-  }
-
-  // Replaces a frozen parameter's state.
-  void keep(const std::string& name, const StateSpec& state, const std::optional<Pair>& interval) {
-    const std::scoped_lock turn(turn_);
-    Importer importer("load", py::none());
-    Param& param = params().find("load", name);
-    param.state = state_from(name, state, importer);
-    param.state_interval = interval;
   }
 
   // Collective, under ZeRO. From the parts of some state that the ranks hold, each with its
@@ -202,23 +197,11 @@ class Handle {
     }
   }
 
-  // Without one it starts afresh.
-  void set_dynamic_scale(const std::optional<ScaleSpec>& spec) {
+  void restart_dynamic_scale() {
     const std::scoped_lock turn(turn_);
-    const auto scale = spec ? DynamicScale{spec->first, spec->second} : DynamicScale{};
     importer_for("loss_scale", py::none()).run([&](Stream on) {
-      optimizer->set_dynamic_scale(scale, on);
+      optimizer->set_dynamic_scale({}, on);
     });
-  }
-
-  std::vector<double> recent_norms() {
-    const std::scoped_lock turn(turn_);
-    return without_gil([&] { return detail::recent_norms(*optimizer); });
-  }
-
-  void set_recent_norms(const std::vector<double>& norms) {
-    const std::scoped_lock turn(turn_);
-    without_gil([&] { detail::set_recent_norms(*optimizer, norms, {}); });
   }
 
   std::vector<std::string> take_warnings() {
@@ -228,7 +211,7 @@ class Handle {
   // Calls a method of the optimizer that may wait.
   auto call(auto method, const auto&... arguments) {
     const std::scoped_lock turn(turn_);
-    return without_gil([&] { return (*optimizer.*method)(arguments...); });
+    return without_gil([&] { return std::invoke(method, *optimizer, arguments...); });
   }
 
   ParamTable& params() const { return detail::params_of(*optimizer); }
@@ -250,17 +233,23 @@ class Handle {
   bool open(const Call& call, const std::function<void(Importer&)>& body) {
     const std::scoped_lock turn(turn_);
     const auto& [name, rules, guard, weights, stream] = call;
+    if (rules.size() != params().rules().size()) return false;
     Importer importer = importer_for(name.c_str(), stream);
     const Change change = weights ? compare(params(), *weights, importer) : Change::kNone;
     if (change == Change::kKind) return false;
     if (weights && change == Change::kMemory) follow(*weights, importer);
     optimizer->guard() = guard_from(importer.call(), guard);
     scheduled_.clear();
+    bool fits = true;
     for (std::int64_t group = 0; auto [algorithm, options] : rules) {
       options = scheduled_.take({algorithm, options}, params().device(), importer);
-      optimizer->rule(group) = rule_from(importer.call(), algorithm, options, group);
-      ++group;
+      const Rule& before = params().rules()[group];
+      const Rule& now = optimizer->rule(group) =
+          rule_from(importer.call(), algorithm, options, group);
+      check_same_format({name, group++}, before, now);
+      fits &= same_structure(before, now);
     }
+    if (!fits && !owns_weights_) return false;
     body(importer);
     return true;
   }
@@ -272,7 +261,7 @@ class Handle {
     while (found.size() < params().listings())
       found.push_back(params().listed(found.size()).weight);
     each_shown(params(), weights, [&](std::size_t listing, const Param& param, py::handle weight) {
-      found[listing] = Tensor(importer.borrow(weight, {"weight", &param.name}, Use::kWrite));
+      found[listing] = Tensor(importer.whole(weight, {"weight", &param.name}, Use::kWrite));
     });
     importer.run([&](Stream on) { optimizer->rebind(std::move(found), on); });
   }
@@ -331,6 +320,10 @@ auto as_spec(auto method) {
 void bind_optimizer(py::module_& module) {
   using Name = const std::string&;
   module.def("rehearse", rehearse);
+  module.def("check_progress", [](const py::dict& guard, const ProgressSpec& spec) {
+    detail::check_progress("load", guard_from("load", guard), progress_from(spec));
+  });
+  module.attr("NO_PROGRESS") = spec_of(Progress{});
   py::class_<Handle>(module, "Optimizer")
       .def(py::init<const std::vector<GroupSpec>&, const py::dict&, const RanksSpec&,
                     const py::object&, const py::object&>())
@@ -341,19 +334,15 @@ void bind_optimizer(py::module_& module) {
       .def("accumulate", &Handle::accumulate)
       .def("refresh", &Handle::refresh)
       .def("resume", &Handle::resume)
-      .def("keep", &Handle::keep)
       .def("move_into_place", &Handle::move_into_place)
       .def("state", &Handle::state)
       .def("let_go_of_state", &Handle::let_go_of_state)
       .def("in_graph", [](Handle& self) { return detail::in_graph(*self.optimizer); })
-      .def("set_dynamic_scale", &Handle::set_dynamic_scale)
-      .def("recent_norms", &Handle::recent_norms)
-      .def("set_recent_norms", &Handle::set_recent_norms)
+      .def("restart_dynamic_scale", &Handle::restart_dynamic_scale)
       .def("take_warnings", &Handle::take_warnings)
       .def("progress", as_spec(&Optimizer::progress))
       .def("window", as_spec(&Optimizer::window))
-      .def("skip_counts", as_spec(&Optimizer::skip_counts))
-      .def("dynamic_scale", as_spec(&Optimizer::dynamic_scale))
+      .def("counters", as_spec(&detail::counters))
       .def("report", [](Handle& self) { return self.call(&Optimizer::last_report); })
       .def("check_options", [](Handle& self) { self.optimizer->check_options(); })
       .def("fits",
@@ -365,16 +354,15 @@ void bind_optimizer(py::module_& module) {
            [](Handle& self, Name name, bool value) {
              self.params().find("step", name).handling.stand_in = value;
            })
-      .def("set_defined", [](Handle& self, bool defined) { self.optimizer->set_defined(defined); })
+      .def_property(
+          "defined", [](Handle& self) { return detail::is_defined(*self.optimizer); },
+          [](Handle& self, bool defined) { self.optimizer->set_defined(defined); })
+      .def("device", [](Handle& self) { return to_string(self.params().device()); })
       .def("trained", [](Handle& self) { return self.optimizer->trained(); })
       .def("window_open", [](Handle& self) { return self.optimizer->window_open(); })
       .def("state_interval",
            [](Handle& self, Name name) { return self.params().find("state", name).state_interval; })
       .def("take_in_use", [](Handle& self) { return std::exchange(self.in_use, py::none()); })
-      .def("set_skip_counts",
-           [](Handle& self, std::int64_t total, std::int64_t bad_in_a_row) {
-             self.call(&Optimizer::set_skip_counts, SkipCounts{total, bad_in_a_row}, Stream{});
-           })
       .def("pending",
            [](Handle& self, Name name) {
              return TensorHandle{self.call(&Optimizer::pending, name, Stream{}), self.producer};

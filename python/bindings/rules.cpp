@@ -165,25 +165,6 @@ TensorHandle iterate(const py::object& x, const py::dict& options, const py::obj
           importer.last_producer()};
 }
 
-// The dtype of each entry in the state of a weight, which may be of any type.
-py::dict slots(const std::string& algorithm, const std::string& dtype, const py::dict& options) {
-  const Rule rule = rule_from("Optimizer", algorithm, options);
-  check_structure({"Optimizer"}, rule);
-  const bool narrow = dtype == "bfloat16" || dtype == "float16";
-  py::dict found;
-  for (const StateSlot& slot : slots_of(rule, narrow ? parse_dtype(dtype) : kFloat32))
-    found[slot.key] = to_string(slot.dtype);
-  return found;
-}
-
-// The shape of a weight's "neuron_variance", if it has one.
-std::optional<Shape> lines(const std::string& call, const std::string& name, const Shape& shape,
-                           const RuleSpec& spec) {
-  const Rule rule = rule_from(call.c_str(), spec.first, spec.second);
-  Shape found = footprint_of({call, "weight", &name}, shape, rule).lines;
-  return found.empty() ? std::nullopt : std::optional(std::move(found));
-}
-
 }  // namespace
 
 Rule rule_from(const char* call, const std::optional<std::string>& algorithm,
@@ -196,7 +177,7 @@ Rule rule_from(const char* call, const std::optional<std::string>& algorithm,
     each_option(traits.kRates, [&](const auto& option) { reader.take(option, rule); });
     each_option(traits.kStructure, [&](const auto& option) { reader.take(option, rule); });
   });
-  if (const char* key = kVarianceSlot.option; algorithm && !std::holds_alternative<Muon>(found)) {
+  if (const char* key = "normuon_beta"; algorithm && !std::holds_alternative<Muon>(found)) {
     if (const py::handle given = reader.find(key); given && !given.is_none())
       throw ValueError(reader.complaint(key, given, "None: only Muon has it"));
   }
@@ -225,26 +206,11 @@ GuardOptions guard_from(const char* call, const py::dict& options) {
 
 void bind_rules(py::module_& module) {
   py::set rates;
-  py::list flags;
-  py::list keys;
   each_rule([&](auto traits, std::size_t) {
     each_option(traits.kRates, [&](const auto& option) { rates.add(option.key); });
-    for (const StateSlot& slot : traits.kSlots) {
-      if (slot.kind == StateSlot::Kind::kLines) continue;
-      keys.append(slot.key);
-      if (slot.option != nullptr) flags.append(slot.option);
-    }
   });
-  py::dict masters;
-  for (const StateSlot& slot : {kMasterSlot, kRemainderSlot, kRemainder8Slot})
-    masters[slot.key] = to_string(slot.dtype);
   module.def("orthogonalize", iterate);
-  module.def("slots_of", slots);
-  module.def("lines_of", lines);
   module.attr("RATE_KEYS") = rates;
-  module.attr("RULE_KEYS") = keys;
-  module.attr("STATE_FLAGS") = flags;
-  module.attr("MASTER_DTYPES") = masters;
 }
 
 }  // namespace shardstep::python

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from ._core import BadTypeError, BadValueError
-from ._warnings import warn
 
 T = TypeVar("T")
 
@@ -21,10 +20,10 @@ def integer(subject: str, value: Any, bits: int = 31) -> int:
     return result
 
 
-def zero_flag(value: object) -> bool:
-    """Return `zero` as a bool. Configuration files make it a stage or a string."""
-    if value and value != 1:
-        warn(f"zero is {value!r}, which counts as True and shards only the state; give a bool")
+def flag(subject: str, value: object) -> bool:
+    """Refuse a configuration's number or string, whose truth may not be what it means."""
+    if value not in (True, False, None):
+        raise BadTypeError(f"{subject} is {value!r}, expected True or False")
     return bool(value)
 
 

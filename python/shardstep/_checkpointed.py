@@ -46,7 +46,7 @@ class Checkpointed(Guarded):
         from ._checkpoint.saving.save import save
 
         with self._lock, _core.HeldInterrupt():
-            return save(self._target("save", stream), path, extra, wait)
+            return save(self._view("save", stream), path, extra, wait)
 
     def load(
         self,
@@ -67,7 +67,7 @@ class Checkpointed(Guarded):
         from ._checkpoint.load import load
 
         with self._lock, _core.HeldInterrupt():
-            return load(self._target("load", stream), path, parts, strict)
+            return load(self._view("load", stream), path, parts, strict)
 
-    def _target(self, call: str, stream: StreamLike) -> Any:
+    def _view(self, call: str, stream: StreamLike) -> Any:
         raise NotImplementedError

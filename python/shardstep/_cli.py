@@ -8,14 +8,17 @@ import sys
 from collections.abc import Callable
 from fractions import Fraction
 
+from tqdm import tqdm
+
+from ._checkpoint.files.blocks import Meter
 from ._checkpoint.files.folder import Folder
 from ._checkpoint.files.reader import Reader
 from ._checkpoint.format.manifest import Manifest
 from ._checkpoint.tools import describe, export, offline
 from ._core import Error, build_info
 from ._errors import quoted
-from ._progress import Bar
 
+_PATIENCE = 0.3  # Seconds before a terminal shows a progress bar.
 _EXAMPLES = {
     "info": "shardstep info",
     "inspect": "shardstep inspect runs/latest",
@@ -44,19 +47,31 @@ def _read(
     args: argparse.Namespace, work: Callable[[Reader, offline.Meters], list[str]]
 ) -> Manifest:
     """Do some work on the source under a progress bar, and print its warnings."""
-    bar = Bar()
-    try:
-        with contextlib.closing(Reader(Folder.existing(args.command, args.source))) as reader:
-            warnings = work(reader, bar.meter)
-    finally:
-        bar.clear()
+    with contextlib.ExitStack() as stack:
+
+        def meter(title: str, total: int) -> Meter:
+            stack.close()  # The bar of the work before.
+            bar = tqdm(
+                None,
+                title,
+                total,
+                leave=False,
+                disable=None,
+                delay=_PATIENCE,
+                unit="B",
+                unit_scale=True,
+            )
+            return stack.enter_context(bar).update
+
+        with contextlib.closing(Reader(Folder(args.command, args.source))) as reader:
+            warnings = work(reader, meter)
     for warning in warnings:
         print(f"shardstep {args.command}: warning: {warning}", file=sys.stderr)
     return reader.manifest
 
 
 def _inspect(args: argparse.Namespace) -> None:
-    for line in describe.lines_of(Folder.existing(args.command, args.source).read()):
+    for line in describe.lines_of(Folder(args.command, args.source).read()):
         print(line)
 
 

@@ -1,21 +1,21 @@
-"""The core optimizer, as checkpoints see it."""
+"""The core optimizer, as saving and loading see it."""
 
 import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from . import _core
-from ._checkpoint.format.manifest import Record
 from ._communicator import Communicator
 from ._errors import quoted
 from ._group import Group, rules_of
 from ._guarded import Guarded
-from ._rules import plain_options
+from ._rules import Rules, plain_options
 from ._shard import Shard, part_of
-from ._state.view import Groups, LiveParam, OptimizerView
+from ._state.record import LiveParam, Record
+from ._state.view import OptimizerView
 from ._types import StreamLike, TensorLike
 
 
@@ -30,8 +30,9 @@ class CoreView(OptimizerView):
     ) -> None:
         super().__init__(call, owner, comm, stream)
         self._groups = groups
+        self.device = self.core.device()
 
-    def groups(self) -> Groups:
+    def groups(self) -> Rules:
         rules = rules_of(self.call, self._groups)
         return [(name, plain_options(options)) for name, options in rules if name]
 
@@ -44,39 +45,38 @@ class CoreView(OptimizerView):
         rules = rules_of(self.call, self._groups)
         self.core.refresh((self.call, rules, self.owner._guard(), None, self.stream))
 
-    def members(self, saved: Sequence[Record] = ()) -> list[LiveParam]:
-        members: dict[str, LiveParam] = {}
-        seen: set[int] = set()
-        trained, ruled = set(self.core.trained()), 0
+    def params(self, saved: Sequence[Record] = ()) -> list[LiveParam]:
+        found: dict[str, LiveParam] = {}
+        trained, seen, ruled = set(self.core.trained()), set[int](), 0
         for group in self._groups:
             for name, weight in group.params.items():
-                if name in members or (
-                    name not in trained and (id(weight) in seen or self.core.state(name))
-                ):
-                    continue  # It repeats another.
-                seen.add(id(weight))
-                members[name] = self._member(name, weight)
-                members[name].read_record(self.core, name, ruled if name in trained else None)
+                repeats = name not in trained and (id(weight) in seen or self.core.state(name))
+                if name not in found and not repeats:
+                    seen.add(id(weight))
+                    found[name] = self._live(name, weight, ruled if name in trained else None)
             ruled += group.rule is not None
-        return list(members.values())
+        return list(found.values())
+
+    def read_state(self, live: LiveParam) -> None:
+        live.state = self.core.state(live.name)
+        live.interval = None if live.shard else self.core.state_interval(live.name)
 
     def empty(self, shape: tuple[int, ...], dtype: str, device: str) -> TensorLike:
         return _core.zeros(shape, dtype, device)
 
-    def rules(self, groups: Groups) -> list[tuple[str | None, dict[str, Any]]]:
-        rules, saved = rules_of(self.call, self._groups), iter(groups)
-        for _, options in (rule for rule in rules if rule[0]):
-            known = (item for item in next(saved)[1].items() if item[0] in options)
-            options.update((key, _without_tensors(value)) for key, value in known)
+    def rules(self, saved: Sequence[Mapping[str, Any]]) -> "list[_core._Rule]":
+        rules = rules_of(self.call, self._groups)
+        for (_, own), options in zip((it for it in rules if it[0]), saved, strict=True):
+            own.update((key, _without_tensors(options[key])) for key in own.keys() & options.keys())
         return rules
 
-    def adopt(self, groups: Groups, frozen: Sequence[LiveParam]) -> None:
+    def adopt(self, saved: Sequence[Mapping[str, Any]]) -> None:
         given: dict[int, dict[str, Any]] = {}
         ruled = [group for group in self._groups if group.rule]
-        for group, (_, own), (_, saved) in zip(ruled, self.groups(), groups, strict=True):
+        for group, (_, own), loaded in zip(ruled, self.groups(), saved, strict=True):
             options = {
                 key: value if value is own[key] else _without_tensors(value)
-                for key, value in self.kept_in_place(own, saved).items()
+                for key, value in self.kept_in_place(own, loaded).items()
                 if key in own
             }
             # A rule is changed in place, unless groups that share it were saved with other values.
@@ -85,20 +85,21 @@ class CoreView(OptimizerView):
             for key, value in options.items():
                 setattr(group.rule, key, value)
 
-    def _member(self, name: str, weight: TensorLike | Shard) -> LiveParam:
-        if not isinstance(weight, Shard):
-            elements = self.elements(name, weight)
-            return LiveParam(name, elements, elements.shape, None)
-        elements = self.elements(name, weight.local)
-        # The core does not look at a frozen shard.
-        part = part_of(self.call, weight)
-        region = _core.Region(part, self.call, f"weight {quoted(name)}")
-        if region.size > math.prod(elements.shape):
-            raise _core.BadValueError(
-                f"{self.call}: weight {quoted(name)} is a shard from {part[1]} to {part[2]}, "
-                f"expected an interval within its local shape {elements.shape}"
+    def _live(self, name: str, weight: TensorLike | Shard, group: int | None) -> LiveParam:
+        own = self.elements(name, weight.local if isinstance(weight, Shard) else weight)
+        live = LiveParam(name, own.shape, {"weight": own.dtype}, group, weight=own, core_name=name)
+        if isinstance(weight, Shard):  # The core does not look at a frozen one.
+            part = part_of(self.call, weight)
+            live.shape, live.shard = (
+                part[0],
+                _core.Region(part, self.call, f"weight {quoted(name)}"),
             )
-        return LiveParam(name, elements, part[0], region)
+            if live.shard.size > math.prod(own.shape):
+                raise _core.BadValueError(
+                    f"{self.call}: weight {quoted(name)} is a shard from {part[1]} to {part[2]}, "
+                    f"expected an interval within its local shape {own.shape}"
+                )
+        return live
 
 
 def _without_tensors(value: Any) -> Any:

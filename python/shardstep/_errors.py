@@ -1,10 +1,11 @@
-"""How a checkpoint's problems are told."""
+"""How the problems of saved state are told."""
 
 import contextlib
 import json
+import re
 from collections.abc import Iterator, Sequence
 
-from ._core import Error
+from ._core import BadTypeError, BadValueError, Error
 
 
 class CheckpointError(Error, OSError, ValueError):
@@ -34,3 +35,13 @@ def touching(path: object, doing: str) -> Iterator[None]:
         raise
     except OSError as error:
         raise CheckpointError(f"cannot {doing} {quoted(path)}: {error.strerror}") from error
+
+
+@contextlib.contextmanager
+def retold(opening: str, kind: type[Exception] | None = None) -> Iterator[None]:
+    """Give a refusal by shared code the opening words, and the class, of the user's call."""
+    try:
+        yield
+    except (BadValueError, BadTypeError) as error:
+        cause = re.sub("^(Optimizer|resume|load|load_state_dict): ", "", str(error))
+        raise (kind or type(error))(opening + cause) from None

@@ -2,28 +2,25 @@
 
 import math
 import threading
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 from . import _core, _warnings
 from ._types import LossScale, NonFinite, TensorLike
 from ._window import Window
 
-RECENT_NORMS = 128
+
+class Progress(NamedTuple):
+    """What the core's guard has reached, as it tells it and takes it back."""
+
+    skips: tuple[int, int]  # All, and the bad steps in a row.
+    window: tuple[int, int] | None  # Its count and its micro-batches.
+    pending: list[str]  # The parameters that have a gradient in the window.
+    scale: tuple[float, int]  # The dynamic loss scale, and the good steps since it changed.
+    recent_norms: list[float]
 
 
 def is_dynamic(scale: object) -> bool:
     return isinstance(scale, str) and scale == "dynamic"
-
-
-def fits_dynamic_scale(scale: object, good_steps: object) -> bool:
-    """Whether these saved values are ones that the guard can have reached."""
-    counted = type(good_steps) is int and 0 <= good_steps < 2000
-    return counted and isinstance(scale, int | float) and 1 <= scale <= 2**126
-
-
-def fits_recent_norms(norms: object) -> bool:
-    short = isinstance(norms, list | tuple) and len(norms) <= RECENT_NORMS
-    return short and all(type(each) is float and 0 < each < math.inf for each in cast(Any, norms))
 
 
 def flag_of(skip: Any) -> bool | TensorLike:
@@ -53,7 +50,8 @@ class Guarded:
         """
         self._scale_seen = True  # type: ignore[misc]
         with self._lock:
-            return self._scaler()[0]
+            scale = self._loss_scale
+            return self._counters().scale[0] if is_dynamic(scale) else cast(float, scale)
 
     @loss_scale.setter
     def loss_scale(self, value: LossScale) -> None:
@@ -63,7 +61,7 @@ class Guarded:
                     f"loss_scale is fixed at {self._loss_scale!r} while a window is open"
                 )
             if is_dynamic(value) and not is_dynamic(self._loss_scale):
-                self._handle().set_dynamic_scale(None)
+                self._handle().restart_dynamic_scale()
             self._take_guard({"loss_scale": value})
 
     @property
@@ -77,20 +75,16 @@ class Guarded:
     def skipped_steps(self) -> int:
         """How many steps were skipped, for any reason. Waits for the last one."""
         with self._lock:
-            return _warnings.skip_counts(self._handle())[0]
+            return self._counters().skips[0]
 
     def _handle(self) -> _core.Optimizer:
         raise NotImplementedError
 
-    def _scaler(self) -> tuple[float, int | None]:
-        """Return the scale and, if it is dynamic, the good steps since it last changed."""
-        scale = self._loss_scale
-        return self._handle().dynamic_scale() if is_dynamic(scale) else (cast(float, scale), None)
-
-    def _take_scaler(self, scale: float, good_steps: int | None) -> None:
-        if good_steps is not None:
-            self._handle().set_dynamic_scale((scale, good_steps))
-        self._take_guard({"loss_scale": scale if good_steps is None else "dynamic"})
+    def _counters(self) -> Progress:
+        """Wait for the last step, and return the progress without its window."""
+        counters = Progress(*self._handle().counters())
+        _warnings.deliver_warnings(self._handle())
+        return counters
 
     def _take_guard(self, guard: dict[str, Any]) -> None:
         for key, value in guard.items():

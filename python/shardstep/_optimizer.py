@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NoReturn
 
 from . import _core, _keepalive, _warnings
-from ._arguments import named, zero_flag
+from ._arguments import flag, named
 from ._checkpointed import Checkpointed
 from ._communicator import Communicator, core_of, refusing
 from ._group import Group, rules_of
@@ -80,7 +80,7 @@ class Optimizer(Checkpointed):
         self._comm = comm
         self._lock = threading.RLock()
         others = None if comm is None else core_of("Optimizer", comm)
-        ranks = others, zero_flag(zero), "cpu"
+        ranks = others, flag("Optimizer: zero", zero), "cpu"
         with refusing(comm):
             self._groups = _checked(groups)
             params = [[_spec_of(*item) for item in each.params.items()] for each in self._groups]
@@ -138,7 +138,7 @@ class Optimizer(Checkpointed):
         with self._lock:
             return self._core.state(name)
 
-    def _target(self, call: str, stream: StreamLike) -> Any:
+    def _view(self, call: str, stream: StreamLike) -> Any:
         from ._core_view import CoreView
 
         return CoreView(call, self, self._groups, self._comm, stream)

@@ -1,5 +1,6 @@
 """The part of a logical tensor that a rank holds: a box, or an interval of its elements."""
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -45,6 +46,7 @@ def _size_of(local: TensorLike) -> tuple[int, ...]:
     return _core.from_dlpack(local).shape
 
 
+@functools.lru_cache(1024)
 def flat_region(shape: tuple[int, ...], interval: tuple[int, int] | None = None) -> _core.Region:
     """Without an interval it is the whole tensor."""
     return _core.Region((shape, *(interval or (0, math.prod(shape))), None))

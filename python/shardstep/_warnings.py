@@ -30,16 +30,6 @@ def deliver_warnings(core: _core.Optimizer) -> None:
         warn(message)
 
 
-def skip_counts(core: _core.Optimizer, to_save: bool = False) -> tuple[int, int]:
-    """Wait for the last step, and return all skips and the bad steps in a row.
-
-    With `to_save` it raises if weights and state are undefined.
-    """
-    counts = core.progress()[0] if to_save else core.skip_counts()
-    deliver_warnings(core)
-    return counts
-
-
 def warn_at_end(owner: object, core: _core.Optimizer, comm: object) -> None:
     """See that a skip in the last few steps is still told when `owner` goes, and keep `comm`."""
     weakref.finalize(owner, _drain, core, comm)
@@ -49,7 +39,8 @@ def _drain(core: _core.Optimizer, _comm: object) -> None:
     # Python sets `last_value` when the program ends on an exception.
     known = _core.has_raised_communication_error() or hasattr(sys, "last_value")
     try:
-        skip_counts(core)
+        core.counters()
+        deliver_warnings(core)
     except _core.CommunicationError as error:
         if not known:
             fail_at_exit(f"the last steps failed, and the weights are undefined: {error}")

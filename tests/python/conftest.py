@@ -8,8 +8,8 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import shardstep as ss
+from inside import cli
 from ranks import run_on_ranks, stop_ranks
-from shardstep import _cli
 
 settings.register_profile(
     "quick",
@@ -98,7 +98,7 @@ def shardstep(monkeypatch, capsys):
 
     def call(*arguments, errors=False):
         monkeypatch.setattr(sys, "argv", ["shardstep", *map(str, arguments)])
-        _cli.main()
+        cli.main()
         return capsys.readouterr()[errors]
 
     return call

@@ -26,7 +26,7 @@ namespace detail {
 
 // What the torch adapter needs of a parameter.
 struct Handling {
-  // Its group's rule passes it over. Its weight is never looked at, and its state is kept as given.
+  // Its group's rule passes it over. Its weight is never looked at.
   bool frozen = false;
   // It has a gradient of its own, so it is refused if it repeats an earlier tensor.
   bool distinct = false;
@@ -44,16 +44,16 @@ bool fits(const Optimizer& optimizer, const std::vector<Rule>& rules);
 void expect_change(Optimizer& optimizer);
 // Whether a graph holds a step with the present state.
 bool in_graph(const Optimizer& optimizer);
-// Progress::recent_norms alone. Both wait for the last step.
-std::vector<double> recent_norms(const Optimizer& optimizer);
-void set_recent_norms(Optimizer& optimizer, const std::vector<double>& norms, Stream stream);
+// See Optimizer::set_defined.
+bool is_defined(const Optimizer& optimizer);
 
 }  // namespace detail
 
-// A parameter's state under torch's keys: "step", "exp_avg", "exp_avg_sq", "max_exp_avg_sq" and
-// "momentum_buffer". bfloat16 weights add "master_remainder", or "master_remainder8" under 24
-// master bits, and float16 weights "master". "packed_moments" is uint8 with a last axis of 2.
-// NorMuon's "neuron_variance" has a value for each line, and is whole on every rank.
+// A parameter's state under torch's keys: "step" (a float64), "exp_avg", "exp_avg_sq",
+// "max_exp_avg_sq" and "momentum_buffer". bfloat16 weights add "master_remainder", or
+// "master_remainder8" under 24 master bits, and float16 weights "master". "packed_moments" is uint8
+// with a last axis of 2. NorMuon's "neuron_variance" has a value for each line, and is whole on
+// every rank.
 using State = std::map<std::string, Tensor>;
 
 struct Parameter {
@@ -134,6 +134,10 @@ namespace detail {
 // The constructor's checks, among the ranks too, without its memory. Not for ZeRO.
 void rehearse(std::vector<Group> groups, const GuardOptions& guard, Stream stream,
               const Ranks& ranks);
+// The guard's part of Optimizer::progress, which a call that was cut short leaves defined.
+Progress counters(Optimizer& optimizer);
+// Refuses what Optimizer::resume would, of values that no run can have reached.
+void check_progress(std::string_view call, const GuardOptions& guard, const Progress& progress);
 
 }  // namespace detail
 
@@ -220,8 +224,8 @@ class Optimizer {
   friend ParamTable& detail::params_of(const Optimizer&);
   friend bool detail::in_graph(const Optimizer&);
   friend void detail::expect_change(Optimizer&);
-  friend std::vector<double> detail::recent_norms(const Optimizer&);
-  friend void detail::set_recent_norms(Optimizer&, const std::vector<double>&, Stream);
+  friend bool detail::is_defined(const Optimizer&);
+  friend Progress detail::counters(Optimizer&);
 
   std::unique_ptr<Engine> successor(std::string_view call, std::vector<Group> groups,
                                     Stream stream);

@@ -240,8 +240,8 @@ SHARDSTEP_INLINE void settle(const DecideArgs& args, const Decision& decision,
   update.decay = static_cast<float>(1 - rate * rule.weight_decay.value());
   if (rule.momentum.on_device()) update.first = Average::of(rule.momentum.value());
   if (update.active && row.step != nullptr) {
-    const auto step = static_cast<double>(++*row.step);
-    update.noise_key = noise_key(row.seed, *row.step);
+    const double step = *row.step += 1;
+    update.noise_key = noise_key(row.seed, static_cast<std::int64_t>(step));
     rate /= 1 - pow(rule.beta1, step);
     update.correction = static_cast<float>(1 / sqrt(1 - pow(rule.beta2, step)));
   }

@@ -15,7 +15,7 @@ struct TensorRow {
   View weight{};
   void* extra = nullptr;  // See Master.
   void* moments[kMostMoments]{};
-  std::int64_t* step = nullptr;
+  double* step = nullptr;
   float* lines = nullptr;  // A value for each line of its matrices, over all ranks.
   std::int32_t group = 0;
   StateFormat format{};

@@ -37,7 +37,8 @@ std::unique_ptr<Engine> Engine::make(Request request, const Engine* previous) {
       plan_step(std::move(request), previous != nullptr ? &previous->plan_ : nullptr, window_open);
   const std::optional<Communicator> comm = plan.ranks.comm;
   const auto build = [&] {
-    allocate_state(call, plan.params, plan.memory, stream);
+    allocate_state(call, plan.params, plan.memory, previous != nullptr || plan.memory.borrowed(),
+                   stream);
     return std::make_unique<Engine>(std::move(plan), previous, stream);
   };
   if (!comm || !plan.new_layout) return build();

@@ -16,14 +16,6 @@ std::vector<Group> with_rules(std::string_view call, Engine& engine,
   for (std::int64_t group = 0; group < std::ssize(groups); ++group) {
     check_same_format({call, group}, groups[group].rule, rules[group]);
     groups[group].rule = rules[group];
-    // Variances of other lines than the new rule's mean nothing.
-    for (Parameter& param : groups[group].parameters) {
-      const auto found = param.state.find(kVarianceSlot.key);
-      if (found == param.state.end() || param.handling.frozen) continue;
-      const Shape& shape = param.part ? param.part->shape : param.weight.shape();
-      const Shape lines = footprint_of({call, "weight", &param.name}, shape, rules[group]).lines;
-      if (lines != found->second.shape()) param.state.erase(found);
-    }
   }
   return groups;
 }
@@ -202,14 +194,25 @@ bool detail::fits(const Optimizer& optimizer, const std::vector<Rule>& rules) {
 
 bool detail::in_graph(const Optimizer& optimizer) { return optimizer.engine_->captured(); }
 
-std::vector<double> detail::recent_norms(const Optimizer& optimizer) {
-  return optimizer.engine_->guard_state().read_norms();
+Progress detail::counters(Optimizer& optimizer) {
+  return {.skips = optimizer.skip_counts(),
+          .scale = optimizer.dynamic_scale(),
+          .recent_norms = optimizer.engine_->guard_state().read_norms()};
 }
 
-void detail::set_recent_norms(Optimizer& optimizer, const std::vector<double>& norms,
-                              Stream stream) {
-  check_norms(norms);
-  optimizer.engine_->guard_state().write_norms(norms, stream);
+bool detail::is_defined(const Optimizer& optimizer) {
+  return optimizer.engine_->guard_state().defined;
+}
+
+void detail::check_progress(std::string_view call, const GuardOptions& guard,
+                            const Progress& progress) {
+  if (progress.window ? progress.window->micro_batches < 1 : !progress.pending.empty())
+    throw ValueError(
+        cat(call, ": expected a window of one or more micro-batches, or nothing pending"));
+  check_counts(progress.skips);
+  check_scale(progress.scale);
+  check_norms(progress.recent_norms);
+  check_guard(call, guard);
 }
 
 void detail::expect_change(Optimizer& optimizer) { optimizer.change_expected_ = true; }
@@ -264,9 +267,7 @@ void Optimizer::check_options() const {
 std::vector<std::string> Optimizer::trained() const { return engine_->params().names(); }
 
 Progress Optimizer::progress() {
-  Progress progress{.skips = skip_counts(),
-                    .scale = dynamic_scale(),
-                    .recent_norms = detail::recent_norms(*this)};
+  Progress progress = detail::counters(*this);
   if (!engine_->guard_state().defined) throw Error(std::string(kUndefined));
   if (!window_open()) return progress;
   progress.window = window_of(*engine_);
@@ -286,12 +287,7 @@ void Optimizer::resume(std::vector<Rule> rules, const GuardOptions& guard, const
   const bool expected = std::exchange(change_expected_, false);
   if (rules.size() != rules_.size())
     throw ValueError(cat("resume: got ", rules.size(), " rules, expected ", rules_.size()));
-  if (progress.window ? progress.window->micro_batches < 1 : !progress.pending.empty())
-    throw ValueError("resume: expected a window of one or more micro-batches, or nothing pending");
-  check_counts(progress.skips);
-  check_scale(progress.scale);
-  check_norms(progress.recent_norms);
-  check_guard("resume", guard);
+  detail::check_progress("resume", guard, progress);
   std::unique_ptr<Engine> next;
   if (expected || !detail::fits(*this, rules)) {
     next = Engine::make({.call = "resume",

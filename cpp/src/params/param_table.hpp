@@ -101,6 +101,8 @@ void transfer_state(std::string_view call, ParamTable& params, const Communicato
 
 // Leaves each trained parameter with the state of its slots: what it was given, where that can be
 // used in place, and new memory for the rest. That is one allocation, unless it is borrowed.
-void allocate_state(std::string_view call, ParamTable& params, const Memory& memory, Stream stream);
+// State that is `carried_over` from other options may be for other lines, and then starts afresh.
+void allocate_state(std::string_view call, ParamTable& params, const Memory& memory,
+                    bool carried_over, Stream stream);
 
 }  // namespace shardstep

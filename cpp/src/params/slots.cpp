@@ -60,6 +60,14 @@ class Converter {
                                    [](int narrow) { return narrow * 256; });
   }
 
+  void count_as_float() const {
+    Tensor& count = state_->at(kStepSlot.key);
+    check_one_element({call_, "step of", name_}, count.view());
+    const Tensor whole = count.to(Device::cpu(), kInt64, stream_);
+    count = Tensor::empty(whole.shape(), kStepSlot.dtype);
+    at<double>(count, 0) = static_cast<double>(at<std::int64_t>(whole, 0));
+  }
+
  private:
   template <class T>
   static T& at(const Tensor& tensor, std::int64_t index) {
@@ -112,9 +120,9 @@ std::vector<StateSlot> slots_in(StateFormat format, std::span<const StateSlot> o
   if (counts || format.stochastic()) slots.push_back(kStepSlot);
   if (format.moments == MomentFormat::kPacked) slots.push_back(kPackedSlot);
   for (StateSlot slot : own) {
-    if (slot.kind == StateSlot::Kind::kLines) slots.push_back(slot);
-    if (slot.kind != StateSlot::Kind::kMoment || format.moments == MomentFormat::kPacked) continue;
-    if (format.moments == MomentFormat::kBFloat16) slot.dtype = kBFloat16;
+    if (slot.kind == StateSlot::Kind::kStep) continue;
+    if (slot.narrows() && format.moments == MomentFormat::kPacked) continue;
+    if (slot.narrows() && format.moments == MomentFormat::kBFloat16) slot.dtype = kBFloat16;
     slots.push_back(slot);
   }
   if (format.weight == Scalar::kFloat16) slots.push_back(kMasterSlot);
@@ -144,12 +152,14 @@ Tensor as_pairs(const Tensor& codes) {
 }
 
 State converted(std::string_view call, const std::string& name, State given,
-                std::span<const std::string> wanted, Stream stream) {
+                std::span<const StateSlot> wanted, Stream stream) {
   const auto has = [&](const StateSlot& slot) { return given.contains(slot.key); };
   const auto lacks = [&](const StateSlot& slot) {
-    return !has(slot) && std::ranges::find(wanted, slot.key) != wanted.end();
+    const auto same = [&](const StateSlot& each) { return std::string_view(each.key) == slot.key; };
+    return !has(slot) && std::ranges::any_of(wanted, same);
   };
   const Converter converter(call, name, given, stream);
+  if (has(kStepSlot) && given.at(kStepSlot.key).dtype() == kInt64) converter.count_as_float();
   if (lacks(kPackedSlot) && has(kMeanSlot) && has(kSquareSlot)) converter.pack();
   if (lacks(kMeanSlot) && has(kPackedSlot)) converter.unpack();
   if (lacks(kRemainder8Slot) && has(kRemainderSlot)) converter.shorten_remainder();

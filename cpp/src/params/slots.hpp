@@ -13,8 +13,10 @@
 
 namespace shardstep {
 
+// One entry, which says all that allocating, saving, loading and resharding need to know of it.
 struct StateSlot {
-  // kLines has a value for each line of the tensor's matrices.
+  // What the kernels use it for. kStep is one number, kLines has a value for each line of the
+  // tensor's matrices, and any other kind has a value for each element.
   enum class Kind : std::uint8_t { kStep, kMoment, kMaster, kLines };
 
   const char* key;
@@ -22,28 +24,42 @@ struct StateSlot {
   DType dtype = kFloat32;
   Kind kind = Kind::kMoment;
   bool paired = false;  // A value is two bytes along a last axis, since torch cannot gather int16.
+  bool starts_as_weight = false;  // Otherwise it starts as zeros.
+  DType completes{};              // For a master, the dtype of the weight that it adds bits to.
+  std::array<const char*, 2> replaces{};  // The keys that hold the same in the default format.
 
   std::int64_t bytes() const { return paired ? 2 : dtype.bytes(); }
-  // Whether it has a value for each element, and so is cut as the weight is. The rest is whole.
-  bool by_element() const { return kind == Kind::kMoment || kind == Kind::kMaster; }
+  // Whether it is cut as the weight is. The rest is whole on every rank.
+  bool by_element() const { return kind != Kind::kStep && kind != Kind::kLines; }
+  // Whether moments="bfloat16" applies to it.
+  bool narrows() const { return kind == Kind::kMoment && !paired; }
 };
 
-inline constexpr StateSlot kStepSlot{"step", nullptr, kInt64, StateSlot::Kind::kStep};
+// A float64, since torch's optimizers take no integer, and a state dict shares the live count.
+inline constexpr StateSlot kStepSlot{"step", nullptr, kFloat64, StateSlot::Kind::kStep};
 inline constexpr StateSlot kMeanSlot{"exp_avg"};
 inline constexpr StateSlot kSquareSlot{"exp_avg_sq"};
-// It stands for those two.
-inline constexpr StateSlot kPackedSlot{"packed_moments", nullptr, kUInt8, StateSlot::Kind::kMoment,
-                                       true};
-
-inline constexpr StateSlot kVarianceSlot{"neuron_variance", "normuon_beta", kFloat32,
-                                         StateSlot::Kind::kLines};
+inline constexpr StateSlot kPackedSlot{.key = "packed_moments",
+                                       .dtype = kUInt8,
+                                       .paired = true,
+                                       .replaces = {kMeanSlot.key, kSquareSlot.key}};
 
 // What a 16-bit weight keeps beside it under any rule. See Master.
-inline constexpr StateSlot kMasterSlot{"master", nullptr, kFloat32, StateSlot::Kind::kMaster};
-inline constexpr StateSlot kRemainderSlot{"master_remainder", nullptr, kInt16,
-                                          StateSlot::Kind::kMaster};
-inline constexpr StateSlot kRemainder8Slot{"master_remainder8", nullptr, kInt8,
-                                           StateSlot::Kind::kMaster};
+inline constexpr StateSlot kMasterSlot{.key = "master",
+                                       .kind = StateSlot::Kind::kMaster,
+                                       .starts_as_weight = true,
+                                       .completes = kFloat16};
+inline constexpr StateSlot kRemainderSlot{.key = "master_remainder",
+                                          .dtype = kInt16,
+                                          .kind = StateSlot::Kind::kMaster,
+                                          .completes = kBFloat16};
+inline constexpr StateSlot kRemainder8Slot{.key = "master_remainder8",
+                                           .dtype = kInt8,
+                                           .kind = StateSlot::Kind::kMaster,
+                                           .completes = kBFloat16,
+                                           .replaces = {kRemainderSlot.key}};
+// Those that a format adds to any rule's own.
+inline constexpr std::array kFormatSlots{kPackedSlot, kMasterSlot, kRemainderSlot, kRemainder8Slot};
 
 // All of a parameter's slots, from its rule's own in float32.
 std::vector<StateSlot> slots_in(StateFormat format, std::span<const StateSlot> own);
@@ -53,10 +69,10 @@ Tensor as_codes(const ErrorLabel& label, const Tensor& pairs, Stream stream);
 // The reverse, for row-major codes.
 Tensor as_pairs(const Tensor& codes);
 
-// `given`, with those of the `wanted` keys that it holds in another form: packed moments or
-// separate ones, and a remainder of another width. These are made on the CPU, rounded to nearest.
-// It refuses moments that cannot be packed.
+// `given`, with those of the `wanted` slots that it holds in another form: packed moments or
+// separate ones, a remainder of another width, and an integer step count. These are made on the
+// CPU, rounded to nearest. It refuses moments that cannot be packed.
 State converted(std::string_view call, const std::string& name, State given,
-                std::span<const std::string> wanted, Stream stream);
+                std::span<const StateSlot> wanted, Stream stream);
 
 }  // namespace shardstep

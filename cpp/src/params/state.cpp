@@ -1,9 +1,11 @@
 // Gives each trained parameter its state.
+#include <algorithm>
 #include <utility>
 
 #include "base/checks.hpp"
-#include "base/interval_copy.hpp"
+#include "params/filling.hpp"
 #include "params/param_table.hpp"
+#include "shardstep/error.hpp"
 
 namespace shardstep {
 namespace {
@@ -17,14 +19,6 @@ Shape shape_of(const Param& param, const StateSlot& slot) {
   if (param.placement == Placement::kZero) shape = {param.interval.size()};
   if (slot.paired) shape.push_back(2);
   return shape;
-}
-
-void seed_master(const Tensor& master, const Param& param, Stream stream) {
-  if (param.placement == Placement::kWhole) return master.copy_from(param.weight, stream);
-  const Shape shape{param.interval.size()};
-  const Tensor own = Tensor::zeros(shape, param.weight.dtype(), master.device(), stream);
-  copy_interval(own, 0, param.weight, {param.offset(), param.offset() + shape[0]}, stream);
-  Tensor({master.data(), kFloat32, master.device(), shape}).copy_from(own, stream);
 }
 
 bool usable_in_place(const TensorView& given, const StateSlot& slot, Device device) {
@@ -45,12 +39,17 @@ struct Fresh {
 };
 
 // Leaves the parameter with the state that can stay where it is, and lists the rest.
-void sort_out(std::string_view call, Param& param, Device device, Stream stream,
+void sort_out(std::string_view call, Param& param, bool carried_over, Stream stream,
               std::vector<Fresh>& fresh) {
-  std::vector<std::string> keys;
-  keys.reserve(param.slots.size());
-  for (const StateSlot& slot : param.slots) keys.emplace_back(slot.key);
-  const State given = converted(call, param.name, std::exchange(param.state, {}), keys, stream);
+  const Device device = param.weight.device();
+  State given = converted(call, param.name, std::exchange(param.state, {}), param.slots, stream);
+  for (const StateSlot& slot : param.slots) {
+    // Values for other lines than the rule now has mean nothing.
+    if (carried_over && slot.kind == StateSlot::Kind::kLines && given.contains(slot.key) &&
+        given.at(slot.key).shape() != param.lines) {
+      given.erase(slot.key);
+    }
+  }
   for (const StateSlot& slot : param.slots) {
     std::optional<Tensor> source;
     if (const auto found = given.find(slot.key); found != given.end()) {
@@ -65,6 +64,30 @@ void sort_out(std::string_view call, Param& param, Device device, Stream stream,
       }
     }
     fresh.push_back({&param, slot, std::move(source)});
+  }
+}
+
+// Refuses state that is used in place and shares its memory with other state, or with a weight.
+void check_apart(std::string_view call, const ParamTable& params) {
+  struct Occupied {
+    Extent extent;
+    std::string_view key;
+    const std::string* name;
+  };
+  std::vector<Occupied> all;
+  for (const Param& param : params.trained()) {
+    if (param.weight.size() > 0)
+      all.push_back({extent_of(param.weight.view()), "weight", &param.name});
+    for (const auto& [key, tensor] : param.state) {
+      if (tensor.size() > 0) all.push_back({extent_of(tensor.view()), key, &param.name});
+    }
+  }
+  std::ranges::stable_sort(all, {}, [](const Occupied& each) { return each.extent.begin; });
+  for (std::size_t i = 1; i < all.size(); ++i) {
+    if (!all[i - 1].extent.overlaps(all[i].extent)) continue;
+    throw ValueError(cat(call, ": ", all[i - 1].key, " of ", quote(*all[i - 1].name), " and ",
+                         all[i].key, " of ", quote(*all[i].name),
+                         " overlap in memory, expected separate tensors; clone one"));
   }
 }
 
@@ -92,22 +115,26 @@ std::vector<Buffer> zeros_for(const std::vector<Fresh>& fresh, const Memory& mem
 }  // namespace
 
 void allocate_state(std::string_view call, ParamTable& params, const Memory& memory,
-                    Stream stream) {
+                    bool carried_over, Stream stream) {
   const Device device = params.device();
   std::vector<Fresh> fresh;
   for (Param& param : params.trained()) {
     param.state_interval = {param.interval.start, param.interval.stop};
     if (param.placement == Placement::kWhole) param.state_interval.reset();
-    sort_out(call, param, device, stream, fresh);
+    sort_out(call, param, carried_over, stream, fresh);
   }
+  check_apart(call, params);
   const std::vector<Buffer> buffers = zeros_for(fresh, memory, device, stream);
   for (std::size_t i = 0; i < fresh.size(); ++i) {
     const auto& [param, slot, source] = fresh[i];
     const Tensor tensor({buffers[i].get(), slot.dtype, device, shape_of(*param, slot)}, buffers[i]);
     if (source) {
       tensor.copy_from(*source, stream);
-    } else if (slot.kind == StateSlot::Kind::kMaster && slot.dtype == kFloat32) {
-      seed_master(tensor, *param, stream);
+    } else if (slot.starts_as_weight) {
+      const Region weight =
+          param->part ? param->region() : Region(param->shape(), {0, param->size()});
+      copy_region({tensor, param->region()}, {param->weight, weight}, stream);
+      backend_for(device).synchronize(stream);
     }
     param->state.emplace(slot.key, tensor);
   }

@@ -9,8 +9,6 @@
 namespace shardstep {
 namespace {
 
-bool is_whole(const std::string& key) { return key == kStepSlot.key || key == kVarianceSlot.key; }
-
 // Where each rank's state of one tensor lies, and where it is to lie.
 struct StateTransfer {
   std::vector<Interval> from;
@@ -70,14 +68,18 @@ struct StateTransfer {
 Interval describe_state(std::string_view call, Param& param, Fields& fields, Stream stream) {
   const std::int64_t size = param.size();
   const auto [start, stop] = param.state_interval.value_or(std::pair{std::int64_t{0}, size});
+  const State given =
+      converted(call, param.name, std::exchange(param.state, {}), param.slots, stream);
   std::string keys;
-  for (auto& [key, tensor] : param.state) {
+  for (const StateSlot& slot : param.slots) {
+    if (!given.contains(slot.key)) continue;
+    auto& [key, tensor] = *param.state.emplace(slot.key, given.at(slot.key)).first;
     keys += cat(keys.empty() ? "" : ", ", to_string(tensor.dtype()), " ", quote(key));
     const std::string role = key + " of";
     const ErrorLabel label{call, role, &param.name};
     check_memory(label, tensor.view());
-    if (key == kPackedSlot.key) tensor = as_codes(label, tensor, stream);
-    if (!is_whole(key) && (tensor.size() != stop - start || start < 0 || stop > size)) {
+    if (slot.paired) tensor = as_codes(label, tensor, stream);
+    if (slot.by_element() && (tensor.size() != stop - start || start < 0 || stop > size)) {
       throw ValueError(cat(label, " has ", tensor.size(), " elements, expected those from ", start,
                            " to ", stop, " of ", size));
     }
@@ -106,13 +108,15 @@ void transfer_state(std::string_view call, ParamTable& params, const Communicato
                            " do not tile it in rank order"));
     }
     // All is copied, even a step count, so that the old state's one allocation can go.
-    for (auto& [key, tensor] : param.state) {
-      if (is_whole(key)) {
+    for (const StateSlot& slot : param.slots) {
+      if (!param.state.contains(slot.key)) continue;
+      Tensor& tensor = param.state.at(slot.key);
+      if (!slot.by_element()) {
         const Tensor old = std::exchange(tensor, Tensor::empty(tensor.shape(), tensor.dtype()));
         tensor.copy_from(old, stream);
       } else {
         tensor = transfer.carry(tensor, comm, memory, params.device(), stream);
-        if (key == kPackedSlot.key) tensor = as_pairs(tensor);
+        if (slot.paired) tensor = as_pairs(tensor);
       }
     }
   }

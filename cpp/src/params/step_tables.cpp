@@ -28,7 +28,7 @@ TensorRow row_for(const Param& param) {
   int array = 0;
   for (const StateSlot& slot : param.slots) {
     void* data = param.state.at(slot.key).data();
-    if (slot.kind == StateSlot::Kind::kStep) row.step = static_cast<std::int64_t*>(data);
+    if (slot.kind == StateSlot::Kind::kStep) row.step = static_cast<double*>(data);
     if (slot.kind == StateSlot::Kind::kMaster) row.extra = data;
     if (slot.kind == StateSlot::Kind::kMoment) row.moments[array++] = data;
     if (slot.kind == StateSlot::Kind::kLines) row.lines = static_cast<float*>(data);

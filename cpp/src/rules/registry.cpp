@@ -70,7 +70,7 @@ void check_format(const Scope& scope, const auto& rule) {
                          R"( takes "float32" or "bfloat16")"));
   }
   for (const StateSlot& slot : Traits::kSlots) {
-    if (slot.kind != StateSlot::Kind::kMoment || slot.option == nullptr) continue;
+    if (!slot.narrows() || slot.option == nullptr) continue;
     if (rule.moments != MomentFormat::kFloat32 && flag_of(rule, slot.option))
       throw ValueError(cat(scope, slot.option, R"( needs moments="float32")"));
   }
@@ -125,6 +125,23 @@ StateFormat format_of(const Rule& rule, DType weight) {
 
 std::vector<StateSlot> slots_of(const Rule& rule, DType weight) {
   return slots_in(format_of(rule, weight), own_slots(rule));
+}
+
+const std::vector<StateSlot>& all_slots() {
+  static const std::vector<StateSlot> all = [] {
+    std::vector<StateSlot> slots;
+    each_rule([&](auto traits, std::size_t) {
+      for (const StateSlot& slot : traits.kSlots) {
+        const auto same = [&](const StateSlot& each) {
+          return std::string_view(each.key) == slot.key;
+        };
+        if (std::ranges::none_of(slots, same)) slots.push_back(slot);
+      }
+    });
+    slots.insert(slots.end(), kFormatSlots.begin(), kFormatSlots.end());
+    return slots;
+  }();
+  return all;
 }
 
 void check_same_format(const Scope& scope, const Rule& before, const Rule& now) {

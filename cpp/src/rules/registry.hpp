@@ -32,6 +32,8 @@ void each_option(const Options& options, const Body& body) {
 
 StateFormat format_of(const Rule& rule, DType weight);
 std::vector<StateSlot> slots_of(const Rule& rule, DType weight);
+// Every slot of every rule and format, each once.
+const std::vector<StateSlot>& all_slots();
 // Refuses a rule that is the one before with other `moments` or `master_bits`.
 void check_same_format(const Scope& scope, const Rule& before, const Rule& now);
 // These three check what they read.

@@ -157,6 +157,15 @@ Interval Region::hull(const Region& other) const {
   return found.value_or(Interval{});
 }
 
+bool Region::covers(const Region& other) const {
+  if (*this == other) return true;
+  if (shape_ != other.shape_) return false;
+  std::int64_t count = 0;
+  each_overlap(*this, other,
+               [&](const Box& shared, const Box&, const Box&) { count += size_of(shared.size); });
+  return count == other.size();
+}
+
 void check_part(const ErrorLabel& label, const Part& part) {
   std::int64_t size = checked_size(label, part.shape);
   if (part.box) {

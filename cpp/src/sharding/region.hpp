@@ -35,6 +35,8 @@ class Region {
   std::vector<Box> boxes() const;
   // The shortest run of its own elements that has all those which are in `other` too.
   Interval hull(const Region& other) const;
+  // Whether it has all of the other's elements.
+  bool covers(const Region& other) const;
 
   bool operator==(const Region&) const = default;
 

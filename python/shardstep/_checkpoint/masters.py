@@ -1,34 +1,33 @@
 """Loads a weight into another dtype, by way of its float32 masters."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
 
 from .. import _core
 from .._core import Region
 from .._errors import CheckpointError, quoted
-from .._rules import MASTER_DTYPES
 from .._shard import flat_region
-from .._state.view import LiveParam
+from .._state.record import LiveParam, Record
+from .._state.slots import SLOTS
 from .files.blocks import IoPool
-from .files.overlaps import carry, requests_for
+from .files.overlaps import read_region
 from .files.reader import Reader
 from .format import dtypes
-from .format.manifest import Record
 
 FLOATS = "float32", "bfloat16", "float16"
 
 
-def converts(record: Record, member: LiveParam) -> bool:
+def converts(record: Record, live: LiveParam) -> bool:
     """Whether the weight has another dtype here, and can take the saved values."""
-    saved, own = record.arrays["weight"], member.weight.dtype
-    return saved != own and saved in FLOATS and own in FLOATS and not _core.read_only(member.weight)
+    saved, own = record.arrays["weight"], live.weight.dtype
+    return saved != own and saved in FLOATS and own in FLOATS and not _core.read_only(live.weight)
 
 
 def joined(record: Record, stored: Callable[[str], memoryview]) -> memoryview:
     """Return some of a weight's float32 values, given a way to read those of each array."""
     dtype, weights = record.arrays["weight"], stored("weight")
-    key = next((key for key in record.arrays if key in MASTER_DTYPES), None)
+    key = _master_among(record.arrays)
     extras = stored(key) if key else memoryview(bytearray())
     if dtype == "float32":
         return weights
@@ -52,41 +51,35 @@ def narrowed(name: str, values: memoryview, dtype: str) -> memoryview:
     return result
 
 
-def check(reader: Reader, member: LiveParam, record: Record, pool: IoPool) -> None:
+def check(reader: Reader, live: LiveParam, record: Record, pool: IoPool) -> None:
     """Raise if `fill` would: only float16 can overflow."""
-    if member.weight.dtype == "float16":
-        narrowed(member.name, _read(reader, record, member.weight_region, pool), "float16")
+    if live.weight.dtype == "float16":
+        narrowed(live.name, _read(reader, record, live.weight_region, pool), "float16")
 
 
 def fill(
     reader: Reader,
-    member: LiveParam,
+    live: LiveParam,
     record: Record,
     held: Mapping[str, _core.Tensor],
     pool: IoPool,
 ) -> None:
     """Write the weight, and any master among its state, `held`."""
-    region, dtype = member.weight_region, member.weight.dtype
+    region, dtype = live.weight_region, live.weight.dtype
     values = _read(reader, record, region, pool)
-    if key := next((key for key in held if key in MASTER_DTYPES), None):
+    if key := _master_among(held):
         width = dtypes.width(held[key].dtype)
         weights, extras = (memoryview(bytearray(region.size * each)) for each in (2, width))
         _core.split_masters(dtype, weights, extras, values)
-        _core.copy_overlap(held[key], member.state_region, _core.elements_in(extras, width), region)
+        _core.copy_overlap(held[key], live.state_region, _core.elements_in(extras, width), region)
     else:
-        weights = narrowed(member.name, values, dtype)
-    _core.copy_overlap(
-        member.weight, region, _core.elements_in(weights, dtypes.width(dtype)), region
-    )
+        weights = narrowed(live.name, values, dtype)
+    _core.copy_overlap(live.weight, region, _core.elements_in(weights, dtypes.width(dtype)), region)
+
+
+def _master_among(keys: Iterable[str]) -> str | None:
+    return next((key for key in keys if key in SLOTS and SLOTS[key].completes), None)
 
 
 def _read(reader: Reader, record: Record, region: Region, pool: IoPool) -> memoryview:
-    def stored(key: str) -> memoryview:
-        width = dtypes.width(record.arrays[key])
-        memory = memoryview(bytearray(region.size * width))
-        reader.read(
-            requests_for(record, key, region, _core.elements_in(memory, width)), carry, pool
-        )
-        return memory
-
-    return joined(record, stored)
+    return joined(record, lambda key: read_region(reader, record, key, region, pool))

@@ -1,4 +1,4 @@
-"""The ranks of one save or load, which succeed or fail together."""
+"""The ranks of one save, load or sending of weights, which succeed or fail together."""
 
 import contextlib
 import functools

@@ -84,24 +84,9 @@ def group_among(ranks: list[int], model: Any) -> Any:
         world.bound_device_id, c10d._process_group_name = bound, naming
 
 
-def writes_to(tensor: torch.Tensor) -> int:
-    """How many operations have changed it in place, or a view of it."""
-    return tensor._version
-
-
 def is_tracing() -> bool:
     """Whether `torch.jit.trace` or `make_fx` is recording."""
     return torch._C._is_tracing() or torch._C._get_dispatch_mode(_PROXY) is not None
-
-
-def is_faking() -> bool:
-    """Whether the compiler is running code on tensors that have no values."""
-    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
-
-
-def is_operator(function: object) -> bool:
-    """Whether it is an overload from `torch.ops`."""
-    return isinstance(function, torch._ops.OpOverload)
 
 
 def timeout_of(group: Any, device: torch.device) -> float | None:
@@ -239,6 +224,21 @@ def asked_for_unflattened_state() -> bool:
     if getting is None or "_load_optim_state_dict" in frames:
         return False
     return not getting.f_locals["info"].flatten_optimizer_state_dict
+
+
+def flattened_state_being_loaded() -> Iterator[dict[str, Any]]:
+    """Yield the dicts that the callers in torch.distributed.checkpoint or torchtitan hold."""
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_globals.get("__name__", "").startswith(("torch.distributed.", "torchtitan.")):
+            yield from (each for each in frame.f_locals.values() if isinstance(each, dict))
+
+
+def run_hooks(optimizer: torch.optim.Optimizer, kind: str, *packed: dict[str, Any]) -> Any:
+    """Run those that `register_{kind}_hook` has added. Each may replace a dict that it gets."""
+    for hook in list(getattr(optimizer, f"_optimizer_{kind}_hooks").values()):
+        result = hook(optimizer, *packed)
+        packed = (result,) if packed and result is not None else packed
+    return packed[0] if packed else None
 
 
 def ddp_averages_all(ddp: Any) -> bool:

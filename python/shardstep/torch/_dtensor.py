@@ -22,8 +22,12 @@ def is_dtensor(tensor: object) -> "TypeGuard[DTensor]":
 
 
 def shape_of(tensor: torch.Tensor) -> tuple[int, ...]:
-    """Return the logical tensor's."""
-    return tuple((spec_of(tensor) or tensor).shape)
+    """Return the logical tensor's. A lazy one has no elements yet."""
+    return (0,) if torch.nn.parameter.is_lazy(tensor) else tuple((spec_of(tensor) or tensor).shape)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def box_at(

@@ -1,6 +1,5 @@
 """Sends a sharded model's weights to ranks that want them whole, through bounded broadcasts."""
 
-import functools
 import itertools
 import json
 import math
@@ -13,10 +12,14 @@ from .. import _core
 from .._arguments import integer
 from .._communicator import Communicator, refusing
 from .._core import BadTypeError, BadValueError, Region
+from .._errors import retold
 from .._shard import flat_region
+from .._state.catalog import Catalog, Listed
+from .._state.rank_group import RankGroup
+from .._state.record import Record
 from ._communicator import Comm, device_of, gpu_of, resolve
 from ._compat import hides_dtensors, is_fsdp_module, local
-from ._dtensor import is_dtensor, region_of, shape_of
+from ._dtensor import dtype_name, is_dtensor, region_of, shape_of
 from ._model import Model
 from ._names import names_of
 from ._surroundings import fsdp1_among
@@ -42,18 +45,24 @@ class _Piece(NamedTuple):
 class _Transfer:
     """The messages, which every rank works out alike. Each is broadcast by the rank that has it."""
 
-    def __init__(self, comm: Communicator, own: dict[str, Any], gpu: torch.device | None) -> None:
-        texts = comm._core.share(_CALL, json.dumps({**own, "gpu": gpu is not None}))
-        told = list(map(functools.cache(json.loads), texts))
-        budgets = {each["budget"] for each in told if "budget" in each}
-        if len(budgets) != 1:
+    def __init__(
+        self,
+        comm: Communicator,
+        own: Sequence[Listed],
+        budget: int | None,
+        gpu: torch.device | None,
+    ) -> None:
+        ranks = RankGroup(_CALL, comm)
+        budgets, have_gpus = map(set, zip(*ranks.gather([budget, gpu is not None]), strict=True))
+        if len(budgets := budgets - {None}) != 1:
             found = f"max_chunk_bytes is {sorted(budgets)}" if budgets else "no rank sends"
             raise BadValueError(f"{_CALL}: {found}, expected senders with one max_chunk_bytes")
         (self._budget,) = budgets
-        self.weights = _merged(told, self._budget)
+        with retold(f"{_CALL}: "):
+            catalog = Catalog(ranks, own)
+            self.weights = [_weight_of(catalog, name, self._budget) for name in catalog.mentions]
         self._comm = comm.bounded(self._budget)
-        on_gpus = gpu is not None and all(each["gpu"] for each in told)
-        self.device = gpu if gpu is not None and on_gpus else torch.device(comm.device)
+        self.device = gpu if gpu is not None and all(have_gpus) else torch.device(comm.device)
         total = sum(_bytes_of(each) + each.dtype.itemsize for each in self.weights)
         with refusing(comm):
             self._staging = torch.empty(
@@ -133,8 +142,8 @@ def send_weights(
         for name, tensor in tensors.items():
             region = region_of(name, tensor) or flat_region(shape_of(tensor))
             sent = tensor.dtype if dtype is None or name in uncast else dtype
-            listed.append((name, str(sent).removeprefix("torch."), region.spec))
-    transfer = _Transfer(ranks, {"budget": budget, "weights": listed}, gpu_of(ranks, device))
+            listed.append((Record(name, shape_of(tensor), {"weight": dtype_name(sent)}), [region]))
+    transfer = _Transfer(ranks, listed, budget, gpu_of(ranks, device))
     for batch in transfer.batches():
         for root, pieces in transfer.messages(batch):
             for piece in pieces if root == ranks.rank else ():
@@ -160,7 +169,7 @@ def receive_weights(
             raise
     ranks = resolve(comm, wanted or _CPU, native=False)
     gpu = gpu_of(ranks, wanted)
-    received = _receive(_Transfer(ranks, {}, gpu), wanted)
+    received = _receive(_Transfer(ranks, [], None, gpu), wanted)
     next(received)  # From here on, closing it receives the rest.
     return received
 
@@ -228,29 +237,15 @@ def _hidden_by_ddp(model: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]
                         yield f"{inner}.{name}".removeprefix("."), value
 
 
-def _merged(told: Sequence[dict[str, Any]], budget: int) -> list[_Weight]:
-    weights: dict[str, _Weight] = {}
-    for rank, each in enumerate(told):
-        for name, dtype, spec in each.get("weights", ()):
-            own = _Weight(name, tuple(spec[0]), getattr(torch, dtype), {})
-            if (weight := weights.setdefault(name, own))[1:3] != own[1:3]:
-                raise BadValueError(
-                    f"{_CALL}: {json.dumps(name)} is {own.dtype} {own.shape} on rank {rank} but "
-                    f"{weight.dtype} {weight.shape} on another, expected the same"
-                )
-            if (region := Region(spec)).size:
-                weight.senders.setdefault(region, rank)
-    for name, shape, dtype, senders in weights.values():
-        if fault := _core.tiling_fault(shape, list(senders)):
-            raise BadValueError(
-                f"{_CALL}: the senders' shards of {json.dumps(name)} do not tile it: {fault}"
-            )
-        if dtype.itemsize > budget:
-            raise BadValueError(
-                f"{_CALL}: {json.dumps(name)} has elements of {dtype.itemsize} bytes, "
-                f"but max_chunk_bytes is {budget}"
-            )
-    return list(weights.values())
+def _weight_of(catalog: Catalog, name: str, budget: int) -> _Weight:
+    record, holders = catalog.mentions[name][0].record, catalog.tiling(name).holders
+    if (dtype := getattr(torch, record.arrays["weight"])).itemsize > budget:
+        raise BadValueError(
+            f"{json.dumps(name)} has elements of {dtype.itemsize} bytes, "
+            f"but max_chunk_bytes is {budget}"
+        )
+    senders = {region: ranks[0] for region, ranks in holders.items() if region.size}
+    return _Weight(name, record.shape, dtype, senders)
 
 
 def _bytes_of(weight: _Weight) -> int:

@@ -16,12 +16,12 @@ from torch.distributed.checkpoint.state_dict import (
     set_state_dict,
 )
 
+import inside
 import shardstep as ss
 import shardstep.torch as sst
+from inside import local, region_of
 from networks import make, network, train, wrapped
 from runs import joined
-from shardstep.torch._compat import local
-from shardstep.torch._dtensor import region_of
 from support import assert_close, bits, plain_adamw
 
 
@@ -52,19 +52,18 @@ def play(comm, model, opt, moves, first=0):
 
 def holdings(model, opt):
     """As `Run.holdings`."""
-    opt._bound(opt._call("step"))
-    found, pending = {}, opt._sync.core.progress()[2]
-    names = {param: name for name, param in opt._sync.members.trained.items()}
+    sync, found, pending = inside.sync_of(opt), {}, inside.pending_sums(opt)
+    names = {param: name for name, param in sync.members.trained.items()}
     for index, param in enumerate(model.parameters()):
         arrays = dict(opt.state.get(param, {}))
         if names.get(param) in pending:
-            arrays["pending"] = torch.from_dlpack(opt._sync.core.pending(names[param]))
+            arrays["pending"] = pending[names[param]]
         first = region.interval[0] if (region := region_of("", param)) else 0
-        starts = dict.fromkeys(arrays, opt._sync.intervals().get(param, (first,))[0])
+        starts = dict.fromkeys(arrays, sync.intervals.get(param, (first,))[0])
         starts.update(step=0, weight=first)
         for key, array in {**arrays, "weight": local(param)}.items():
             found[names.get(param, index), key] = starts[key] * array.itemsize, bits(array)
-    return found, pending, ([group["lr"] for group in opt.param_groups], opt.window)
+    return found, list(pending), ([group["lr"] for group in opt.param_groups], opt.window)
 
 
 def begins(comm, how, path):
@@ -300,7 +299,7 @@ def takes_a_whole_dict(comm, how):
         del packed["param_groups"][0]["decoupled_weight_decay"]
         set_optimizer_state_dict(model, opt, packed, options=StateDictOptions(full_state_dict=True))
     for ours, expected in zip(model.parameters(), alone.parameters(), strict=True):
-        interval = slice(*(opt._sync.intervals().get(ours) or region_of("", ours).interval))
+        interval = slice(*(inside.sync_of(opt).intervals.get(ours) or region_of("", ours).interval))
         assert torch.equal(
             opt.state[ours]["exp_avg"], theirs.state[expected]["exp_avg"].flatten()[interval]
         )

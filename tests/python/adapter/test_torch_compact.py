@@ -17,6 +17,7 @@ from torch.distributed.checkpoint.state_dict import (
     set_state_dict,
 )
 
+import shardstep as ss
 import shardstep.torch as sst
 from meshes import Model, batch, everything, optimizer_for, spread, train
 from runs import FORMAT_1
@@ -136,19 +137,19 @@ def test_muons_step_count_comes_and_goes_and_the_master_stays(device):
     assert bits(master(weight, plain.state[weight])) == bits(master(weight, entry))
 
 
+def as_packed(packed, moments):
+    packed["state"][0] = {"step": 1, "packed_moments": moments}
+    del packed["param_groups"][0]["shardstep_format"]
+
+
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
         (lambda d: d["state"][0]["exp_avg_sq"].fill_(1e12), '"tokens.weight" has .* cannot hold'),
         (lambda d: d["state"][0]["exp_avg"].fill_(torch.nan), "exp_avg nan"),
-        (
-            lambda d: d["state"][0].update(packed_moments=torch.zeros(12, 16, 2)),
-            "expected torch.uint8",
-        ),
-        (
-            lambda d: d["state"][0].update(packed_moments=torch.zeros(12, 16)),
-            r"expected \(12, 16, 2\)",
-        ),
+        (lambda d: as_packed(d, torch.zeros(12, 16, 2)), "dtype float32, expected uint8"),
+        (lambda d: as_packed(d, torch.zeros(12, 16).byte()), "expected a last axis of 2"),
+        (lambda d: as_packed(d, torch.zeros(16, 12, 2).byte()), r"expected \(12, 16\)"),
         (lambda d: d["param_groups"][0].update(amsgrad=True), "amsgrad needs"),
         (lambda d: d["param_groups"][0].update(betas=(0.9, 0.9999)), "can reach 23"),
     ],
@@ -157,7 +158,7 @@ def test_a_dict_that_the_format_cannot_take_changes_nothing(device, spoil, messa
     spoil(packed := trained(1, "adamw")[1].state_dict())
     model, opt = trained(2, "adamw", **PACKED)
     before = everything(model, opt)
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(ss.Error, match=message):
         opt.load_state_dict(packed)
     assert everything(model, opt) == before
     assert not train(model, opt, 2).skipped
@@ -173,7 +174,7 @@ def test_the_format_may_be_chosen_until_there_is_state(device):
     loaded.load_state_dict(opt.state_dict())
     for pair in (model, opt), (other, loaded):
         pair[1].param_groups[0]["moments"] = "bfloat16"
-        with pytest.raises(ValueError, match="moments has changed from 'packed' to 'bfloat16'"):
+        with pytest.raises(ValueError, match='moments has changed from "packed" to "bfloat16"'):
             train(*pair, 1)
         pair[1].param_groups[0]["moments"] = "packed"
         train(*pair, 1)

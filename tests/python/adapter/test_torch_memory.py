@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import shardstep.torch as sst
-from shardstep.torch._optim.memory import Allocator
+from inside import Allocator
 from support import bits, delay
 
 MIB = 1 << 20

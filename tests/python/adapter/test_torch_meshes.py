@@ -16,6 +16,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.distributed.tensor.placement_types import _StridedShard
 
 import shardstep.torch as sst
+from inside import local
 from meshes import (
     Model,
     batch,
@@ -30,7 +31,6 @@ from meshes import (
 )
 from networks import whole
 from ranks import run_on_ranks
-from shardstep.torch._compat import local
 from support import assert_close, bits, relative_error
 
 LAYOUTS = {

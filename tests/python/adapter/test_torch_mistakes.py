@@ -85,9 +85,9 @@ def test_zero_that_was_asked_for_before_there_were_ranks_is_refused(on_ranks):
 
 @pytest.mark.parametrize("zero", [3, "false"])
 def test_zero_is_not_a_stage_or_a_string(zero):
-    with pytest.warns(RuntimeWarning, match=f"zero is {zero!r}, which counts as True"):
+    with pytest.raises(TypeError, match=f"zero is {zero!r}, expected True or False"):
         sst.AdamW([nn.Parameter(torch.ones(1))], zero=zero)
-    with pytest.warns(RuntimeWarning, match=f"zero is {zero!r}, which counts as True"):
+    with pytest.raises(TypeError, match=f"zero is {zero!r}, expected True or False"):
         plain_adamw({"w": torch.ones(1)}, zero=zero)
     for flag in 0, 1, None:
         plain_adamw({"w": torch.ones(1)}, zero=flag)

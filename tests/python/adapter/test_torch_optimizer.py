@@ -13,6 +13,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
+import inside
 import shardstep as ss
 import shardstep.torch as sst
 from support import assert_close, bits, relative_error
@@ -434,7 +435,7 @@ def test_a_frozen_parameter_may_be_any_kind_of_tensor(device):
 def test_others_entries_in_the_state_cause_no_rebuild(device, monkeypatch):
     weight = parameter(1)
     opt = plain([weight])
-    monkeypatch.setattr(opt._sync, "rebuild", pytest.fail)
+    monkeypatch.setattr(inside.sync_of(opt), "rebuild", pytest.fail)
     for _ in range(2):
         opt.state[weight]["average"] = weight.detach().clone()
         opt.step()

@@ -2,11 +2,20 @@ import copy
 import io
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_optimizer_state_dict,
+    set_optimizer_state_dict,
+)
 
+import shardstep as ss
 import shardstep.torch as sst
+from inside import recent_norms
 from support import DTYPES, assert_close, bits, master, relative_error
 
 
@@ -145,9 +154,9 @@ def test_its_own_dict_loads_even_when_rearranged(device):
     [
         (lambda d: d.pop("state"), "'state' and 'param_groups'"),
         (lambda d: d["param_groups"].pop(), r"have \[1\] parameters, expected \[1, 1\]"),
-        (lambda d: d["param_groups"].reverse(), "saved by 'adamw', expected 'muon'"),
+        (lambda d: d["param_groups"].reverse(), "the rule adamw there, but muon here"),
         (lambda d: d["param_groups"][0].update(shardstep_format=3), "upgrade"),
-        (lambda d: d["param_groups"][0].update(skipped_steps=-1), "skip counts"),
+        (lambda d: d["param_groups"][0].update(skipped_steps=-1), "skipped_steps"),
         (lambda d: d["param_groups"][0].update(loss_scale=0), "loss_scale"),
         (lambda d: d["param_groups"][1].update(lr=-1), "lr is -1"),
         (lambda d: d["state"][1].pop("exp_avg_sq"), "lacks 'exp_avg_sq'"),
@@ -182,7 +191,7 @@ def test_format_1_still_opens(device):
     assert (opt.skipped_steps, opt.param_groups[0]["lr"]) == (1, 0.02)
 
 
-def test_channels_last_state_is_laid_out_for_torchs_fused_kernel(device):
+def test_channels_last_state_suits_torchs_optimizer_even_if_fused(device):
     params = [nn.Parameter(torch.randn(8, 4, 3, 3).to(memory_format=torch.channels_last))]
     opt = sst.AdamW(params, lr=0.01, fused=True)
     train(opt, range(3))
@@ -258,27 +267,118 @@ def test_a_dict_that_is_held_through_steps_stays_one_state(device, way):
     assert (snapshot["state"][0]["step"], f"{held['state'][1]['step']:.0f}") == (1, "5")
 
 
-def test_a_step_count_that_is_written_in_the_dict_stays(device):
+@pytest.mark.parametrize("steps", [0, 2])
+def test_a_step_count_in_a_dict_is_the_live_one(device, steps):
     opt = sst.AdamW(parameters())
-    held = opt.state_dict()
-    held["state"][0]["step"].fill_(7)
-    widened = {key: value.double() for key, value in held["state"][1].items()}
-    with pytest.warns(RuntimeWarning, match="changed in place"):
-        train(opt, range(2))
-    assert (widened["step"], widened["exp_avg"].any()) == (0, False)
-    assert [each["step"].item() for each in held["state"].values()] == [7, 2]
-    assert [f"{each['step']:d}" for each in opt.state.values()] == ["2", "2"]
+    train(opt, range(steps))
+    counts = [each["step"].detach() for each in opt.state_dict()["state"].values()]
+    counts[0].fill_(7)
+    train(opt, range(2))
+    assert [type(each) for each in counts] == [torch.Tensor] * 2
+    assert [each.item() for each in counts] == [9, steps + 2]
+    assert [each["step"].item() for each in opt.state.values()] == [9, steps + 2]
 
 
-def test_state_that_is_laid_out_anew_keeps_up_too(device):
+def test_the_state_of_a_channels_last_weight_is_live_too(device):
     kernel = nn.Parameter(torch.randn(8, 4, 3, 3).to(memory_format=torch.channels_last))
     opt = sst.AdamW([kernel])
     held = opt.state_dict()
     train(opt, range(2))
-    assert list(map(bits, through_a_file(held)["state"][0].values())) == list(
-        map(bits, opt.state_dict()["state"][0].values())
+    assert {key: bits(each) for key, each in held["state"][0].items()} == everything(opt)[0][1]
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("dtype", DTYPES[:2])
+def test_a_distributed_checkpoint_loads_into_a_new_dict_in_place(device, tmp_path, layout, dtype):
+    params = [nn.Parameter(torch.randn(8, 4, 3, 3, dtype=dtype).to(memory_format=layout))]
+    opt = sst.AdamW(params)
+    train(opt, range(200))
+    dcp.save(opt.state_dict(), checkpoint_id=tmp_path)
+    resumed = sst.AdamW(copy.deepcopy(params))
+    dcp.load(resumed.state_dict(), checkpoint_id=tmp_path)
+    for each in opt, resumed:
+        train(each, [200])
+    assert [each["step"] for each in resumed.state.values()] == [201]
+    assert everything(resumed) == everything(opt)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning", "ignore:shardstep skipped")
+@pytest.mark.parametrize("way", ["folder", "file"])
+def test_a_flattened_dict_keeps_the_guards_counters(device, tmp_path, way):
+    options = StateDictOptions(flatten_optimizer_state_dict=True)
+    models = [nn.Linear(3, 2) for _ in range(2)]
+    opt, resumed = (
+        sst.AdamW(it.parameters(), loss_scale="dynamic", spike_sigmas=6) for it in models
     )
-    assert held["state"][0]["exp_avg"].stride() == kernel.stride()
+    for value in [torch.inf] * 3 + [1, 2]:
+        opt.scale(value * models[0].weight.sum()).backward()
+        opt.step()
+        opt.zero_grad()
+    packed = get_optimizer_state_dict(models[0], opt, options=options)
+    if way == "folder":
+        dcp.save(packed, checkpoint_id=tmp_path)
+        packed = get_optimizer_state_dict(models[1], resumed, options=options)
+        dcp.load(packed, checkpoint_id=tmp_path)
+    set_optimizer_state_dict(models[1], resumed, through_a_file(packed), options=options)
+    assert (resumed.loss_scale, resumed.skipped_steps) == (8192, 3)
+    assert len(recent_norms(opt)) == 2
+    assert recent_norms(resumed) == recent_norms(opt)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:])
+@pytest.mark.parametrize("between", ["nothing", "state", "state_dict", "an earlier step"])
+def test_masters_outlast_a_cast_after_the_load(device, dtype, between):
+    params = parameters(dtype)
+    opt = both_rules(params)
+    train(opt, range(3))
+    wide = nn.ParameterList(each.detach().float() for each in params)
+    resumed = both_rules(list(wide))
+    if between == "an earlier step":
+        resumed.step(skip=True)
+    resumed.load_state_dict(through_a_file(opt.state_dict()))
+    if between == "state":
+        assert len(resumed.state) == 2
+    if between == "state_dict":
+        resumed.load_state_dict(resumed.state_dict())
+    wide.to(dtype)
+    for each in opt, resumed:
+        train(each, [3])
+    assert everything(resumed) == everything(opt)
+
+
+def shrink(tensor):
+    tensor.untyped_storage().resize_(tensor.nbytes // 2)
+
+
+@pytest.mark.parametrize("steps", [0, 1])
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda entry, _: entry.update(exp_avg=None), "exp_avg of {} is a NoneType"),
+        (lambda entry, _: entry.update(step=None), "step of {} is a NoneType"),
+        (lambda entry, _: entry.update(exp_avg=np.ones((64, 64))), "exp_avg of {} is a ndarray"),
+        (lambda entry, _: entry.update(exp_avg=entry["exp_avg_sq"]), "exp_avg_sq of {} overlap"),
+        (lambda entry, weight: entry.update(exp_avg=weight.data), "exp_avg of {} overlap"),
+        (lambda entry, _: shrink(entry["exp_avg"]), "exp_avg of {} has a storage of 8192 bytes"),
+        (lambda _, weight: shrink(weight), "weight {} has a storage of 8192 bytes"),
+    ],
+)
+def test_a_spoilt_entry_is_refused_by_name(device, steps, spoil, message):
+    weight = nn.Parameter(torch.ones(64, 64))
+    opt, weight.grad = sst.AdamW([("w", weight)]), torch.ones(64, 64)
+    train(opt, range(steps))
+    spoil(opt.state[weight], weight)
+    with pytest.raises(ss.Error, match=message.format('"w"')):
+        opt.step()
+
+
+def test_a_rate_tensor_that_a_graph_may_hold_takes_the_loaded_value(device):
+    rate = torch.tensor(0.5)
+    opt, source = sst.AdamW(parameters(), lr=rate), sst.AdamW(parameters(), lr=torch.tensor(0.25))
+    group = opt.param_groups[0]
+    opt.load_state_dict(source.state_dict())
+    assert (opt.param_groups[0] is group, group["lr"] is rate, rate.item()) == (True, True, 0.25)
 
 
 @pytest.mark.gpu
@@ -290,20 +390,6 @@ def test_a_dict_that_was_moved_to_the_cpu_stays_as_it_was(cuda):
     assert (entry["step"], moved["step"], moved["exp_avg"].any()) == (1, 0, False)
 
 
-def test_torchs_copy_of_16_bit_state_keeps_the_count_that_it_was_loaded_with(device):
-    params = parameters(torch.bfloat16)
-    opt, theirs = sst.AdamW(params), torch.optim.AdamW(copy.deepcopy(params))
-    held = opt.state_dict()
-    train(opt, range(3))
-    theirs.load_state_dict(held)
-    del held
-    train(opt, range(5))
-    train(theirs, [0])
-    assert [(type(e["step"]), int(e["step"])) for e in theirs.state.values()] == [
-        (torch.Tensor, 4)
-    ] * 2
-
-
 @pytest.mark.slow
 def test_torchs_step_can_be_compiled_after_it_has_loaded_our_dict():
     params = parameters()
@@ -312,21 +398,6 @@ def test_torchs_step_can_be_compiled_after_it_has_loaded_our_dict():
     theirs.load_state_dict(opt.state_dict())
     torch.compile(theirs.step, backend="aot_eager")()
     assert [int(entry["step"]) for entry in theirs.state.values()] == [4, 4]
-
-
-def test_a_write_to_a_held_count_needs_a_load(device):
-    weight = nn.Parameter(torch.ones(3))
-    opt, weight.grad = sst.AdamW([weight]), torch.ones(3)
-    held = opt.state_dict()
-    held["state"][0]["step"].detach().fill_(7)  # As torch.distributed.checkpoint writes.
-    opt.load_state_dict(held)
-    opt.step()
-    assert held["state"][0]["step"] == 8
-    held["state"][0]["step"].zero_()
-    with pytest.warns(RuntimeWarning, match="does not reach the optimizer"):
-        opt.step()
-    opt.step()
-    assert opt.state[weight]["step"] == 10
 
 
 def test_a_held_strided_moment_follows_a_rollback(device):

@@ -13,8 +13,8 @@ import torch
 from safetensors import safe_open
 
 import shardstep as ss
+from inside import blocks, writer
 from runs import FORMAT_1, Run, data_files, everything, listing, noise
-from shardstep._checkpoint.files import blocks, writer
 from support import all_bits, bits, plain_adamw, run_python
 
 

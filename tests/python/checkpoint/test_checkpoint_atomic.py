@@ -11,10 +11,8 @@ from unittest import mock
 import pytest
 
 import shardstep as ss
+from inside import Folder, Reader, writer
 from runs import Run, data_files, everything, listing
-from shardstep._checkpoint.files import writer
-from shardstep._checkpoint.files.folder import Folder
-from shardstep._checkpoint.files.reader import Reader
 from support import run_python
 
 CALLS = ["open", "pwrite", "fsync", "replace", "unlink", "close"]
@@ -30,7 +28,7 @@ def save(opt, path, extra, wait):
 KILLER = f"""
 import itertools, os, random, signal, sys, time
 import numpy as np, shardstep as ss
-from shardstep._checkpoint import blocks, writer
+from shardstep._checkpoint.files import blocks, writer
 
 blocks.BLOCK, blocks.RUN, writer.LANE_BYTES = 1024, 8192, 20000
 path, weight = sys.argv[1], np.zeros(4000, "f")

@@ -12,8 +12,8 @@ import torch
 
 import shardstep as ss
 import shardstep.torch as sst
+from inside import host, host_copy
 from runs import Run, data_files, everything, held_writes, listing
-from shardstep._checkpoint.saving import host, host_copy
 from support import run_python
 
 PROLOGUE = """

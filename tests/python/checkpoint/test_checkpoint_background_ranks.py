@@ -10,10 +10,11 @@ import pytest
 import torch
 import torch.distributed as dist
 
+import inside
 import shardstep as ss
+from inside import host
 from networks import make, network, train, whole, wrapped
 from runs import PLACEMENTS, Run, everything, failing_writes, held_writes, joined, listing
-from shardstep._checkpoint.saving import host
 from support import bits
 
 CPU_ONLY = pytest.mark.parametrize("device", ["cpu"], indirect=True)
@@ -144,11 +145,11 @@ def test_a_rank_that_is_killed_leaves_a_whole_checkpoint(on_ranks, tmp_path, vic
 
 def without_room(comm, path):
     run = Run(comm, "zero").play("s")
-    unpinned = ss._core.HostBuffer.unpinned
+    unpinned = inside.core.HostBuffer.unpinned
     refusing = mock.Mock(unpinned=lambda size: unpinned(size and 1 << 62))
     for patch in (
         mock.patch.object(host, "free_bytes", return_value=100),
-        mock.patch("shardstep._checkpoint.saving.host_copy._core", mock.Mock(HostBuffer=refusing)),
+        mock.patch.object(inside.host_copy, "_core", mock.Mock(HostBuffer=refusing)),
     ):
         with (
             patch if comm.rank == 1 else contextlib.nullcontext(),

@@ -193,7 +193,7 @@ def test_the_sample_still_opens_and_goes_on_as_it_did(device):
     [
         ({"moments": "novel"}, "moments is 'novel'"),
         ({"master_bits": "x"}, "master_bits is 'x'"),
-        ({"moments": "float32"}, "expected a weight with exp_avg"),
+        ({"moments": "float32"}, "expected a weight with step, exp_avg"),
     ],
 )
 def test_a_manifest_whose_format_does_not_fit_its_arrays_is_refused(tmp_path, options, cause):

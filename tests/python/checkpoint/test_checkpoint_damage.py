@@ -11,10 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import shardstep as ss
+from inside import Folder, blocks, describe, writer
 from runs import MIXED, Run, data_files, everything, rewrite
-from shardstep._checkpoint.files import blocks, writer
-from shardstep._checkpoint.files.folder import Folder
-from shardstep._checkpoint.tools import describe
 
 
 @pytest.fixture
@@ -95,18 +93,24 @@ def set_option(content, key, value):
     ("change", "cause"),
     [
         (lambda c: c.update(window=None), "no window is open"),
-        (lambda c: c["window"].update(micro_batches=0), "window has micro_batches 0"),
-        (lambda c: c["window"].update(count=-1), "window has count -1"),
-        (lambda c: c["window"].update(loss_scale={"float": "2.0"}), "window has loss_scale"),
-        (lambda c: c["parameters"][-1]["arrays"].update(pending="float32"), "frozen weight's"),
-        (lambda c: c["parameters"][0]["arrays"].pop("exp_avg"), "expected a weight with exp_avg"),
-        (lambda c: c["files"].append(c["files"][0]), "lists the file .* twice"),
-        (lambda c: c["parameters"].append(c["parameters"][0]), 'parameter "one" twice'),
+        (lambda c: c["window"].update(micro_batches=0), "one or more micro-batches"),
+        (lambda c: c["window"].update(count=-1), ">= 0.*window.count"),
+        (
+            lambda c: c["window"].update(loss_scale={"float": "2.0"}),
+            "window, expected the guard's loss_scale",
+        ),
+        (lambda c: c["parameters"][-1]["arrays"].update(pending="float32"), "no pending sums"),
+        (
+            lambda c: c["parameters"][0]["arrays"].pop("exp_avg"),
+            "expected a weight with step, exp_avg",
+        ),
+        (lambda c: c["files"].append(c["files"][0]), "the file .* twice"),
+        (lambda c: c["parameters"].append(c["parameters"][0]), 'parameter "one".* twice'),
         (lambda c: c["files"][0].update(name="../" + c["files"][0]["name"]), "in this directory"),
         (lambda c: c["files"][0].update(name="/etc/hostname"), "in this directory"),
         (lambda c: c["parameters"][1].update(bounds=[0, 6]), "from 0 to 7"),
-        (lambda c: c.update(parameters=[0] * 300_000), "more than the limit"),
-        (lambda c: c.update(files=[0] * 70_000), "70000 files, more than the limit of 65536"),
+        (lambda c: c.update(parameters=[0] * 300_000), "length <= 262144.*parameters"),
+        (lambda c: c.update(files=[0] * 70_000), "length <= 65536.*files"),
         (lambda c: set_option(c, "lr", {"float": "-1.0"}), "does not fit.*lr is -1"),
         (lambda c: set_option(c, "params", []), "options alone"),
     ],

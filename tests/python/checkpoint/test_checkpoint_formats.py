@@ -53,10 +53,10 @@ def matrix(content):
     [
         (lambda c: c["tilings"][matrix(c)["tiling"]].pop(), "have only"),
         (lambda c: c["tilings"][matrix(c)["tiling"]][0][0].append(0), "not all boxes"),
-        (lambda c: c["tilings"].__setitem__(matrix(c)["tiling"], [7]), "not all boxes"),
+        (lambda c: c["tilings"].__setitem__(matrix(c)["tiling"], [7]), "Expected `array`.*tilings"),
         (lambda c: matrix(c).update(tiling=2), "tiling 2"),
         (lambda c: matrix(c)["tensors"].update(novel=0), '"novel".*upgrade shardstep'),
-        (lambda c: c["guard"].update(novel=0), '"novel".*upgrade shardstep'),
+        (lambda c: c["guard"].update(novel=0), "`novel`.*upgrade shardstep"),
     ],
 )
 def test_boxes_that_do_not_tile_and_newer_state_are_refused(tmp_path, change, cause):

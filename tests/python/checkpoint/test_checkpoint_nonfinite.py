@@ -10,8 +10,8 @@ import torch
 
 import shardstep as ss
 import shardstep.torch as sst
+from inside import blocks, nonfinite
 from runs import Run, data_files, everything, listing
-from shardstep._checkpoint.files import blocks, nonfinite
 from support import DTYPES, plain_adamw, state
 
 SPOILED = [

@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 
+import inside
 import shardstep as ss
 import shardstep.torch as sst
 from networks import make, network, train, whole, wrapped
@@ -135,7 +136,7 @@ def test_the_loss_scale_is_the_programs_and_a_dynamic_ones_value_is_state(
         assert first.step({"w": torch.full((1,), math.inf)}).skipped
         first.save(tmp_path)
     second.load(tmp_path, parts=[part])
-    assert second._scaler() == expected
+    assert inside.scaler(second) == expected
 
 
 def test_options_go_only_to_groups_of_their_rule(tmp_path):

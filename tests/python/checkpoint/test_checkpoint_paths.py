@@ -48,8 +48,8 @@ def test_a_tilde_is_the_home_directory(home, shardstep):
 def test_a_checkpoint_in_a_folder_of_such_a_name_still_opens(home, shardstep, path):
     opt = Run().opt
     opt.save(os.path.join(os.getcwd(), path), "literal")
-    assert opt.load(path) == "literal"
-    assert "is whole" in shardstep("verify", path)
+    assert opt.load(f"./{path}") == "literal"
+    assert "is whole" in shardstep("verify", f"./{path}")
 
 
 def test_a_colon_elsewhere_is_part_of_a_name(home):

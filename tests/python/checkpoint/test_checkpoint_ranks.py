@@ -9,9 +9,8 @@ import pytest
 import torch
 
 import shardstep as ss
+from inside import Reader, blocks
 from runs import MIXED, PLACEMENTS, Run, everything, joined, listing
-from shardstep._checkpoint.files import blocks
-from shardstep._checkpoint.files.reader import Reader
 from support import DTYPES, assert_close, plain_adamw, state
 
 

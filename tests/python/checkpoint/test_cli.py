@@ -4,14 +4,14 @@ import os
 import pty
 import subprocess
 import sys
+import termios
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
+from inside import Folder, blocks
 from runs import MIXED, Run, data_files, everything, joined, listing
-from shardstep._checkpoint.files import blocks
-from shardstep._checkpoint.files.folder import Folder
 from support import bits, master, run_python, state
 
 
@@ -142,11 +142,12 @@ for line in "inspect saved", "reshard saved new --world-size 2", "verify new", "
 
 
 def test_a_terminal_gets_a_progress_bar(run, tmp_path):
-    code = "from shardstep import _cli, _progress; _progress.PATIENCE = 0; _cli.main()"
+    code = "from shardstep import _cli; _cli._PATIENCE = 0; _cli.main()"
     screen, terminal = pty.openpty()
+    termios.tcsetwinsize(terminal, (24, 80))
     subprocess.run(
         [sys.executable, "-c", code, "verify", tmp_path / "saved"], stderr=terminal, check=True
     )
     os.close(terminal)
-    assert os.read(screen, 1000).startswith(b"checking [##")
+    assert os.read(screen, 1000).startswith(b"\rchecking:")
     os.close(screen)

@@ -12,8 +12,8 @@ from torch.distributed.fsdp import fully_shard
 
 import shardstep as ss
 import shardstep.torch as sst
+from inside import process_groups
 from ranks import run_on_ranks
-from shardstep.torch import _communicator
 from support import assert_close
 
 GPU_3 = torch.device("cuda:3")
@@ -21,10 +21,10 @@ GPU_3 = torch.device("cuda:3")
 
 def asks_for_gpu_3(_):
     with mock.patch.object(dist, "get_backend_config", return_value="cuda:nccl"):
-        assert _communicator.resolve(None, GPU_3, native=False).device == "cuda:3"
-        with mock.patch.object(_communicator, "_over_torch", side_effect=LookupError) as made:
+        assert process_groups.resolve(None, GPU_3, native=False).device == "cuda:3"
+        with mock.patch.object(process_groups, "_over_torch", side_effect=LookupError) as made:
             for call in (
-                lambda: _communicator.resolve(None, GPU_3),
+                lambda: process_groups.resolve(None, GPU_3),
                 lambda: sst.VocabParallelEmbedding(4, 4, device="cuda:3"),
             ):
                 with pytest.raises(LookupError):
@@ -38,12 +38,12 @@ def test_handshakes_over_nccl_alone_use_the_weights_gpu():
 
 def test_without_weights_the_groups_own_gpu_is_used():
     group = SimpleNamespace(bound_device_id=GPU_3)
-    assert _communicator._gpu_for(group, torch.device("meta")) == GPU_3
+    assert process_groups._gpu_for(group, torch.device("meta")) == GPU_3
 
 
 def test_frozen_weights_do_not_choose_the_device():
     trained = torch.ones(1, device="meta", requires_grad=True)
-    assert _communicator.device_of([torch.ones(1), trained]).type == "meta"
+    assert process_groups.device_of([torch.ones(1), trained]).type == "meta"
 
 
 def trains_over_nccl_alone(comm, layout, folder):

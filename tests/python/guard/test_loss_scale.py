@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 
+import inside
 import shardstep as ss
 import shardstep.torch as sst
 from runs import FORMAT_1, Run
@@ -64,7 +65,7 @@ def test_it_doubles_after_2000_good_steps_in_a_row(device):
 
 def test_it_stays_finite(device):
     opt = dynamic()
-    opt._take_scaler(2.0**126, 1999)
+    inside.set_counters(opt, scale=(2.0**126, 1999))
     assert (feed(opt, 2.0**126).grad_norm, opt.loss_scale) == (1, 2.0**126)
 
 
@@ -186,7 +187,7 @@ def test_it_survives(device, tmp_path, way):
         other.add_param_group({"params": [torch.nn.Parameter(torch.ones(1))]})
     else:
         other = copy.deepcopy(opt) if way == "deepcopy" else pickle.loads(pickle.dumps(opt))
-    assert (other._scaler(), other.skipped_steps) == ((32768, 2), 1)
+    assert (inside.scaler(other), other.skipped_steps) == ((32768, 2), 1)
     assert other.scale(torch.tensor(2.0)) == 65536
     if way == "window":
         other.step()
@@ -200,7 +201,7 @@ def test_format_1_still_opens(kind):
         opt.load(DATA / "checkpoint_1_dynamic")
     else:
         opt.load_state_dict(torch.load(DATA / "state_dict_1_dynamic.pt", weights_only=True))
-    assert (opt._scaler(), opt.skipped_steps) == ((32768, 2), 1)
+    assert (inside.scaler(opt), opt.skipped_steps) == ((32768, 2), 1)
 
 
 @pytest.mark.parametrize("saved", [(4.0, 2000), (4.0, 0.5), (0.5, 0), (4.0,)])
@@ -208,9 +209,9 @@ def test_an_impossible_state_is_refused(saved):
     opt = worn()
     packed = opt.state_dict()
     packed["param_groups"][0]["loss_scale"] = saved
-    with pytest.raises(ValueError, match="or a dynamic scale"):
+    with pytest.raises(ValueError, match=r"the dynamic scale is|good_steps|loss_scale"):
         opt.load_state_dict(packed)
-    assert opt._scaler() == (32768, 2)
+    assert inside.scaler(opt) == (32768, 2)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
@@ -219,7 +220,7 @@ def test_torchs_checkpoints_of_either_kind_leave_the_programs_scale(tmp_path):
         dcp.save(source.state_dict(), checkpoint_id=folder, no_dist=True)
         dcp.load(packed := target.state_dict(), checkpoint_id=folder, no_dist=True)
         target.load_state_dict(packed)
-        return target._scaler()
+        return inside.scaler(target)
 
     def fixed():
         return sst.AdamW([torch.nn.Parameter(torch.ones(1))], loss_scale=8)
@@ -255,7 +256,7 @@ def test_it_follows_a_model_to_the_gpu():
     weight.data, weight.grad = weight.data.cuda(), None
     opt.scale(weight.sum()).backward()
     opt.step()
-    assert (opt.report.grad_norm, opt._scaler()) == (1, (32768, 3))
+    assert (opt.report.grad_norm, inside.scaler(opt)) == (1, (32768, 3))
 
 
 @pytest.mark.gpu

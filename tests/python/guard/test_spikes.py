@@ -11,6 +11,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint import state_dict as through_torch
 
+import inside
 import shardstep as ss
 import shardstep.torch as sst
 from networks import make, network, whole, wrapped
@@ -79,12 +80,12 @@ def test_a_spike_warns_and_changes_nothing_not_even_a_dynamic_scale(device):
     weight = torch.ones(1)
     opt = plain_adamw({"w": weight}, spike_sigmas=6, nonfinite="error", loss_scale="dynamic")
     reports(opt, [65536] * 64)
-    before = weight.item(), opt._core.dynamic_scale()
+    before = weight.item(), inside.scaler(opt)
     with pytest.warns(RuntimeWarning, match="a spike: the gradient's norm of 8"):
         (report,), _ = reports(opt, [8 * 65536]), opt.skipped_steps
     report = pickle.loads(pickle.dumps(report))
     assert (report.reason, report.grad_norm, report.clip) == ("spike", 8, 1)
-    assert (weight.item(), opt._core.dynamic_scale()) == before
+    assert (weight.item(), inside.scaler(opt)) == before
 
 
 def test_an_overflow_comes_first(device):
@@ -121,7 +122,7 @@ def test_a_resumed_run_skips_the_same_steps(device, tmp_path, way):
         reports(resumed, first)
         resumed.add_param_group({"params": [("more", torch.nn.Parameter(torch.ones(0)))]})
     assert skipped(resumed, rest) == skipped(opt, rest) != []
-    assert resumed._handle().recent_norms() == opt._handle().recent_norms()
+    assert inside.recent_norms(resumed) == inside.recent_norms(opt)
 
 
 def test_the_norms_are_state_and_the_test_is_an_option(tmp_path):
@@ -148,7 +149,7 @@ def test_a_state_dict_with_unsound_norms_is_refused():
     packed = (opt := in_torch()).state_dict()
     assert packed["param_groups"][0]["shardstep_format"] == 2
     packed["param_groups"][0]["recent_norms"] = (math.nan,)
-    with pytest.raises(ss.Error, match="recent_norms"):
+    with pytest.raises(ss.Error, match="recent norms"):
         opt.load_state_dict(packed)
 
 
@@ -223,7 +224,7 @@ def resumes_in_full(comm, broadcast):
     full = through_torch.get_optimizer_state_dict(model, opt, options=options)
     given = {} if broadcast and comm.rank else full
     through_torch.set_optimizer_state_dict(model, resumed, given, options=options)
-    assert resumed._handle().recent_norms() == opt._handle().recent_norms() != []
+    assert inside.recent_norms(resumed) == inside.recent_norms(opt) != []
 
 
 @pytest.mark.parametrize("broadcast", [False, True])
@@ -233,7 +234,7 @@ def test_a_full_state_dict_brings_every_rank_the_norms(on_ranks, broadcast):
 
 def with_other_norms(comm):
     opt = guarded(comm=comm)
-    opt._handle().set_recent_norms([1.0] * 64 * comm.rank)
+    inside.set_counters(opt, recent_norms=[1.0] * 64 * comm.rank)
     drift = pytest.warns(RuntimeWarning, match="its recent norms.* differs between the ranks")
     with pytest.warns(RuntimeWarning, match="a spike"), drift:
         assert (skipped(opt, [1000] + [1] * 128 + [1000]), opt.skipped_steps) == ([129], 1)

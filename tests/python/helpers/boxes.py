@@ -5,6 +5,7 @@ import random
 
 import torch
 
+from inside import core_of
 import shardstep as ss
 from runs import noise
 from support import state
@@ -82,11 +83,11 @@ class BoxRun:
 
     def holdings(self):
         """{(name, key): (box, values)}."""
-        found, pending = {}, self.opt._core.progress()[2]
+        found, pending = {}, core_of(self.opt).progress()[2]
         for name, own in self.locals.items():
             arrays = {"weight": own, **state(self.opt, name)}
             if name in pending:
-                arrays["pending"] = torch.from_dlpack(self.opt._core.pending(name))
+                arrays["pending"] = torch.from_dlpack(core_of(self.opt).pending(name))
             for key, array in arrays.items():
                 box, shape = (
                     ("whole", array.shape) if key in WHOLE else (self.boxes[name], own.shape)

@@ -12,9 +12,9 @@ from unittest import mock
 
 import torch
 
+import inside
 import shardstep as ss
-from shardstep._checkpoint.format.manifest import checksum_of
-from shardstep._checkpoint.saving.notes import Notes
+from inside import Notes, checksum_of
 from support import bits, state
 
 FORMAT_1 = Path(__file__).parents[1] / "data" / "checkpoint_1"
@@ -88,12 +88,14 @@ class Run:
     def holdings(self):
         """This rank's part of everything: {(name, key): (first byte, bytes)}."""
         opt, found = self.opt, {}
-        pending = opt._core.progress()[2]
+        pending = inside.core_of(opt).progress()[2]
         for name, shape, _, rule in self.specs:
             weight, arrays = self.weights[name], state(opt, name)
             if name in pending or (opt.window and rule and self.placement == "zero"):
-                arrays["pending"] = torch.from_dlpack(opt._core.pending(name))
-            spans = dict.fromkeys(arrays, opt._core.state_interval(name) or (0, math.prod(shape)))
+                arrays["pending"] = torch.from_dlpack(inside.core_of(opt).pending(name))
+            spans = dict.fromkeys(
+                arrays, inside.core_of(opt).state_interval(name) or (0, math.prod(shape))
+            )
             arrays["weight"] = torch.from_dlpack(getattr(weight, "local", weight))
             flat = isinstance(weight, ss.Shard)
             spans.update(
@@ -103,10 +105,17 @@ class Run:
                 spans["neuron_variance"] = 0, arrays["neuron_variance"].numel()
             for key, array in arrays.items():
                 start, stop = spans[key]
+                array = array.long() if key == "step" else array  # As the samples have it.
                 assert not array.flatten()[stop - start :].any(), "padding stays zero"
                 found[name, key] = start * array.itemsize, bits(array.flatten()[: stop - start])
         rules = [repr(group.rule) for group in opt.groups]
-        counters = opt.window, opt.skipped_steps, opt._scaler(), opt.max_grad_norm, opt.nonfinite
+        counters = (
+            opt.window,
+            opt.skipped_steps,
+            inside.scaler(opt),
+            opt.max_grad_norm,
+            opt.nonfinite,
+        )
         return found, pending, (rules, counters)
 
 

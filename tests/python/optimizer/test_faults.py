@@ -7,10 +7,10 @@ from unittest import mock
 import pytest
 import torch
 
+import inside
 import shardstep as ss
 import shardstep.torch as sst
-from shardstep._checkpoint import load
-from shardstep.torch._communicator import _Callbacks
+from inside import process_groups, snapshot
 from support import run_python
 
 SHORT_OF_MEMORY = """
@@ -82,9 +82,13 @@ def interrupted_step(_, folder):
 
     def interrupt(collective, spared=0):
         effects = [*[mock.DEFAULT] * spared, KeyboardInterrupt]
-        real = getattr(_Callbacks(torch.distributed.group.WORLD, weight.device), collective)
+        real = getattr(
+            process_groups._Callbacks(torch.distributed.group.WORLD, weight.device), collective
+        )
         with (
-            mock.patch.object(_Callbacks, collective, wraps=real, side_effect=effects),
+            mock.patch.object(
+                process_groups._Callbacks, collective, wraps=real, side_effect=effects
+            ),
             pytest.raises(KeyboardInterrupt),
         ):
             opt.step()
@@ -104,7 +108,7 @@ def test_half_a_step_is_neither_trained_on_nor_saved(on_ranks, tmp_path):
 def test_half_a_load_is_neither_trained_on_nor_saved(device, tmp_path):
     opt, weight = trained(None, tmp_path)
     with (
-        mock.patch.object(load, "_copy", side_effect=KeyboardInterrupt),
+        mock.patch.object(snapshot.CheckpointSnapshot, "copy", side_effect=KeyboardInterrupt),
         pytest.raises(KeyboardInterrupt),
     ):
         opt.load(tmp_path)
@@ -115,7 +119,7 @@ def test_half_a_state_dict_is_not_trained_on(device, tmp_path):
     opt, _ = trained(None, tmp_path)
     saved = copy.deepcopy(opt.state_dict())
     with (
-        mock.patch.object(torch.Tensor, "copy_", side_effect=KeyboardInterrupt),
+        mock.patch.object(inside.core, "fill_state", side_effect=[None, KeyboardInterrupt]),
         pytest.raises(KeyboardInterrupt),
     ):
         opt.load_state_dict(saved)

@@ -15,8 +15,7 @@ import torch
 
 import shardstep as ss
 import shardstep.torch as sst
-from shardstep._checkpoint import load
-from shardstep._checkpoint.files import blocks
+from inside import blocks, snapshot
 from support import plain_adamw, run_python
 
 
@@ -112,14 +111,14 @@ def test_no_signal_costs_a_checkpoint(tmp_path, number):
 
 
 def pressing(times):
-    real = load._copy
+    real = snapshot.CheckpointSnapshot.copy
 
     def press_and_copy(*arguments):
         for _ in range(times):
             signal.raise_signal(signal.SIGINT)
         real(*arguments)
 
-    return mock.patch.object(load, "_copy", press_and_copy)
+    return mock.patch.object(snapshot.CheckpointSnapshot, "copy", press_and_copy)
 
 
 def test_a_second_ctrl_c_goes_through_at_once(tmp_path):

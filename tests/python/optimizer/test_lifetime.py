@@ -21,10 +21,11 @@ from torch.distributed.checkpoint.state_dict import (
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
+import inside
 import reference
 import shardstep.torch as sst
+from inside import parse
 from runs import data_files, noise
-from shardstep._checkpoint.format.schema import parse
 from support import DTYPES, assert_close, master, relative_error
 
 # With a window open, these are plain steps.
@@ -128,7 +129,7 @@ class Life:
             dcp.save(get_optimizer_state_dict(params, old), checkpoint_id=folder)
         frozen = {i for i, param in enumerate(params) if not param.requires_grad}
         self.start([param.detach().clone() for param in params], frozen, seed)
-        self.opt.max_grad_norm, self.opt.loss_scale = old.max_grad_norm, old._loss_scale
+        self.opt.max_grad_norm, self.opt.loss_scale = old.max_grad_norm, inside.given_scale(old)
         self.opt.scale(torch.ones(()))
         if way == "load":
             self.opt.load(folder)
@@ -267,15 +268,15 @@ class Expected:
 
     def check(self, folder):
         manifest = parse((folder / "manifest.json").read_bytes())
-        assert (manifest.skips[0], manifest.guard["loss_scale"]) == (self.skips, self.scale)
-        assert (manifest.window and manifest.window.count) == (
+        assert (manifest.guard.skipped_steps, manifest.guard.loss_scale) == (self.skips, self.scale)
+        assert (manifest.guard.window and manifest.guard.window.count) == (
             None if self.sums is None else self.count
         )
         files = {path.name: load_file(path) for path in data_files(folder)}
         for record in filter(lambda record: record.size, manifest.parameters):
             parts = [files[manifest.files[i].name] for i in record.files]
             found = {
-                key: torch.cat([part[record.label(key)].flatten() for part in parts]).view(
+                key: torch.cat([part[f"{key}:{record.name}"].flatten() for part in parts]).view(
                     record.shape
                 )
                 for key in record.arrays

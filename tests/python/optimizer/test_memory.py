@@ -8,7 +8,7 @@ import torch
 import reference
 import shardstep as ss
 import shardstep.torch as sst
-from shardstep._checkpoint import load
+from inside import snapshot
 from support import assert_close, plain_adamw, relative_error, used_outside_torch
 
 pytestmark = [pytest.mark.gpu, pytest.mark.alone, pytest.mark.usefixtures("cuda")]
@@ -116,7 +116,7 @@ def test_under_torch_running_out_is_torchs_error_and_its_cache_serves_the_scratc
 def test_a_checkpoint_takes_no_device_memory_to_speak_of(tmp_path):
     weight = torch.randn(1 << 12, 1 << 13).T
     opt = plain_adamw({"w": weight})
-    before, readings, deliver = used_outside_torch(), [], load.carry
+    before, readings, deliver = used_outside_torch(), [], snapshot.carry
 
     def watching(*arguments):
         deliver(*arguments)
@@ -124,7 +124,7 @@ def test_a_checkpoint_takes_no_device_memory_to_speak_of(tmp_path):
         readings.append(total - free - torch.cuda.memory_reserved())
 
     opt.save(tmp_path)
-    with mock.patch.object(load, "carry", watching):
+    with mock.patch.object(snapshot, "carry", watching):
         opt.load(tmp_path)
     # Each thread's buffer for the transposed weight, against 384 MiB of weight and state.
     assert max(readings) - before <= 66 << 20

@@ -6,11 +6,12 @@ from pathlib import Path
 
 import pytest
 
+import inside
 import shardstep as ss
 from support import run_python
 
 ROOT = Path(__file__).parents[3]
-EXTENSION = Path(ss._core.__file__)
+EXTENSION = Path(inside.core.__file__)
 needs_cuda = pytest.mark.skipif(not ss.build_info()["cuda"], reason="needs the CUDA back end")
 
 

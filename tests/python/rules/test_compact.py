@@ -30,7 +30,7 @@ def run(opt, gradient, steps=1, name="w"):
             ss.AdamW(moments="bfloat16", master_bits=24),
             torch.bfloat16,
             {
-                "step": "int64",
+                "step": "float64",
                 "exp_avg": "bfloat16",
                 "exp_avg_sq": "bfloat16",
                 "master_remainder8": "int8",
@@ -39,19 +39,23 @@ def run(opt, gradient, steps=1, name="w"):
         (
             ss.AdamW(moments="packed", master_bits=16),
             torch.bfloat16,
-            {"step": "int64", "packed_moments": "uint8"},
+            {"step": "float64", "packed_moments": "uint8"},
         ),
         (
             ss.AdamW(moments="packed", master_bits=16),
             torch.float16,
-            {"step": "int64", "packed_moments": "uint8", "master": "float32"},
+            {"step": "float64", "packed_moments": "uint8", "master": "float32"},
         ),
         (
             ss.Muon(moments="bfloat16"),
             torch.float32,
-            {"step": "int64", "momentum_buffer": "bfloat16"},
+            {"step": "float64", "momentum_buffer": "bfloat16"},
         ),
-        (ss.Muon(master_bits=16), torch.bfloat16, {"step": "int64", "momentum_buffer": "float32"}),
+        (
+            ss.Muon(master_bits=16),
+            torch.bfloat16,
+            {"step": "float64", "momentum_buffer": "float32"},
+        ),
         (ss.Muon(master_bits=16), torch.float32, {"momentum_buffer": "float32"}),
     ],
 )

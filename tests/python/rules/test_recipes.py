@@ -231,7 +231,7 @@ def test_variances_of_other_lines_are_refused(tmp_path):
         opt.load(tmp_path, parts=("weights", "state"))
     packed = saved[1].state_dict()
     packed["param_groups"][0]["transposed"] = False
-    with pytest.raises(ss.Error, match=r"neuron_variance of .* has shape \(4,\), expected \(6,\)"):
+    with pytest.raises(ss.Error, match=r"neuron_variance of .* has shape \(4,\) there, but \(6,\)"):
         opt.load_state_dict(packed)
     assert model.weight.eq(1).all()
 

@@ -64,9 +64,9 @@ def drifts(comm, path):
         refused(key)
         setattr(opt, key, default)
     opt.accumulate({"w": torch.ones(2)}, count=1 + comm.rank)
-    refused("the window")
+    refused("window")
     torch.from_dlpack(opt.state("w")["step"]).fill_(comm.rank)
-    refused('the state of "w"')
+    refused('"w"')
 
 
 def test_a_save_compares_the_guard_the_window_and_the_step_counts(on_ranks, tmp_path):

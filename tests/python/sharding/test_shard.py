@@ -10,9 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import shardstep as ss
+from inside import core, core_of
 from ranks import run_on_ranks
 from runs import Run
-from shardstep import _core
 from support import DTYPES, assert_close, bits, master, plain_adamw, relative_error, state
 
 WORLDS = pytest.mark.parametrize("world", [1, 2, 3, 4])
@@ -312,7 +312,7 @@ def narrow_gradients(comm):
     expected = pytest.approx({"a": 128.5 * 6**0.5, "b": 60000 * 6**0.5}, rel=1e-6)
     assert opt.step(gradients).grad_norms == expected
     opt.accumulate(gradients)
-    pending = sum(math.prod(opt._core.pending(name).shape) for name in weights)
+    pending = sum(math.prod(core_of(opt).pending(name).shape) for name in weights)
     assert opt.step().grad_norms == expected
     assert list(map(bits, gradients.values())) == before
     return pending
@@ -351,7 +351,7 @@ def counted(comm, zero):
     opt = ss.Optimizer([ss.Group(weights, ss.Muon())], comm=comm, zero=zero)
     before = comm.stats()
     opt.step({name: torch.ones_like(x if zero else local_of(x)) for name, x in weights.items()})
-    plan = _core.forecast([(shape, "float32", "muon") for shape in shapes], comm.world_size, zero)
+    plan = core.forecast([(shape, "float32", "muon") for shape in shapes], comm.world_size, zero)
     assert comm.stats()["calls"] - before["calls"] == plan["calls"]
     assert comm.stats()["bytes_sent"] - before["bytes_sent"] == plan["bytes_sent"][comm.rank]
 

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from torch.autograd import forward_ad
 from torch.nn import functional as F
 
+import inside
 import reference
 import shardstep as ss
 import shardstep.torch as sst
@@ -240,13 +241,13 @@ def test_one_gradient_alone_is_the_same(products, reduction, wanted):
 
 
 def test_a_frozen_weight_and_no_grad_get_no_sums(device, monkeypatch):
-    sums, forward = [], ss._core.head_forward
+    sums, forward = [], inside.core.head_forward
 
     def spy(*arguments):
         sums.append([each is not None for each in arguments[-1]])
         forward(*arguments)
 
-    monkeypatch.setattr(ss._core, "head_forward", spy)
+    monkeypatch.setattr(inside.core, "head_forward", spy)
     tensors, target = problem((9,), 30, 8)
     ours([tensors[0], tensors[1].detach(), None], target)
     with torch.no_grad():

@@ -9,6 +9,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Replicate, distribute_tensor
 
+import inside
 import reference
 import shardstep.torch as sst
 from networks import mesh_of, whole
@@ -34,7 +35,7 @@ def follows_float64(comm):
         target = torch.randint(-1, vocab, (tokens,))
         module = Embedding.from_full(table)
         own = slice(module.vocab_start, module.vocab_end)
-        before = module._ranks.comm.stats()["bytes_sent"]
+        before = inside.bytes_sent(module)
         found = module.linear_cross_entropy(
             hidden, target, linear_bias=bias[own], ignore_index=-1, **options
         )
@@ -45,7 +46,7 @@ def follows_float64(comm):
         incoming = [torch.rand(each.shape) for each in found]
         torch.autograd.backward(found, incoming)
         torch.autograd.backward(expected, [each.double() for each in incoming])
-        sent = module._ranks.comm.stats()["bytes_sent"] - before
+        sent = inside.bytes_sent(module) - before
         assert sent <= 20 * tokens * (comm.world_size - 1) + 2 * 4 * hidden.numel() + 32
         for each, right in zip(found, expected, strict=True):
             assert_close(each, right, atol=1e-5)

@@ -14,6 +14,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from torch.nn import functional as F
 
+import inside
 import shardstep as ss
 import shardstep.torch as sst
 from networks import mesh_of, whole
@@ -119,10 +120,10 @@ def follows_torch(comm, native):
         module, exact = Embedding.from_full(table, 7, ranks), table.double().requires_grad_()
         hidden, exact_hidden = module(ids), F.embedding(ids, exact, 7)
         assert torch.equal(hidden.double(), exact_hidden)
-        sent = module._ranks.comm.stats()["bytes_sent"]
+        sent = inside.bytes_sent(module)
         loss = module.cross_entropy(module.logits(hidden), target, label_smoothing=0.1)
         fingerprints = 2 * 16 * (comm.world_size - 1) // comm.world_size
-        sent = module._ranks.comm.stats()["bytes_sent"] - sent
+        sent = inside.bytes_sent(module) - sent
         assert sent == 16 * 300 * (comm.world_size - 1) + fingerprints
         logits = (exact_hidden @ exact.T).flatten(0, 1)
         expected = F.cross_entropy(logits, target.flatten(), label_smoothing=0.1)

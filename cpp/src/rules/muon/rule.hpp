@@ -31,7 +31,9 @@ struct RuleTraits<Muon> {
       kMasterBits<Muon>,
   };
   static constexpr bool kPacks = false;
-  static constexpr std::array kSlots{StateSlot{"momentum_buffer"}, kVarianceSlot};
+  static constexpr std::array kSlots{
+      StateSlot{"momentum_buffer"},
+      StateSlot{"neuron_variance", "normuon_beta", kFloat32, StateSlot::Kind::kLines}};
 
   static RuleRow row(const Scope& scope, const Muon& rule, double lr_gain);
   static void check_structure(const Scope& scope, const Muon& rule);

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Generic, TypeAlias, TypeVar
 
 from ... import _core
-from ..format.schema import LARGEST_BLOCK
+from ..format.manifest import LARGEST_BLOCK
 
 S = TypeVar("S")
 T = TypeVar("T")
@@ -17,7 +17,7 @@ T = TypeVar("T")
 # A source, its first byte, how many bytes, and where they lie in a file or a run.
 ByteRange: TypeAlias = tuple[S, int, int, int]
 # Told of each further count of bytes that is done.
-Meter: TypeAlias = Callable[[int], None]
+Meter: TypeAlias = Callable[[int], object]
 
 BLOCK = 1 << 20
 RUN = LARGEST_BLOCK

@@ -18,7 +18,7 @@ from ..._errors import CheckpointError, quoted, touching
 from ..format import schema
 from ..format.manifest import MOST_BYTES, Manifest, text_of
 from .modes import ANY_MODE, widest_mode
-from .paths import local_path, text_of_path
+from .paths import local_path
 
 MANIFEST = "manifest.json"
 
@@ -80,16 +80,6 @@ class Folder:
         self.path, self.mode = Path(local_path(call, path)), mode  # `mode` is that of new files.
         self.manifest = self.path / MANIFEST
         self._committed: str | None = None
-
-    @classmethod
-    def existing(cls, call: str, path: object) -> "Folder":
-        """Return one to read. Earlier releases saved to folders named "~" and "s3:"."""
-        text = text_of_path(call, path)
-        with contextlib.suppress(ValueError):
-            if os.path.exists((meant := cls(call, text)).manifest):
-                return meant
-        literal = os.path.exists(os.path.join(text, MANIFEST))
-        return cls(call, os.path.join(os.curdir, text) if literal else text)
 
     def absolute(self) -> "Folder":
         """Return the same one, whatever the working directory becomes."""

@@ -5,8 +5,8 @@ from typing import TypeAlias
 
 from ... import _core
 from ..._errors import CheckpointError, quoted
-from ..._rules import MASTER_DTYPES
-from ..format.manifest import Record
+from ..._state.record import Record
+from ..._state.slots import SLOTS
 
 # A record's name, and an array's key.
 Array: TypeAlias = tuple[str, str]
@@ -14,7 +14,9 @@ Array: TypeAlias = tuple[str, str]
 
 def must_be_finite(record: Record, key: str) -> bool:
     """A master counts only where it rounds to its weight, and the guard judges pending sums."""
-    return record.group is not None and key != "pending" and key not in MASTER_DTYPES
+    if record.group is None or key == "pending":
+        return False
+    return key == "weight" or not SLOTS[key].completes
 
 
 class Scan:

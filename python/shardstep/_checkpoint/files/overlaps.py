@@ -7,9 +7,10 @@ from typing import NamedTuple
 from ... import _core
 from ..._core import Region
 from ..._shard import box_region, flat_region
+from ..._state.record import Boxes, Record
 from ..format import dtypes
-from ..format.manifest import Boxes, Record
-from .blocks import ByteRange
+from .blocks import ByteRange, IoPool
+from .reader import Reader, ReadRequest
 
 
 class Overlap(NamedTuple):
@@ -60,7 +61,7 @@ def _stored(shape: tuple[int, ...], boxes: Boxes | None) -> list[Region]:
 
 def requests_for(
     record: Record, key: str, region: Region, tensor: _core.Tensor | None
-) -> list[tuple[Record, str, int, int, Destination]]:
+) -> list[ReadRequest[Destination]]:
     return [
         (record, key, each.start, each.stop, Destination(record, key, each, tensor, region))
         for each in overlaps(record, region)
@@ -85,3 +86,13 @@ def carry(
         ends = (tensor, region), (held, overlap.stored.part(first // width, size // width))
         _core.copy_overlap(*ends[not deliver], *ends[deliver])
     (buffer.deliver if deliver else buffer.fetch)(runs)
+
+
+def read_region(
+    reader: Reader, record: Record, key: str, region: Region, pool: IoPool
+) -> memoryview:
+    """Return those elements of an array, in new memory on the host."""
+    width = dtypes.width(record.arrays[key])
+    memory = memoryview(bytearray(region.size * width))
+    reader.read(requests_for(record, key, region, _core.elements_in(memory, width)), carry, pool)
+    return memory

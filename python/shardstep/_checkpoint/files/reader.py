@@ -9,8 +9,8 @@ from typing import TypeAlias, TypeVar
 
 from ... import _core
 from ..._errors import CheckpointError, quoted, touching
+from ..._state.record import Record
 from ..format import container, dtypes
-from ..format.manifest import Record
 from ..format.schema import DATA_FILE
 from .blocks import ByteRange, IoPool, Run, checksums, runs_of
 from .folder import Folder, open_regular
@@ -38,7 +38,7 @@ class Reader:
             for part, index in enumerate(record.files):
                 count = record.bounds[part + 1] - record.bounds[part]
                 for key, dtype in record.arrays.items():
-                    self._contents[index][record.label(key)] = dtype, count
+                    self._contents[index][container.label_of(record.name, key)] = dtype, count
 
     def close(self) -> None:
         while self._open:
@@ -46,11 +46,11 @@ class Reader:
 
     def locate(self, record: Record, key: str, start: int, stop: int) -> Iterator[ByteRange[int]]:
         """Yield each file that holds some of these elements, counting bytes from `start`."""
-        width = dtypes.width(record.arrays[key])
+        width, label = dtypes.width(record.arrays[key]), container.label_of(record.name, key)
         part, at = bisect.bisect_right(record.bounds, start) - 1, start
         while at < stop:
             index, end = record.files[part], min(record.bounds[part + 1], stop)
-            offset = self._offsets_in(index)[record.label(key)] + (at - record.bounds[part]) * width
+            offset = self._offsets_in(index)[label] + (at - record.bounds[part]) * width
             yield index, (at - start) * width, (end - at) * width, offset
             part, at = part + 1, end
 

@@ -3,8 +3,9 @@
 import contextlib
 
 from ..._errors import CheckpointError, quoted
+from ..._state.record import Record
 from ..format import dtypes
-from ..format.manifest import Manifest, Record
+from ..format.manifest import Manifest
 from . import nonfinite
 from .blocks import IoPool
 from .folder import Folder
@@ -42,11 +43,15 @@ def check_saver(folder: Folder, new: Manifest, comm_given: bool) -> list[str]:
         old = folder.read()
     except CheckpointError:
         return []
-    if old.saved_by is None or old.saved_by[1] != new.saved_by[1] or old.saved_by == new.saved_by:
+    if (
+        not old.saved_by
+        or old.saved_by == new.saved_by
+        or old.saved_by.job_size != new.saved_by.job_size
+    ):
         return []
     told = (
         f"the checkpoint in {quoted(folder.path)} was saved by other ranks of a job of this size, "
-        f"led by rank {old.saved_by[0]}, such as another pipeline stage. A save covers the "
+        f"led by rank {old.saved_by.rank}, such as another pipeline stage. A save covers the "
         "optimizer's comm, or else its mesh: give it a comm over all stages, or each a directory"
     )
     # Replicas of one model, each with its own communicator, may take turns.

@@ -10,8 +10,9 @@ from typing import Generic, TypeAlias, TypeVar
 
 from ... import _core
 from ..._errors import CheckpointError, quoted, touching
+from ..._state.record import Record
 from ..format import container, dtypes
-from ..format.manifest import File, Manifest, Record
+from ..format.manifest import File, Manifest
 from .blocks import ByteRange, IoPool, Run, checksums, runs_of
 from .folder import Folder, data_name
 
@@ -36,7 +37,7 @@ def portion(
     low, high = total * index // count, total * (index + 1) // count
     taken, at = [], 0
     for position, start, stop in pieces:
-        width = records[position].bytes_per_element
+        width = dtypes.total_width(records[position].arrays)
         first, last = (min(max(start + (end - at) // width, start), stop) for end in (low, high))
         if first < last:
             taken.append((position, first, last))
@@ -45,7 +46,9 @@ def portion(
 
 
 def _bytes_of(pieces: Sequence[Piece], records: Sequence[Record]) -> int:
-    return sum((stop - start) * records[at].bytes_per_element for at, start, stop in pieces)
+    return sum(
+        (stop - start) * dtypes.total_width(records[at].arrays) for at, start, stop in pieces
+    )
 
 
 @dataclass
@@ -84,7 +87,7 @@ def drafts_for(
             for key, dtype in records[position].arrays.items():
                 holder, origin = source(position, key)
                 first = (start - origin) * dtypes.width(dtype)
-                label = records[position].label(key)
+                label = container.label_of(records[position].name, key)
                 arrays.append(container.Array(label, dtype, (stop - start,), holder, first))
         name = data_name(manifest.id, rank, lane)
         drafts.append(

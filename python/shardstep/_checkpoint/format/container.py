@@ -32,6 +32,11 @@ class Array(Generic[S]):
     first: int = 0
 
 
+def label_of(name: str, key: str) -> str:
+    """Return the name of a record's array in a checkpoint's files."""
+    return f"{key}:{name}"
+
+
 def lay_out(
     arrays: Sequence[Array[S]], metadata: Mapping[str, str]
 ) -> tuple[bytes, list[ByteRange[S]]]:

@@ -1,8 +1,7 @@
 """Element types, by the core's names."""
 
 import re
-
-from ..._rules import PACKED
+from collections.abc import Mapping
 
 # Each with its bytes, and its name in safetensors.
 _KNOWN = {
@@ -29,16 +28,6 @@ _NUMBERED = re.compile(r"dlpack\(code=[0-9]{1,3}, bits=([0-9]{1,3}), lanes=([0-9
 WIDEST = 16
 
 
-def of_array(key: str, dtype: str) -> str:
-    """Return what stores an entry of the state. A pair of packed bytes is one value."""
-    return "uint16" if key == PACKED else dtype
-
-
-def of_entry(key: str, dtype: str) -> str:
-    """The reverse of `of_array`."""
-    return "uint8" if key == PACKED else dtype
-
-
 def is_named(dtype: str) -> bool:
     return dtype in _KNOWN
 
@@ -50,6 +39,11 @@ def width(dtype: str) -> int:
     found = _NUMBERED.fullmatch(dtype)
     bits = int(found[1]) * int(found[2]) if found else 0
     return bits // 8 if bits in (8, 16, 32, 64, 128) else 0
+
+
+def total_width(arrays: Mapping[str, str]) -> int:
+    """Return the bytes that one element takes in all of a record's arrays."""
+    return sum(map(width, arrays.values()))
 
 
 def stored_as(dtype: str, shape: tuple[int, ...]) -> tuple[str, list[int]]:

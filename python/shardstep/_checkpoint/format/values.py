@@ -1,4 +1,8 @@
-"""Python values as JSON that no editor changes: without floats, large integers or ordered keys."""
+"""Python values as JSON, with a tag on each that JSON lacks, and a position for each tensor.
+
+So that no editor changes the text, it also has tags for floats and large integers. Those are added
+and removed last and first, by `tagged` and `untagged`.
+"""
 
 import base64
 import re
@@ -16,6 +20,7 @@ DEEPEST = 64
 MOST_ITEMS = 1 << 22
 PER_RANK = "per_rank"  # Holds the place of the list of all ranks' values, until they are known.
 
+_LONG = 64  # A list of so many floats is stored as their bytes.
 _SURROGATE_PAIR = re.compile("[\ud800-\udbff][\udc00-\udfff]")
 _SEQUENCES: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset}
 _MAPPINGS: dict[str, Any] = {"dict": dict, "OrderedDict": OrderedDict, "Counter": Counter}
@@ -35,7 +40,8 @@ class Encoder:
         self._items = 0
 
     def encode(self, value: Any, where: str, depth: int = 0) -> Any:
-        self._items += 1
+        floats = type(value) is list and len(value) >= _LONG and set(map(type, value)) == {float}
+        self._items += len(value) if floats else 1
         if depth > DEEPEST or self._items > MOST_ITEMS:
             raise BadValueError(
                 f"save: {where[:80]} contains itself, is nested more than {DEEPEST} deep, or has "
@@ -45,7 +51,9 @@ class Encoder:
         if kind is str and _SURROGATE_PAIR.search(value):
             raise BadValueError(f"save: {where} has a pair of surrogates, which JSON would join")
         if value is None or kind in (bool, str, int, float):
-            return plain(value)
+            return value
+        if floats:
+            return {"floats": base64.b64encode(np.array(value, "<f8").tobytes()).decode()}
         if kind is PerRank:
             if id(value) not in self.per_rank:
                 raise BadTypeError(
@@ -63,7 +71,7 @@ class Encoder:
         if kind is _MAPPINGS.get(tag):
             return {tag: [self._pair(k, v, where, depth + 1) for k, v in value.items()]}
         if isinstance(value, np.generic) and value.dtype.name in _SCALARS:
-            return {"numpy": [value.dtype.name, plain(value.item())]}
+            return {"numpy": [value.dtype.name, value.item()]}
         # A subclass of ndarray, such as a masked array, is more than its elements.
         if kind is np.ndarray or (hasattr(kind, "__dlpack__") and not issubclass(kind, np.ndarray)):
             if id(value) not in self._positions:
@@ -97,12 +105,24 @@ def replacing(encoded: Any, wanted: str, replace: Callable[[Any], Any]) -> Any:
     return replace(content) if tag == wanted else {tag: replacing(content, wanted, replace)}
 
 
-def plain(value: float | str | None) -> Any:
+def tagged(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: tagged(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(tagged, value))
     if isinstance(value, float):
         return {"float": repr(value)}
-    if isinstance(value, int) and abs(value) >= 2**53:
-        return {"int": hex(value)}
-    return value
+    return {"int": hex(value)} if isinstance(value, int) and abs(value) >= 2**53 else value
+
+
+def untagged(members: dict[str, Any]) -> Any:
+    """For the `object_hook` of `json.loads`."""
+    match list(members.items()):
+        case [("float", str(text))]:
+            return float(text)
+        case [("int", str(text))]:
+            return int(text, 16)
+    return members
 
 
 def decode(data: Any, tensor: Callable[[int], Any], depth: int = 0) -> Any:
@@ -115,14 +135,12 @@ def decode(data: Any, tensor: Callable[[int], Any], depth: int = 0) -> Any:
 
     try:
         match data if not isinstance(data, dict) or len(data) != 1 else tuple(*data.items()):
-            case None | int() | str():
+            case None | int() | float() | str():
                 return data
             case list():
                 return list(map(inner, data))
-            case "float", str(text):
-                return float(text)
-            case "int", str(text):
-                return int(text, 16)
+            case "floats", str(text):
+                return np.frombuffer(base64.b64decode(text, validate=True), "<f8").tolist()
             case "bytes", str(text):
                 return base64.b64decode(text, validate=True)
             case "tensor", int(position):

@@ -135,14 +135,14 @@ _inherited: list[Saver] = []  # They are never freed, which would call CUDA.
 os.register_at_fork(after_in_child=_forget_in_child)
 
 
-def settled(target: OptimizerView, path: object) -> Saver:
+def settled(view: OptimizerView, path: object) -> Saver:
     """Collective. Wait for the optimizer's background save, and raise a failure that no rank read.
 
     Another optimizer's save is waited for too, if it goes to this path.
     """
-    ranks, saver = target.ranks, _savers.setdefault(target.owner, Saver())
+    ranks, saver = view.ranks, _savers.setdefault(view.owner, Saver())
     with ranks.together():
-        place = os.path.realpath(os.path.expanduser(text_of_path(target.call, path)))
+        place = os.path.realpath(os.path.expanduser(text_of_path(view.call, path)))
         awaited = [
             each for each in _running.copy() if each is saver.last or each.outcome.path == place
         ]
@@ -154,7 +154,7 @@ def settled(target: OptimizerView, path: object) -> Saver:
     outcome.read, saver.last = True, None
     if not any(read for read, _ in gathered):
         for told in filter(None, (told for _, told in gathered)):
-            raise CheckpointError(f"{target.call}: {told}")
+            raise CheckpointError(f"{view.call}: {told}")
     return saver
 
 

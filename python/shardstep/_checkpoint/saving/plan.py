@@ -4,11 +4,14 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import msgspec
+
 from ... import _core
+from ..._state.record import Record
 from ..files import nonfinite, replacing, writer
 from ..files.blocks import ByteRange, IoPool
 from ..files.folder import Folder
-from ..format.manifest import File, Manifest, Record
+from ..format.manifest import File, Manifest
 
 # By a record's position: each array's elements, and the first of the record's that they begin with.
 Sources = dict[int, dict[str, tuple[_core.Tensor, int]]]
@@ -50,7 +53,9 @@ class SavePlan:
 
         drafts = writer.drafts_for(self.folder, self.manifest, self.rank, self.pieces, source)
         writer.write(drafts, self.manifest.block_bytes, fill, self.pool)
-        own = [(dataclasses.astuple(file), cut) for file, cut in map(writer.Draft.written, drafts)]
+        own = [
+            (msgspec.structs.astuple(file), cut) for file, cut in map(writer.Draft.written, drafts)
+        ]
         return [own, [each for each in scan.found if each[0] not in watched], list(scan.nans)]
 
     def commit(self, written: Sequence[Any]) -> list[str]:

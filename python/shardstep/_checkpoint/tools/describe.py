@@ -4,9 +4,12 @@ import reprlib
 from collections.abc import Iterator
 from typing import Any
 
+import msgspec
+
 from ..._errors import quoted, some_quoted
+from ..._state.record import Record
 from ..format import values
-from ..format.manifest import Manifest, Record
+from ..format.manifest import Manifest
 
 
 class _Shown(str):
@@ -42,12 +45,14 @@ def lines_of(manifest: Manifest) -> Iterator[str]:
 
     files = files_text(manifest)
     yield f"format version {manifest.version}, world size {manifest.world_size}, {files}"
-    guard = {key: each for key, each in manifest.guard.items() if key != "recent_norms"}
-    yield f"guard: {options(guard)}, skipped_steps={manifest.skips[0]}"
-    window = manifest.window
-    yield f"window: {options(vars(window)) if window else 'none open'}"
-    for index, (algorithm, encoded) in enumerate(manifest.groups):
-        yield f"group {index}: {algorithm}({options(value(encoded))})"
+    guard = msgspec.to_builtins(manifest.guard)
+    always = {key: guard[key] for key in ("max_grad_norm", "nonfinite", "loss_scale")}
+    given = {key: guard[key] for key in ("good_steps", "spike_sigmas") if guard[key] is not None}
+    yield f"guard: {options(always | given)}, skipped_steps={guard['skipped_steps']}"
+    window = guard["window"] and {key: guard["window"][key] for key in ("count", "micro_batches")}
+    yield f"window: {options(window) if window else 'none open'}"
+    for index, group in enumerate(manifest.groups):
+        yield f"group {index}: {group.algorithm}({options(value(group.options))})"
     yield f"extra: {brief.repr(value(manifest.extra))}"
     if manifest.left_out:
         yield f"in the model, but not saved: {some_quoted(manifest.left_out)}"

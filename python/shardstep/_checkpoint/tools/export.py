@@ -11,6 +11,7 @@ from pathlib import Path
 
 from ... import _core
 from ..._errors import CheckpointError, quoted, some_quoted, touching
+from ..._state.record import Record
 from .. import masters
 from ..files import writer
 from ..files.blocks import ByteRange, IoPool
@@ -19,7 +20,7 @@ from ..files.modes import widest_mode
 from ..files.paths import local_path
 from ..files.reader import Reader
 from ..format import container, dtypes
-from ..format.manifest import Manifest, Record
+from ..format.manifest import Manifest
 from .offline import Meters, read_elements, verify
 
 DTYPES = "float32", "stored", "bfloat16", "float16"

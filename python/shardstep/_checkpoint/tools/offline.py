@@ -3,20 +3,22 @@
 Each returns what to warn of.
 """
 
-import dataclasses
 import uuid
 from collections.abc import Callable
+
+from msgspec.structs import replace
 
 from ... import _core
 from ..._errors import CheckpointError
 from ..._shard import flat_region
+from ..._state.record import Record
 from ..files import nonfinite, replacing, writer
 from ..files.blocks import ByteRange, IoPool, Meter
 from ..files.folder import Folder
 from ..files.overlaps import overlaps
 from ..files.reader import Reader
 from ..format import dtypes
-from ..format.manifest import MOST_FILES, File, Manifest, Record
+from ..format.manifest import MOST_FILES, File, Manifest
 
 # Given a title and a count of bytes, it returns what to tell as they are done.
 Meters = Callable[[str, int], Meter]
@@ -51,7 +53,7 @@ def reshard(reader: Reader, target: Folder, world_size: int, meters: Meters) -> 
         raise CheckpointError(f"{world_size} ranks would need more than {MOST_PARTS} parts")
     found = _checked(reader, meters).found
     new, records = _blank_copy(old, world_size), old.records
-    meter = meters("writing", sum(each.size * each.bytes_per_element for each in records))
+    meter = meters("writing", sum(each.size * dtypes.total_width(each.arrays) for each in records))
     pool, written = IoPool(meter=meter), list[tuple[File, list[writer.Piece]]]()
 
     def source(position: int, key: str) -> tuple[Source, int]:
@@ -71,9 +73,9 @@ def reshard(reader: Reader, target: Folder, world_size: int, meters: Meters) -> 
 
 def _blank_copy(manifest: Manifest, world_size: int) -> Manifest:
     def uncut(records: list[Record]) -> list[Record]:
-        return [dataclasses.replace(each, boxes=None, files=[], bounds=[0]) for each in records]
+        return [replace(each, boxes=None, files=[], bounds=[0]) for each in records]
 
-    return dataclasses.replace(
+    return replace(
         manifest,
         id=uuid.uuid4().hex,
         world_size=world_size,

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 
 import torch
 
-from ..._checkpoint.format.manifest import Record
 from ..._communicator import Communicator
+from ..._state.record import Record
 from .._communicator import broadcast_tensors
 from .._compat import local, spec_of
 from .._model import BufferSite, Model, is_dense

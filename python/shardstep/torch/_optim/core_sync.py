@@ -1,6 +1,7 @@
 """Keeps the core in step with a torch optimizer's `param_groups` and `state`.
 
-torch lets users change both at any time, so every step first asks whether they have.
+torch lets users change both at any time, so every step first asks whether they have. Until the
+first step, save or load, the core has only the groups and the guard, and no rank waits for another.
 """
 
 import json
@@ -11,36 +12,27 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from ... import _core, _keepalive, _warnings
-from ..._communicator import refusing
+from ..._communicator import Communicator, refusing
 from ..._core import BadValueError
-from ..._rules import STATE_KEYS, line_options, state_options
+from ..._rules import Rules, without_rates
+from ..._state.record import Interval
+from ..._state.slots import SLOTS, STEP
 from ..._types import StreamLike, TensorLike
-from .._communicator import device_of
+from .._communicator import Comm, device_of
 from .._compat import local, spec_of
 from .._dtensor import is_dtensor
 from .._model import mark_trained
 from .._names import NameKeeper, listed_once
-from .following import Followers
-from .formats import Formats
+from .early_state import EarlyState
+from .entries import State, enlist, is_blank, is_plain, is_trained
 from .gradients import Gradients, MeshGradients
-from .members import (
-    Interval,
-    Members,
-    Rules,
-    State,
-    enlist,
-    is_plain,
-    is_trained,
-    members_of,
-    specs_of,
-    tensors_of,
-)
-from .memory import Allocator, LentState, is_capturing, record_use
-from .ranks import Ranks
+from .members import Members, members_of, params_of, specs_of
+from .memory import LentState, is_capturing, outside_capture, record_use
+from .ranks import Ranks, choose_ranks, with_own_nccl
 
 T = TypeVar("T")
 
-_KEYS = frozenset(STATE_KEYS)
+_KEYS = frozenset(SLOTS)
 _grad = attrgetter("grad")
 _requires_grad = attrgetter("requires_grad")
 
@@ -58,57 +50,92 @@ class Call(NamedTuple):
         return self.name, self.rules, self.guard, weights, self.stream
 
 
-class Keepers(NamedTuple):
-    """What outlasts a core."""
-
-    names: NameKeeper
-    followers: Followers
-
-    @classmethod
-    def new(cls) -> "Keepers":
-        return cls(NameKeeper(), Followers())
-
-
 class CoreSync:
     """The core, and which of its records stands for which parameter."""
 
-    def __init__(
-        self,
-        rules: Rules,
-        state: State,
-        guard: dict[str, Any],
-        ranks: Ranks,
-        keepers: Keepers,
-    ) -> None:
-        self.ranks, (self.name_keeper, self.followers) = ranks, keepers
-        self._allocator, self._lent = Allocator(), LentState()
-        self.stepped = self._warned_frozen = self._used = False
+    def __init__(self, comm: Comm) -> None:
+        self.ranks, self.name_keeper, self._comm = Ranks(), NameKeeper(), comm
+        self.early: EarlyState | None = EarlyState()  # Until the first step.
+        self.intervals: dict[torch.Tensor, Interval] = {}  # What each one's state covers in ZeRO.
+        self.members, self.weights = Members(), list[torch.Tensor]()
+        self.core = _core.Optimizer([], {}, (None, False, "cpu"), None, None)
+        self.bound = self.has_state = self._stepped = self._warned_frozen = False
+        self._may_change_comm = not isinstance(comm, Communicator)
         self._on_meshes: MeshGradients | None = None
         self._marked: list[torch.Tensor] = []
-        self.name_keeper.realign([group for _, group in rules])
+
+    def rehearse(self, call: Call) -> None:
+        """Check all that can be checked before `bind`. Collective, if there are ranks already."""
+        self.ranks = self._choose(call.rules)
+        with refusing(comm := self.ranks.comm):
+            specs = self._specs(call.rules, call.state, False)[1]
+        _core.rehearse(specs, call.guard, comm._core if comm else None)
+        self.show_groups(call.rules)
+        if self.early:
+            self.early.catch_up(call.rules, call.state)
+
+    def show_groups(self, rules: Rules) -> None:
+        """Before `bind`, give the core the groups without their parameters."""
+        self.core.regroup([(rule, []) for rule in rules], False, None)
+
+    def is_alone(self, rules: Rules) -> bool:
+        """Whether `bind` would involve no other rank."""
+        return self._comm is None and not any(map(spec_of, params_of(rules).values()))
+
+    def let_go_if_replaced(self, rules: Rules, state: State) -> None:
+        """Undo `bind` if the parameters have been replaced since, and there has been no step."""
+        early = self.early if self.bound and not self.core.window_open() else None
+        if early and early.has_replacements(rules, state):
+            self._replace_core(_core.Optimizer([], {}, (None, False, "cpu"), None, None), [])
+            self.bound, self.members, self.weights = False, Members(), []
+            self.show_groups(rules)
+
+    def bind(self, call: Call) -> None:
+        """Give the core the parameters, unless it has them. Collective if so."""
+        self.let_go_if_replaced(call.rules, call.state)
+        if self.bound or not self.early:
+            return
+        params = params_of(call.rules)
+        with outside_capture(device_of(params.values())):
+            ranks = self._choose(call.rules)
+            with refusing(ranks.comm):
+                if self.has_state:
+                    self.core.refresh(call.for_core(None))  # It refuses another format.
+                self.early.keep_promises(call.rules, call.state)
+                for name, param in params.items():
+                    if param.is_meta and is_trained(param, call.state):
+                        raise BadValueError(
+                            f"{call.name}: weight {json.dumps(name)} is on the meta device; give "
+                            "the optimizer the parameters of the materialised model"
+                        )
+            own_nccl = self._may_change_comm and not ranks.from_mesh
+            self.start(call, with_own_nccl(ranks, params) if own_nccl else ranks)
+
+    def start(self, call: Call, ranks: Ranks) -> None:
+        """Collective. Make the core for these ranks."""
+        self.ranks, guard, self._lent = ranks, call.guard, LentState()
         with refusing(ranks.comm):
-            members = members_of(rules, state, ranks, Members(), False)
-            specs = specs_of(members, rules, state, ranks.zero, {})
+            members, specs = self._specs(call.rules, call.state, True)
         if ranks.comm and not ranks.zero:
             # The constructor has compared the rest. From then on the guard does, and only warns.
-            specs = [((name, _without_rates(group)), params) for (name, group), params in specs]
+            specs = [((name, without_rates(group)), params) for (name, group), params in specs]
             guard = {"track_norms": guard["track_norms"]}
-        comm = ranks.comm._core if ranks.comm else None
         # A stage that trains nothing still takes part in the guard, on the others' kind of device.
-        device = device_of(members.names()) if comm else torch.device("cpu")
-        idle = str(device) if device.type == "cuda" else "cpu"
-        if comm:
+        device = device_of((members.trained | members.frozen).values())
+        idle = str(device) if ranks.comm and device.type == "cuda" else "cpu"
+        if ranks.comm:
             torch.cuda.empty_cache()
-        self.core = self._with_memory(
-            lambda: _core.Optimizer(specs, guard, (comm, ranks.zero, idle), self._allocator, None)
+        given = ranks.comm._core if ranks.comm else None, ranks.zero, idle
+        core = self._with_memory(
+            lambda: _core.Optimizer(specs, guard, given, self._lent.allocator, None)
         )
-        self._take(members, rules, state)
-        _warnings.warn_at_end(self, self.core, ranks)
+        self._replace_core(core, [rule for rule, _ in specs], guard)
+        self.bound = True
+        self._take(members, call.rules, call.state)
+        _warnings.warn_at_end(self._lent, core, ranks)
         if ranks.comm and ranks.zero:
             shaped = {
-                name: param
-                for name, param in self.members.frozen.items()
-                if not torch.nn.parameter.is_lazy(param)
+                k: it for k, it in members.frozen.items() if not torch.nn.parameter.is_lazy(it)
             }
             ranks.comm.broadcast(shaped)
             torch.autograd.graph.increment_version([*self.weights, *shaped.values()])
@@ -125,18 +152,16 @@ class CoreSync:
                 "expected a step outside the CUDA graph before its capture"
             )
         # With another number of groups, the other ranks are sure to be listening.
-        with refusing(self.ranks.comm if expected or len(rules) != len(self._structure) else None):
-            self._formats.check(rules)
-            self.name_keeper.realign([group for _, group in rules])
-            members = members_of(rules, state, self.ranks, self.members, self._used)
-            specs = specs_of(members, rules, state, self.ranks.zero, self.intervals())
+        with refusing(self.ranks.comm if expected or len(rules) != self._group_count else None):
+            members, specs = self._specs(rules, state, True)
         self._with_memory(lambda: self.core.regroup(specs, expected, None))
-        for weight in set(self.weights).difference(members.names()):
-            state.pop(weight, None)
+        listed = members.names()
+        for gone in (weight for weight in self.weights if id(weight) not in listed):
+            # Without a step count, one rank's part may be blank while another's is not.
+            entry = state.get(gone, {})
+            if (self.ranks.comm is None or STEP in entry or not self.has_state) and is_blank(entry):
+                state.pop(gone, None)
         self._take(members, rules, state)
-
-    def take_groups(self, rules: Rules, state: State) -> None:
-        self.rebuild(rules, state)
 
     def has_changed(self, rules: Rules, state: State) -> bool:
         """Whether the trained parameters or their rules have, which other ranks must hear of."""
@@ -145,8 +170,8 @@ class CoreSync:
         )
 
     def catch_up(self, rules: Rules, state: State) -> None:
-        """Rebuild if anything but the weights' memory has changed."""
-        if self._structure == structure_of(rules) and self._fresh(rules, state):
+        """Rebuild if the parameters or their state have changed."""
+        if self._fresh(rules, state):
             return
         self.rebuild(rules, state)
         for name, param in self.members.frozen.items():
@@ -158,9 +183,8 @@ class CoreSync:
                 )
 
     def step(self, call: Call, skip: bool | TensorLike) -> None:
-        self.followers.warn_of_writes()
         self._enlist_groups(call)
-        alone = self.ranks.comm is None and self._structure == structure_of(call.rules)
+        alone = self.ranks.comm is None
         gradients = list(map(_grad, self.weights)) if alone else []
         if not alone or not self.core.step_early(
             call.for_core(None),
@@ -178,7 +202,7 @@ class CoreSync:
         if self._marked is not self.weights:
             self._marked = self.weights
             mark_trained(self.weights)
-        self.stepped = self._used = True
+        self.early, self._stepped, self.has_state = None, True, True
         torch.autograd.graph.increment_version(self.weights)
         self._protect(gradients if isinstance(skip, bool) else [*gradients, skip], call)
         if self.core.in_graph():
@@ -191,7 +215,7 @@ class CoreSync:
         self._run(
             call, lambda shown: self.core.accumulate(shown, self._read(gradients, True), count)
         )
-        self.stepped = True
+        self.early, self._stepped = None, True
         self._protect([*gradients, count], call)
         for weight in self.weights:
             weight.grad = None
@@ -200,47 +224,46 @@ class CoreSync:
         """Catch up with all that has changed, as a step would."""
         self._run(call, self.core.refresh)
 
-    def intervals(self) -> dict[torch.Tensor, Interval]:
-        """Return the elements that each parameter's state covers, where ZeRO has cut it."""
-        found = {param: self.core.state_interval(name) for param, name in self.names.items()}
-        return {param: each for param, each in found.items() if each and spec_of(param) is None}
-
-    def keep(self, param: torch.Tensor, state: State, interval: Interval | None) -> None:
-        """Hand the core the state that was loaded for a parameter which it does not train."""
-        self.core.keep(self.names[param], tensors_of(state.get(param, {})), interval)
-
-    def loaded(self, rules: Rules, state: State) -> None:
-        self._used = True
-        self.followers.loaded()
-        self._publish(rules, state)
-
-    def _publish(self, rules: Rules, state: State) -> None:
+    def publish(self, rules: Rules, state: State, loading: bool = False) -> None:
         """Hand the core's state to `state`, so that replacing a tensor there frees it."""
-        for name, weight in self.members.trained.items():
-            entry, own = state.setdefault(weight, {}), self.core.state(name)
-            for key in STATE_KEYS:
-                if key in own:
-                    entry[key] = self._allocator.tensor_over(own[key], entry.get(key))
-                else:
-                    entry.pop(key, None)
-        self.core.let_go_of_state()
-        self._lent.renew(self.weights, state)
-        self._formats = Formats(rules, self.weights)
-        self._fingerprint = fingerprint_of(rules, state)
-        # These keep the fingerprint's addresses from going to other objects.
-        idle = map(state.__getitem__, state.keys() - set(self.weights))
-        self._held = [list(entry.values()) for entry in idle if isinstance(entry, dict)]
-        self._structure = structure_of(rules)
+        self._lent.publish(self.core, self.members.trained, state, loading)
+        if self.ranks.zero:
+            self.intervals = {param: it for param, it in self.intervals.items() if param in state}
+            for name, weight in self.members.trained.items():
+                self.intervals[weight] = self.core.state_interval(name) or (0, weight.numel())
+        self._fingerprint = _fingerprint_of(rules, state)
+
+    def _choose(self, rules: Rules) -> Ranks:
+        with refusing(self._comm):
+            ranks = choose_ranks(params_of(rules), False, self._comm)
+        if self._comm is not None:
+            self._comm = ranks.comm  # This lets torch destroy a process group.
+        return ranks
+
+    def _specs(
+        self, rules: Rules, state: State, with_state: bool
+    ) -> "tuple[Members, list[_core._Group]]":
+        self.name_keeper.realign([group for _, group in rules])
+        members = members_of(rules, state, self.ranks, self.members)
+        return members, specs_of(
+            members, rules, state if with_state else {}, self.ranks.zero, self.intervals
+        )
+
+    def _replace_core(
+        self, core: _core.Optimizer, rules: "list[_core._Rule]", guard: dict[str, Any] | None = None
+    ) -> None:
+        core.resume(rules, guard or {}, self.core.counters(), None)
+        core.defined, self.core = self.core.defined, core
 
     def _take(self, members: Members, rules: Rules, state: State) -> None:
-        self.members, self.names = members, members.names()
+        self.members, self._group_count = members, len(rules)
         self.weights = list(members.trained.values())
         self._followed = [weight for weight in self.weights if weight.requires_grad]
         wrapped = any(map(is_dtensor, self.weights))
         self._on_meshes = MeshGradients(members.trained, self._on_meshes) if wrapped else None
         self._outline = self._outline_of(rules, state)
         self._has_plain = any(map(is_plain, members.frozen.values()))
-        self._publish(rules, state)
+        self.publish(rules, state)
 
     def _outline_of(self, rules: Rules, state: State) -> list[object]:
         listed = listed_once([group for _, group in rules]) if self.ranks.comm else {}
@@ -255,19 +278,19 @@ class CoreSync:
 
         Another rank may be the only one with a gradient. The ranks compare in their first step.
         """
-        if (comm := self.ranks.comm) is None or (self.stepped and not self._has_plain):
+        if (comm := self.ranks.comm) is None or (self._stepped and not self._has_plain):
             return
         listed = listed_once([group for _, group in call.rules])
         plain = {name: place for name, place in listed.items() if is_plain(place[0])}
         used = {name for name, (param, _) in plain.items() if is_trained(param, call.state)}
-        if not self.stepped:
+        if not self._stepped:
             told = comm._core.share(call.name, json.dumps(sorted(used)))
             used = set().union(*map(json.loads, set(told)))
         groups = {group for name, (_, group) in plain.items() if name in used}
         for param, group in plain.values():
             if group in groups and not call.state.get(param):
                 enlist(param, call.state)
-        if used and not self.stepped:
+        if used and not self._stepped:
             self.rebuild(call.rules, call.state, expected=True)
 
     def _with_memory(self, call: Callable[[], T]) -> T:
@@ -302,7 +325,7 @@ class CoreSync:
     def _fresh(self, rules: Rules, state: State) -> bool:
         """Whether the lists of parameters, the state's memory and what is frozen are as built."""
         return (
-            fingerprint_of(rules, state) == self._fingerprint
+            _fingerprint_of(rules, state) == self._fingerprint
             and all(map(_requires_grad, self._followed))
             and not any(
                 is_trained(param, state) or not (self._warned_frozen or param.grad is None)
@@ -325,14 +348,5 @@ class CoreSync:
                 record_use(tensor, torch.cuda.current_stream(tensor.device))
 
 
-def _without_rates(group: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in group.items() if key not in _core.RATE_KEYS}
-
-
-def structure_of(rules: Rules) -> list[tuple[object, ...]]:
-    """The options that decide which entries the state has, and their shapes."""
-    return [(name, state_options(group), line_options(group)) for name, group in rules]
-
-
-def fingerprint_of(rules: Rules, state: State, by_memory: bool = True) -> bytes:
-    return _core.fingerprint([group["params"] for _, group in rules], state, _KEYS, by_memory)
+def _fingerprint_of(rules: Rules, state: State) -> int:
+    return _core.fingerprint([group["params"] for _, group in rules], state, _KEYS)

@@ -6,7 +6,7 @@ asks for, their options go inside a key that every run has: that is format 3.
 """
 
 import json
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Sequence, Set
 from typing import Any
 
 import torch
@@ -30,12 +30,11 @@ def take_out(packed: dict[str, Any], frozen_at_first: Set[str]) -> None:
         groups[0][FORMAT] = json.dumps([3, groups[0][FORMAT], carried], default=float)
 
 
-def put_back(packed: Mapping[str, Any], own: Groups) -> Mapping[str, Any]:
-    """Return the dict in format 1 or 2."""
-    groups = [dict(group) for group in packed.get("param_groups", ())]
+def put_back(groups: list[dict[str, Any]], own: Groups) -> list[dict[str, Any]]:
+    """Return a dict's groups in format 1 or 2."""
     marked = next((group for group in groups if str(group.get(FORMAT)).startswith("[3,")), None)
     if marked is None:
-        return packed
+        return groups
     _, marked[FORMAT], carried = json.loads(marked[FORMAT])
     models = dict(zip(map(tuple, given_names(own)), own, strict=True))
     for each in carried:
@@ -47,7 +46,7 @@ def put_back(packed: Mapping[str, Any], own: Groups) -> Mapping[str, Any]:
             groups.append(
                 {**model, **listed, **options, "params": listed.get("params") or each["names"]}
             )
-    return {**packed, "param_groups": groups}
+    return groups
 
 
 def _are(keys: Sequence[object], names: Sequence[str]) -> bool:

@@ -1,7 +1,6 @@
 """A torch optimizer's `param_groups`: adding one, and reading their rules."""
 
 import weakref
-from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -11,14 +10,13 @@ from ..._communicator import refusing
 from ..._core import BadValueError
 from ..._guarded import Guarded
 from ..._positions import by_position
-from ..._rules import FORMAT_OPTIONS, RULES, options_of, plain_options
+from ..._rules import FORMAT_OPTIONS, RULES, Rules, options_of, plain_options
+from ..._state.migrate import drop_defaults
 from ..._types import StreamLike
 from .._names import given_names
 from .._routing.groups import Routing
 from .core_sync import Call, CoreSync
-from .formats import drop_defaults
-from .members import Rules, State
-from .unbound import Unbound
+from .entries import State
 
 # Keys of other libraries' groups, which torch would ignore, and what does their work here.
 _OUR_SPELLING = {
@@ -44,16 +42,14 @@ class GroupedOptimizer(Guarded, torch.optim.Optimizer):
     _frozen_at_first: frozenset[str] = frozenset()
     _routed: "weakref.ref[torch.nn.Module] | None" = None  # The model that it was given.
     _scale_seen = False
-    _sync: CoreSync | Unbound
-    _packing = False
+    _sync: CoreSync
 
     @property  # type: ignore[override]
     def state(self) -> State:
         """Each parameter's state. Before the first step, this is what allocates it."""
-        if isinstance(sync := getattr(self, "_sync", None), Unbound):
+        if (sync := getattr(self, "_sync", None)) and sync.early and not sync.bound:
             with self._lock:
-                if not self._packing:
-                    sync.fill(self._rules(), self._state)
+                sync.early.fill(self._rules(), self._state)
         return self._state
 
     @state.setter
@@ -79,8 +75,10 @@ class GroupedOptimizer(Guarded, torch.optim.Optimizer):
                     self._prepare(param_group)
                     self._add(param_group)
                     rules = self._rules() if built else []
-                if built:
+                if built and self._sync.bound:
                     self._sync.rebuild(rules, self._state, expected=True)
+                elif built:
+                    self._sync.rehearse(self._call("add_param_group"))
             except BaseException:
                 self.param_groups[:] = [group for group, _ in before] or self.param_groups[:count]
                 for group, items in before:
@@ -162,11 +160,11 @@ class GroupedOptimizer(Guarded, torch.optim.Optimizer):
                 self.param_groups[:] = [it for it in self.param_groups if kept or it is not group]
 
     def _routing(self) -> Routing:
-        return Routing(self._frozen_at_first, self._routed, self._rules())
+        return Routing(self._routed, self._rules())
 
-    def _rules(self, groups: Sequence[dict[str, Any]] | None = None) -> Rules:
+    def _rules(self) -> Rules:
         rules = []
-        for index, group in enumerate(self.param_groups if groups is None else groups):
+        for index, group in enumerate(self.param_groups):
             algorithm = group.get("algorithm", self._algorithms[0])
             if algorithm not in self._algorithms:
                 raise BadValueError(

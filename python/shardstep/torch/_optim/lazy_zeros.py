@@ -3,13 +3,12 @@
 Accelerate copies a new optimizer's state dict to the GPU before it shards the model.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 
 from .._compat import AS_PLAIN_TENSORS
-from .following import among
 
 # What can be asked of one without its values.
 _ASKED = {"shape", "dtype", "device", "ndim", "layout", "requires_grad", "is_meta", "is_cuda"}
@@ -17,7 +16,7 @@ _ASKED |= {"size", "numel", "dim", "is_floating_point", "__hash__"}
 
 
 class LazyZeros(torch.Tensor):
-    """It becomes a plain tensor on first use. A copy to another device is blank too."""
+    """It becomes a plain tensor on first use. A copy to another device is lazy too."""
 
     on_use: Callable[[], object]  # It may call `become`.
 
@@ -34,8 +33,8 @@ class LazyZeros(torch.Tensor):
         ):
             own, device = args
             same = torch.empty(0, device=device).device == own.device
-            return own if same else blank(own.shape, own.dtype, device, lambda: None)
-        for each in () if name in _ASKED else among([*args, *kwargs.values()], LazyZeros):
+            return own if same else lazy_zeros(own.shape, own.dtype, device, lambda: None)
+        for each in () if name in _ASKED else _among([*args, *kwargs.values()]):
             each.on_use()
             if isinstance(each, LazyZeros):
                 each.become(torch.zeros(each.shape, dtype=each.dtype, device=each.device))
@@ -59,10 +58,18 @@ class LazyZeros(torch.Tensor):
         return self.detach().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
 
 
-def blank(
+def lazy_zeros(
     shape: torch.Size, dtype: torch.dtype, device: torch.device | str, on_use: Callable[[], object]
 ) -> LazyZeros:
     with torch.inference_mode(False):
         made = torch.zeros((), dtype=dtype, device=device).expand(shape).data.as_subclass(LazyZeros)
     made.on_use = on_use
     return made
+
+
+def _among(values: Iterable[object]) -> Iterator[LazyZeros]:
+    for value in values:
+        if isinstance(value, LazyZeros):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from _among(value)

@@ -5,14 +5,14 @@ import contextvars
 import functools
 import warnings
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 
-from ... import _core
-from ..._rules import STATE_KEYS
+from ... import _core, _warnings
+from ..._state.slots import SLOTS
 from .._compat import local
-from .members import State
+from .entries import State
 
 _STREAMS_IN_POOL = 32
 _beside_capture = contextvars.ContextVar("beside_capture", default=False)
@@ -37,7 +37,6 @@ class Allocator:
         self._lent[storage.data_ptr()] = storage
         return storage.data_ptr(), storage
 
-    @torch.inference_mode(False)
     def tensor_over(self, own: _core.Tensor, held: object) -> torch.Tensor:
         """Return a tensor that holds the memory of `own`: `held`, if that does."""
         view = torch.utils.dlpack.from_dlpack(own)
@@ -57,15 +56,38 @@ class LentState:
     """Keeps torch from reusing the state's memory while work on another stream may touch it."""
 
     def __init__(self) -> None:
+        self.allocator = Allocator()
         self._weights: Sequence[torch.Tensor] = ()
         self._streams = set[int]()
         self._in_graphs: dict[int, torch.UntypedStorage] = {}
         self._captured = False
 
-    def renew(self, weights: Sequence[torch.Tensor], state: State) -> None:
-        self._weights, self._streams, self._captured = weights, set(), False
-        if weights and (own := local(weights[0])).is_cuda:  # Steps on this one are not reported.
-            self.used_on(torch.cuda.default_stream(own.device), state)
+    @torch.inference_mode(False)
+    def publish(
+        self,
+        core: _core.Optimizer,
+        trained: Mapping[str, torch.Tensor],
+        state: State,
+        loading: bool,
+    ) -> None:
+        """Make the weights' entries in `state` the owners of the tensors that the core uses."""
+        for name, weight in trained.items():
+            entry, own = state.setdefault(weight, {}), core.state(name)
+            for key, slot in SLOTS.items():
+                held = entry.get(key) if key in own else entry.pop(key, None)
+                if key in own:
+                    entry[key] = self.allocator.tensor_over(own[key], held)
+                    lines = slot.extent == "lines" and held is not None and not loading
+                    if lines and held.shape != own[key].shape and held.any():
+                        _warnings.warn(
+                            f"a {key} of shape {tuple(held.shape)} starts afresh, since its "
+                            f"group's options now give it the shape {own[key].shape}"
+                        )
+        core.let_go_of_state()
+        weights = self._weights = list(trained.values())
+        self._streams, self._captured = set(), False
+        if weights and (first := local(weights[0])).is_cuda:  # Steps on this one are not reported.
+            self.used_on(torch.cuda.default_stream(first.device), state)
 
     def used_on(self, stream: torch.cuda.Stream, state: State) -> None:
         if stream.cuda_stream not in self._streams:
@@ -83,7 +105,7 @@ class LentState:
 
     def _tensors(self, state: State) -> Iterator[torch.Tensor]:
         entries = map(state.__getitem__, self._weights)
-        return (entry[key] for entry in entries for key in STATE_KEYS if key in entry)
+        return (entry[key] for entry in entries for key in SLOTS if key in entry)
 
 
 def is_capturing(device: torch.device) -> bool:

@@ -1,44 +1,46 @@
 """What the two torch optimizers share."""
 
-import copy
-import functools
 import textwrap
 import threading
 import weakref
-from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, Literal, TypeVar, overload
 
 import torch
 from torch.optim.optimizer import ParamsT
 
 from ... import _core, _warnings
-from ..._arguments import zero_flag
+from ..._arguments import flag
 from ..._checkpointed import Checkpointed
 from ..._communicator import refusing
 from ..._core import BadTypeError, BadValueError, Report
+from ..._errors import retold
 from ..._guarded import flag_of, is_dynamic
-from ..._rules import LATER_OPTIONS, plain_options
+from ..._rules import LAYOUT_OPTIONS, plain_options
+from ..._state import migrate
+from ..._state.guard import guard_of, resumed
+from ..._state.restore import restore
+from ..._state.snapshot import Parts
 from ..._types import LossScale, NonFinite, StreamLike
 from ..._window import count_of
-from .._communicator import Comm, device_of, is_distributed
-from .._compat import asked_for_unflattened_state, local
+from .._communicator import Comm, is_distributed
+from .._compat import local, run_hooks
 from .._model import Model
 from .._names import listed_once, names_of
 from .._surroundings import calling_slicer, ddps_that_have_run, fsdp1_among
-from . import dormant, formats, zero_layout
-from . import state_dict as _state_dict
 from .buffers import broadcast_buffers
-from .core_sync import Call, CoreSync, Keepers
-from .counters import Counters, add_counters
-from .members import Rules, params_of
-from .memory import outside_capture
-from .portable import portable
+from .core_sync import CoreSync
+from .dict_snapshot import DictSnapshot
+from .members import params_of
+from .model_view import ModelView
 from .ranks import choose_ranks, failing_together, has_stages
 from .schedulers import refuse_captured_schedule
+from .state_dict import packed
 from .surrounded import SurroundedOptimizer
-from .unbound import Unbound
 from .view import TorchView
+
+_PICKLED = ["max_grad_norm", "nonfinite", "_loss_scale", "spike_sigmas", "track_norms"]
+_PICKLED += ["_alone", "_frozen_at_first", "_scale_seen"]
 
 Loss = TypeVar("Loss")
 Self = TypeVar("Self", bound="GuardedOptimizer")
@@ -50,10 +52,6 @@ class GuardedOptimizer(Checkpointed, SurroundedOptimizer):
     So may `track_norms`, on a single rank.
     """
 
-    # For pickles that lack them.
-    spike_sigmas: float | None = None
-    track_norms = False
-    _unbound: Unbound | None  # Until the first step.
     # Lightning's wrapper takes on our class, and passes on only the attributes that it lacks.
     _itself: Callable[[], Any]
 
@@ -73,7 +71,7 @@ class GuardedOptimizer(Checkpointed, SurroundedOptimizer):
         self.max_grad_norm, self.nonfinite, self._loss_scale = guard[:3]
         self.spike_sigmas, self.track_norms = guard[3:]
         self._itself, self._began_with_nan, self._earlier_ddps = weakref.ref(self), {}, set()
-        self._lock, self._by_id, zero = threading.RLock(), {}, zero_flag(zero)
+        self._lock, self._by_id, zero = threading.RLock(), {}, flag("Optimizer: zero", zero)
         self._alone, comm = comm is False, None if comm is False else comm
         if is_distributed() and (slicer := calling_slicer()):
             slicer.check(self._guard(), has_muon=False)
@@ -84,7 +82,7 @@ class GuardedOptimizer(Checkpointed, SurroundedOptimizer):
             with failing_together((p for g in self.param_groups for p in g["params"]), zero, comm):
                 rules = self._rules()
                 self._check_fsdp1(rules, zero)
-            self._start(rules, comm)
+            self._start(comm)
             self._check_alone(self._sync.ranks)
             self._earlier_ddps = ddps_that_have_run(params_of(rules))
             self._in_stages = has_stages(self._sync.ranks, params_of(rules))
@@ -97,8 +95,9 @@ class GuardedOptimizer(Checkpointed, SurroundedOptimizer):
             rules = self._rules()
             self._check_fsdp1(rules, zero)
             model = self._look().model if ranks.several else None
-        self._unbound = None
-        self._sync = CoreSync(rules, self._state, self._guard(), ranks, Keepers.new())
+        self._sync = CoreSync(ranks.comm)
+        self._sync.early = None
+        self._sync.start(self._call("Optimizer"), ranks)
         if ranks.comm and ranks.several:
             broadcast_buffers(model, ranks.comm)
 
@@ -126,8 +125,13 @@ class GuardedOptimizer(Checkpointed, SurroundedOptimizer):
         lines = [f"{type(self).__name__}(max_grad_norm={self.max_grad_norm})"]
         for index, names in enumerate(names_of(self.param_groups)):
             group = self.param_groups[index]
-            layout = filter(group.get, ("transposed", "matrices", "split"))
-            keys = ["lr", "weight_decay", *layout, *filter(group.__contains__, LATER_OPTIONS)]
+            layout = filter(group.get, LAYOUT_OPTIONS)
+            keys = [
+                "lr",
+                "weight_decay",
+                *layout,
+                *filter(group.__contains__, migrate.LATER_OPTIONS),
+            ]
             shown = ", ".join(f"{key}={group[key]!r}" for key in keys)
             shaped = (param for param in group["params"] if not torch.nn.parameter.is_lazy(param))
             elements, algorithm = (
@@ -191,13 +195,12 @@ class GuardedOptimizer(Checkpointed, SurroundedOptimizer):
                 loss = closure()
         with self._lock, _core.HeldInterrupt():
             call = self._call("step", stream)
-            flag = flag_of(local(skip) if isinstance(skip, torch.Tensor) else skip)
+            skips = flag_of(local(skip) if isinstance(skip, torch.Tensor) else skip)
             sync = self._ready(call)
-            sync.core.peers = self._peers.for_step(flag) if self._peers else None
-            sync.step(call, flag)
+            sync.core.peers = self._peers.for_step(skips) if self._peers else None
+            sync.step(call, skips)
             if sync.core.in_graph():
                 refuse_captured_schedule(self.param_groups, sync.weights)
-            self._unbound = None
         return loss
 
     def accumulate(self, count: int | torch.Tensor = 1, *, stream: StreamLike = None) -> None:
@@ -209,71 +212,34 @@ class GuardedOptimizer(Checkpointed, SurroundedOptimizer):
         with own._lock, _core.HeldInterrupt():
             call = own._call("accumulate", stream)
             own._ready(call).accumulate(call, counted)
-            own._unbound = None
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the state under torch's keys. As in torch, it may share the live memory."""
-        with self._lock, _core.HeldInterrupt():
-            self._need_closed_window("state_dict")
-            if self._sync.ranks.zero and self._sync.ranks.several:
-                self._check_giving_a_part()
-            return self._packed()
+        """Return the state under torch's keys. As in torch, its tensors are the live ones."""
+        own = self._itself()
+        with own._lock, _core.HeldInterrupt():
+            own._need_closed_window("state_dict")
+            if own._sync.ranks.zero and own._sync.ranks.several:
+                own._check_giving_a_part()
+            run_hooks(own, "state_dict_pre")
+            return run_hooks(own, "state_dict_post", packed(own))  # type: ignore[no-any-return]
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load our state dict or torch's. One that does not fit raises, and changes nothing."""
-        with self._lock:
-            self._need_closed_window("load_state_dict")
-            self._load_state_dict(state_dict)
-
-    def _load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        state, sync = self._state, self._current()
-        saved: _state_dict.Saved
-
-        # torch's loader would cast the state to each weight's dtype, so it gets only the groups.
-        def withhold(_: object, packed: dict[str, Any]) -> dict[str, Any]:
-            nonlocal saved
-            saved = self._read(packed)
-            sync.take_groups(self._rules(saved.groups), state)
-            groups = [{**group, "params": range(len(group["params"]))} for group in saved.groups]
-            groups = copy.deepcopy(groups)  # torch's own copy must not be the first to fail.
-            if isinstance(sync, Unbound):
-                sync.prepare_to_load(self._rules(saved.groups), state, saved.entries)
-            sync.core.set_defined(False)
-            return {"state": {}, "param_groups": groups}
-
-        def install(_: object) -> None:
-            self.state = state
-            _state_dict.write(saved.entries, state, sync.weights, sync.intervals())
-            if isinstance(sync, CoreSync):
-                for param in sync.names.keys() - set(sync.weights):
-                    sync.keep(param, state, state.get(param, {}).pop("interval", None))
-            self._sync.loaded(self._rules(), state)
-            self._sync.core.set_skip_counts(*saved.counters.skips)
-            # Without the test, torch's broadcast would bring them to its first rank alone.
-            norms = () if self.spike_sigmas is None else saved.counters.recent_norms
-            self._sync.core.set_recent_norms(norms or ())
-            scale, good_steps = saved.counters.loss_scale, saved.counters.good_steps
-            if is_dynamic(self._loss_scale) and scale is not None and good_steps is not None:
-                self._sync.core.set_dynamic_scale((scale, good_steps))
-            self._has_loaded = True
-            self._sync.core.set_defined(True)
-            if norms is None and saved.entries:
+        own = self._itself()
+        given = run_hooks(own, "load_state_dict_pre", dict(state_dict))
+        with own._lock, _core.HeldInterrupt():
+            own._need_closed_window("load_state_dict")
+            own._sync.let_go_if_replaced(own._rules(), own._state)
+            view = TorchView("load_state_dict", own, None, None)
+            with retold("load_state_dict: "):
+                saved = DictSnapshot(given, view)
+            restore(view, saved, Parts(), strict=True)
+            if saved.guard.recent_norms is None and any(each.arrays for each in saved.records):
                 _warnings.warn(
                     "load_state_dict: it has no recent norms, so spike_sigmas skips nothing in the "
                     "next 64 steps"
                 )
-            if saved.counters.lost:
-                _warnings.warn(
-                    "load_state_dict: torch.distributed.checkpoint has dropped the loss scale and "
-                    "the skip counts, because the first group is empty; put another group first"
-                )
-
-        with (
-            _core.HeldInterrupt(),
-            self.register_load_state_dict_pre_hook(withhold),
-            self.register_load_state_dict_post_hook(install, prepend=True),
-        ):
-            super().load_state_dict(state_dict)
+            run_hooks(own, "load_state_dict_post")
 
     def __getstate__(self) -> dict[str, Any]:
         self._need_closed_window("a copy")
@@ -282,119 +248,36 @@ class GuardedOptimizer(Checkpointed, SurroundedOptimizer):
                 "an optimizer with a communicator cannot be copied or pickled; use state_dict"
             )
         with self._lock:
-            return {
-                **super().__getstate__(),
-                **{key: vars(self)[key] for key in ("max_grad_norm", "nonfinite", "_loss_scale")},
-                "spike_sigmas": self.spike_sigmas,
-                "track_norms": self.track_norms,
-                **{
-                    key: getattr(self, key) for key in ("_alone", "_frozen_at_first", "_scale_seen")
-                },
-                "recent_norms": self._sync.core.recent_norms(),
-                "scaler": self._scaler(),
-                "skip_counts": _warnings.skip_counts(self._sync.core, to_save=True),
-            }
+            own = {key: getattr(self, key) for key in _PICKLED}
+            return super().__getstate__() | own | migrate.to_pickle(guard_of(self)[0])
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        in_core = "skip_counts", "scaler", "recent_norms"
-        super().__setstate__({k: v for k, v in state.items() if k not in in_core})
-        if "skip_counts" in state:
-            self._lock, self._itself = threading.RLock(), weakref.ref(self)
-            self._began_with_nan, self._earlier_ddps = {}, set()
-            self._start(self._rules(), None)
-            self._sync.core.set_skip_counts(*state["skip_counts"])
-            self._sync.core.set_recent_norms(state.get("recent_norms", ()))
-        if "scaler" in state:
-            self._take_scaler(*state["scaler"])
+        attributes, guard = migrate.from_pickle(state)
+        super().__setstate__(attributes)
+        self._lock, self._itself = threading.RLock(), weakref.ref(self)
+        self._began_with_nan, self._earlier_ddps = {}, set()
+        self._start(None)
+        view = TorchView("unpickling", self, None, None)
+        view.resume(list(self._rules()), resumed(self, guard, False, []))
 
-    def _target(self, call: str, stream: StreamLike) -> TorchView:
+    def _view(self, call: str, stream: StreamLike) -> ModelView:
         own = self._itself()
         around = own._look(to_save=True)
         if around.slicer:
             around.slicer.refuse(call, around.slicer.saves_with)
-        return TorchView(call, own, own._bound(own._call(call, stream)), around.model, stream)
+        own._sync.bind(own._call(call, stream))
+        return ModelView(call, own, around.model, stream)
 
-    def _start(self, rules: Rules, comm: Comm) -> None:
-        self._unbound = Unbound(self._guard(), comm)
-        self._unbound.start(rules, self._state)
-        self._unbound.remember(rules)
-        self._sync = self._unbound
-
-    def _current(self) -> CoreSync | Unbound:
-        """Let go of a core that has not stepped yet, if its parameters have been replaced."""
-        unbound, sync = self._unbound, self._sync
-        if (
-            unbound
-            and isinstance(sync, CoreSync)
-            and not sync.core.window_open()
-            and unbound.has_replacements(self._rules(), self._state)
-        ):
-            unbound.unbind(sync)
-            self._sync = unbound
-        return self._sync
-
-    def _bound(self, call: Call) -> CoreSync:
-        """Collective the first time."""
-        if isinstance(sync := self._current(), Unbound):
-            with outside_capture(device_of(p for _, group in call.rules for p in group["params"])):
-                self._sync = sync = sync.bind(call)
-        return sync
-
-    def _read(self, packed: Mapping[str, Any]) -> _state_dict.Saved:
-        sync, packed = self._sync, dormant.put_back(_state_dict.keyed(packed), self.param_groups)
-        read = functools.partial(_state_dict.read, packed, self._rules(), self._routing())
-        if isinstance(sync, Unbound):
-            return read({})
-        before = sync.weights
-        sync.catch_up(self._rules(), self._state)
-        if zero_layout.is_misplaced(
-            packed,
-            self.param_groups,
-            self._frozen_at_first,
-            sync,
-            not zero_layout.same(before, sync.weights),
-        ):
-            with refusing(sync.ranks.comm):
-                saved = read(None)
-            zero_layout.move_into_place(saved.entries, sync)
-            return saved
-        trained = set(sync.weights)
-        wanted = {param: each for param, each in sync.intervals().items() if param in trained}
-        return read(wanted)
-
-    def _packed(self) -> dict[str, Any]:
-        sync = self._current()
-        sync.name_keeper.realign(self.param_groups)
-        if isinstance(sync, CoreSync) and sync.ranks.comm is None:  # Else it would be collective.
-            sync.refresh(self._call("state_dict"))
-        counts = _warnings.skip_counts(sync.core, to_save=True)
-        live, intervals = self._state, sync.intervals()
-        shown = sync.entries(self._rules(), live) if isinstance(sync, Unbound) else live
-        listed = [p for group in self.param_groups for p in group["params"] if shown.get(p)]
-        entries = {p: portable(shown[p], p, intervals.get(p), sync.followers) for p in listed}
-        self.state, self._packing = defaultdict(dict, entries), True
-        try:
-            if isinstance(sync, CoreSync):
-                zero_layout.mark_strays(self._state, sync)
-            packed = super().state_dict()
-        finally:
-            self.state, self._packing = live, False
-        for group in packed["param_groups"]:
-            group.update(plain_options(group))
-            if "param_names" in group:  # The dict's order stays as it is now.
-                group["param_names"] = copy.copy(group["param_names"])
-        norms = None if self.spike_sigmas is None else tuple(sync.core.recent_norms())
-        version = formats.mark(packed["param_groups"], norms is not None)
-        add_counters(packed["param_groups"], Counters(counts, *self._scaler(), version, norms))
-        if self._frozen_at_first and asked_for_unflattened_state():
-            dormant.take_out(packed, self._frozen_at_first)
-        return packed
+    def _start(self, comm: Comm) -> None:
+        sync = CoreSync(comm)
+        sync.rehearse(self._call("Optimizer"))
+        self._sync = sync
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _dynamic_scale(self) -> torch.Tensor:
         with self._lock:
-            if isinstance(self._sync, Unbound) and self._sync.is_alone(self._rules()):
-                self._bound(self._call("scale"))
+            if not self._sync.bound and self._sync.is_alone(self._rules()):
+                self._sync.bind(self._call("scale"))
             return torch.utils.dlpack.from_dlpack(self._sync.core.dynamic_scale_view())
 
     def _need_closed_window(self, call: str) -> None:

@@ -1,19 +1,19 @@
 """What a torch optimizer does about its surroundings: the model, wrappers, scalers and trainers."""
 
 import sys
-from collections.abc import Callable
 
 import torch
 
 from ... import _warnings
 from ..._core import BadValueError
 from ..._guarded import is_dynamic
+from ..._rules import Rules
 from .._communicator import device_of, is_distributed
 from .._model import Model
 from .._surroundings import Slicer, Surroundings, calling_modules, fsdp1_among, look_around
 from .core_sync import Call, CoreSync
 from .groups import GroupedOptimizer
-from .members import Rules, params_of
+from .members import params_of
 from .memory import outside_capture
 from .peers import Peers
 from .ranks import Ranks
@@ -38,7 +38,6 @@ class SurroundedOptimizer(GroupedOptimizer):
     _earlier_ddps: set[tuple[int, ...]]  # See `Peers`.
     _has_loaded = False  # Since the last step.
     _warned_of_fsdp1 = False
-    _bound: Callable[[Call], CoreSync]
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
@@ -98,7 +97,7 @@ class SurroundedOptimizer(GroupedOptimizer):
             self._check_slicer(around.slicer, call.rules)
         if self._around is None or self._sync.ranks.early:
             self._refuse_to_start(call, self._sync.ranks)
-        sync = self._bound(call)
+        (sync := self._sync).bind(call)
         if self._around is None:
             self._check_alone(sync.ranks)
             self._meet(around, sync)
@@ -133,7 +132,9 @@ class SurroundedOptimizer(GroupedOptimizer):
         chose_ranks = self._alone or (sync.ranks.comm and not sync.ranks.from_mesh)
         self._peers = None
         if around.ddp and not around.slicer and not chose_ranks:
-            self._peers = Peers(around.ddp, device_of(sync.names), self._earlier_ddps)
+            self._peers = Peers(
+                around.ddp, device_of(params_of(self._rules()).values()), self._earlier_ddps
+            )
 
     def _check_peers(self, call: Call, sync: CoreSync, peers: Peers) -> None:
         if peers.is_stale():  # A thaw takes a new wrapper.

@@ -2,7 +2,7 @@
 
 import glob
 import weakref
-from collections.abc import Mapping, Set
+from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
@@ -10,25 +10,22 @@ import torch
 from torch import nn
 
 from ..._core import BadTypeError, BadValueError
-from ..._rules import RULES, options_of
+from ..._rules import LAYOUT_OPTIONS, RULES, Rules, options_of
 from .._names import listed_once, unwrapped
-from .._optim.members import Rules
 from .careful import careful
 from .roles import Role, Route, basic, from_elsewhere
 
 _ROUTINGS = {"careful": careful, "basic": basic}
-_LAYOUT = "transposed", "matrices", "split"
 _OPTIONS = {algorithm: set(options_of(rule())) for algorithm, rule in RULES.items()}
 
 
 class Routing(NamedTuple):
     """What `for_model` knew, for a load that finds other rules than the optimizer's."""
 
-    frozen_at_first: Set[str]
     model: "weakref.ref[nn.Module] | None"
     rules: Rules
 
-    def cure(self, saved: Mapping[str, tuple[str, Mapping[str, Any]]]) -> str:
+    def cure(self, saved: Mapping[str, tuple[Any, Mapping[str, Any]]]) -> str:
         """Say what gives each name its saved algorithm, which comes with its group's options."""
         if self.model is None:
             return ""
@@ -41,7 +38,7 @@ class Routing(NamedTuple):
                 return f'; give for_model routing="{routing}"'
         overrides = {
             glob.escape(name): {"algorithm": saved[name][0]}
-            | {key: saved[name][1][key] for key in _LAYOUT if saved[name][1].get(key)}
+            | {key: saved[name][1][key] for key in LAYOUT_OPTIONS if saved[name][1].get(key)}
             for name, (_, group) in own.items()
             if self.rules[group][0] != saved[name][0]
         }

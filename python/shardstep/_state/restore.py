@@ -1,0 +1,78 @@
+"""The loader. Every rank checks all that it will copy, and only then changes anything."""
+
+from typing import Any
+
+from .. import _core
+from .._errors import quoted
+from . import guard, matching
+from .matching import LeftAlone
+from .slots import SlotTable
+from .snapshot import Pairs, Parts, Snapshot
+from .view import OptimizerView
+
+
+def restore(view: OptimizerView, saved: Snapshot, parts: Parts, strict: bool) -> LeftAlone:
+    """Collective over the view's ranks. Return what any of them has left alone."""
+    ranks = view.ranks
+    view.refresh_together(saved.records if parts.state else [])
+    with ranks.together(view.undo_refresh):
+        params = view.params(saved.records if parts.weights else [])
+    held = {id(names): names for names in ranks.gather([live.name for live in params])}
+
+    with ranks.together(view.undo_refresh), saved.refusing():
+        pairs, left = matching.paired(saved, params, parts, strict)
+        names, has_model = set[str]().union(*held.values()), view.left_out() is not None
+        absent = matching.unclaimed(saved, names, parts, strict, has_model)
+        alike, unlike = matching.of_one_rule(saved, view, pairs, parts)
+        new = {live.listed_in for live in params if live.name in left}
+        options = [dict[str, Any]() for _ in view.groups()]
+        if parts.options:
+            options = matching.options_for(saved, [rule for rule, _ in view.groups()], alike, new)
+        rules = view.rules(options)
+        fits = view.core.fits(view.call, rules)
+        table = SlotTable(view.call, [(rule, own) for rule, own in rules if rule])
+        saved.check(params, pairs, table)
+        pending = None
+        if parts.state:
+            _prepare_state(view, saved, pairs, parts, table)
+            pending = [live.core_name for live, record in pairs if "pending" in record.arrays]
+        resumes = parts.state or parts.options
+        resumed = (
+            guard.resumed(view.owner, saved.guard, parts.options, pending) if resumes else None
+        )
+
+    if not all(ranks.gather(fits)) and ranks.size > 1:
+        view.core.expect_change()
+    with ranks.together(view.undo_refresh), saved.refusing():
+        if resumed:
+            view.resume(rules, resumed)
+        view.core.defined = False
+        view.adopt(options)
+    with ranks.together():
+        for live, _ in pairs:  # The rules decide the state's entries, and under ZeRO its intervals.
+            view.read_state(live)
+        saved.copy(pairs, resumed.window_factor if resumed else 1)
+    view.core.defined = True
+    return {
+        name: why for each in ranks.gather(left | unlike) for name, why in each.items()
+    } | absent
+
+
+def _prepare_state(
+    view: OptimizerView, saved: Snapshot, pairs: Pairs, parts: Parts, table: SlotTable
+) -> None:
+    """Take the memory that the saved state needs, and refuse state that is for other lines."""
+    for live, record in pairs:
+        slots = {key: slot for key, slot in saved.slots(record).items() if parts.restore(slot)}
+        if "pending" in record.arrays:
+            view.core.pending(live.core_name)
+        if live.group is None and not live.buffer:
+            view.make_room(live, slots, saved.interval(record))
+        elif live.group is not None:
+            own = table.of(live.group, live.arrays["weight"], live.shape, live.name)
+            for key in (key for key in record.tensors if key in own):
+                if slots[key].axes != own[key].axes:
+                    raise _core.BadValueError(
+                        f"{key} of {quoted(live.name)} has shape {slots[key].axes} there, but "
+                        f"{own[key].axes} here; load the options too"
+                    )

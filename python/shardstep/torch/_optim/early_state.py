@@ -1,0 +1,165 @@
+"""A torch optimizer's state before its first step, when its parameters may yet be replaced.
+
+Nothing is allocated until someone asks for it, and nothing here keeps a parameter alive. The core
+later takes over the tensors that there are.
+"""
+
+import math
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ... import _core
+from ..._rules import Rules, plain_options, without_rates
+from ..._shard import flat_region
+from ..._state.slots import SLOTS, STEP, Filling, Slot, SlotTable
+from .._compat import local, spec_of
+from .._dtensor import dtype_name, region_of, shape_of
+from .._names import listed_once
+from .entries import State, is_blank, is_trained, new_state, slots_in, tensors_of
+from .lazy_zeros import LazyZeros, lazy_zeros
+
+
+@dataclass
+class _Promise:
+    """A parameter's entry in the state dicts that were taken before it had state."""
+
+    count: dict[str, torch.Tensor]
+    zeros: list[tuple[str, "weakref.ref[LazyZeros]"]] = field(default_factory=list)
+
+
+class EarlyState:
+    def __init__(self) -> None:
+        self._filled: object = None
+        self._places: dict[int, tuple[int, int, int]] = {}  # By id: group, position, group's size.
+        self._promises: Any = WeakIdKeyDictionary()
+
+    def remember(self, rules: Rules) -> None:
+        """Note where the parameters are, so that state can follow to any that replace them."""
+        self._places = {
+            id(param): (index, position, len(group["params"]))
+            for index, (_, group) in enumerate(rules)
+            for position, param in enumerate(group["params"])
+        }
+
+    def has_replacements(self, rules: Rules, state: State) -> bool:
+        return any(new is not None for _, new in self._unlisted(rules, state))
+
+    def catch_up(self, rules: Rules, state: State) -> None:
+        """Hand state on to the parameters that have replaced its own, and drop unfit zeros."""
+        for old, new in self._unlisted(rules, state):
+            if is_blank(state[old]) and state[old].keys() <= SLOTS.keys():
+                del state[old]
+            elif new is not None:
+                state[new] = _cut_for(new, old, state[old])
+                del state[old]
+        for param, entry in state.items():
+            own, arrays = local(param), tensors_of("a parameter", entry).items()
+            sizes = (
+                (it, SLOTS[key].shape((own.numel(),)))
+                for key, it in arrays
+                if SLOTS[key].extent == "elements"
+            )
+            unfit = any(
+                (it.numel(), it.device) != (math.prod(shape), own.device) for it, shape in sizes
+            )
+            for key in SLOTS if unfit and is_blank(entry) else ():
+                entry.pop(key, None)
+        self.remember(rules)
+
+    def fill(self, rules: Rules, state: State) -> None:
+        """Give the trained parameters every entry that they lack."""
+        if self._filled != _outline(rules, state):
+            self.catch_up(rules, state)
+            for param, slots in _trained(rules, state):
+                self._fill_entry(param, slots, state)
+            self._filled = _outline(rules, state)
+
+    def keep_promises(self, rules: Rules, state: State) -> None:
+        self.catch_up(rules, state)
+        for param, slots in _trained(rules, state) if self._promises else ():
+            if param in self._promises:
+                self._fill_entry(param, slots, state)
+
+    def shown(self, rules: Rules, state: State) -> State:
+        """Return `state` with lazy zeros for what has not been asked for yet."""
+        self.catch_up(rules, state)
+        promised = {}
+        for param, slots in _trained(rules, state):
+            if state.get(param) or spec_of(param) or not param.numel():
+                self._fill_entry(param, slots, state)
+            else:
+                promised[param] = self._promise(param, slots, state)
+        return state | promised
+
+    def _unlisted(self, rules: Rules, state: State) -> list[tuple[torch.Tensor, Any]]:
+        """Return those with state that are in no group, each with its replacement if it has one."""
+        listed = {id(param) for _, group in rules for param in group["params"]}
+        found = []
+        for old in (param for param in state if id(param) not in listed):
+            index, position, size = self._places.get(id(old), (len(rules), 0, 0))
+            params = rules[index][1]["params"] if index < len(rules) else ()
+            new = params[position] if size == len(params) > 0 else None
+            fits = new is not None and not state.get(new) and shape_of(new) == shape_of(old)
+            found.append((old, new if fits else None))
+        return found
+
+    def _fill_entry(self, param: torch.Tensor, slots: dict[str, Slot], state: State) -> None:
+        entry, promise = state.setdefault(param, {}), self._promises.pop(param, None)
+        for key in entry.keys() & SLOTS.keys():
+            # A master for another dtype waits for the model to be cast.
+            spare = key not in slots and SLOTS[key].completes in (None, dtype_name(param.dtype))
+            if spare or (SLOTS[key].extent == "lines" and entry[key].shape != slots[key].axes):
+                del entry[key]
+        entry.update((promise.count if promise and STEP in slots else {}) | entry)
+        if STEP in entry and getattr(entry[STEP], "dtype", None) != torch.float64:
+            entry.update(tensors_of("a parameter", {STEP: entry[STEP]}))
+        entry.update(new_state(param, {k: it for k, it in slots.items() if k not in entry}))
+        for key, held in promise.zeros if promise else ():
+            if isinstance(waiting := held(), LazyZeros) and key in entry:
+                waiting.become(entry[key].detach())
+
+    def _promise(self, param: torch.Tensor, slots: dict[str, Slot], state: State) -> dict[str, Any]:
+        if param not in self._promises:
+            self._promises[param] = _Promise(new_state(param, {STEP: SLOTS[STEP]}))
+        promise, held = self._promises[param], weakref.ref(param)
+
+        def on_use() -> None:
+            if (owner := held()) is not None and owner in self._promises:
+                self._fill_entry(owner, slots, state)
+
+        entry: dict[str, Any] = dict(promise.count) if STEP in slots else {}
+        for key, slot in (item for item in slots.items() if item[0] != STEP):
+            shape, dtype = torch.Size(slot.shape(param.shape)), getattr(torch, slot.dtype)
+            entry[key] = lazy_zeros(shape, dtype, param.device, on_use)
+            promise.zeros.append((key, weakref.ref(entry[key])))
+        return entry
+
+
+def _trained(rules: Rules, state: State) -> Iterator[tuple[torch.Tensor, dict[str, Slot]]]:
+    table = SlotTable("Optimizer", rules)
+    for name, (param, group) in listed_once([group for _, group in rules]).items():
+        if is_trained(param, state):
+            yield param, table.of(group, dtype_name(param.dtype), shape_of(param), name)
+
+
+def _outline(rules: Rules, state: State) -> object:
+    """Return something that changes whenever `fill` may have work."""
+    structure = [
+        ([*map(id, group["params"])], str(plain_options(without_rates(group))))
+        for _, group in rules
+    ]
+    return structure, [*map(len, state.values())]
+
+
+def _cut_for(new: torch.Tensor, old: torch.Tensor, entry: dict[str, Any]) -> dict[str, Any]:
+    name, saved = "a parameter that was replaced", tensors_of("a parameter", entry)
+    saved = {key: each for key, each in saved.items() if SLOTS[key].extent == "elements"}
+    own, theirs = (region_of(name, each) or flat_region(shape_of(each)) for each in (new, old))
+    made = new_state(new, slots_in(saved), to_load=True)
+    _core.fill_state("Optimizer", [Filling(name, made, own, saved, theirs, 0, local(new), own)])
+    return entry | made
