@@ -39,7 +39,7 @@ LAYERS = {
         for name in ("nccl", "step", "vocab", "hopper")
     },
     f"{CUDA}/products": [*BACK_END, "cuda/runtime", "cuda/hopper"],
-    BINDINGS: core("base comm/handshake.hpp params sharding/region.hpp rules/registry.hpp"),
+    BINDINGS: core("base comm/handshake.hpp params sharding rules/registry.hpp"),
 }
 # Who may include an outside library.
 LIBRARIES = {r"cuda|cublas|cub/|nccl|nvtx": CUDA, r"pybind11|Python|dlpack": BINDINGS}

@@ -17,16 +17,14 @@ TensorHandle settled(const std::string& call, const std::string& name, const py:
   return {held};
 }
 
-auto carrying(void (HostBuffer::*carry)(std::span<const detail::ByteRange>)) {
-  return [carry](HostBuffer& buffer, const std::vector<ByteRangeSpec>& specs) {
-    std::vector<detail::ByteRange> byte_ranges;
-    byte_ranges.reserve(specs.size());
-    for (const auto& [elements, first, bytes, at] : specs) {
-      if (elements == nullptr) throw TypeError("a range has no elements");
-      byte_ranges.push_back({&elements->tensor, first, bytes, at});
-    }
-    without_gil([&] { (buffer.*carry)(byte_ranges); });
-  };
+void fetch(HostBuffer& buffer, const std::vector<ByteRangeSpec>& specs) {
+  std::vector<detail::ByteRange> byte_ranges;
+  byte_ranges.reserve(specs.size());
+  for (const auto& [elements, first, bytes, at] : specs) {
+    if (elements == nullptr) throw TypeError("a range has no elements");
+    byte_ranges.push_back({&elements->tensor, first, bytes, at});
+  }
+  without_gil([&] { buffer.fetch(byte_ranges); });
 }
 
 // Returns the positions of the parts that are not finite, each with whether it has a NaN. A part is
@@ -54,22 +52,12 @@ std::span<std::byte> bytes_in(const py::buffer_info& buffer) {
           static_cast<std::size_t>(buffer.size * buffer.itemsize)};
 }
 
-// Flat elements of some dtype with that many bytes. They must not outlive the buffer.
+// Flat elements of some dtype with that many bytes. They keep the buffer alive.
 TensorHandle elements_in(const py::buffer& buffer, int width) {
   const std::span<std::byte> bytes = bytes_in(buffer.request(true));
   const DType dtype = parse_dtype(width == 16 ? "complex128" : cat("uint", 8 * width));
-  return {Tensor({bytes.data(), dtype, Device::cpu(), Shape{std::ssize(bytes) / width}})};
-}
-
-// Of join_masters or split_masters, whose last three arguments are buffers.
-auto over_masters(auto call) {
-  return [call](const std::string& dtype, const py::buffer& weights, const py::buffer& extras,
-                const py::buffer& masters) {
-    const std::array views{weights.request(true), extras.request(true), masters.request(true)};
-    without_gil([&] {
-      call(parse_dtype(dtype), bytes_in(views[0]), bytes_in(views[1]), bytes_in(views[2]));
-    });
-  };
+  return {Tensor({bytes.data(), dtype, Device::cpu(), Shape{std::ssize(bytes) / width}},
+                 share(buffer))};
 }
 
 std::vector<std::uint64_t> digests(
@@ -97,16 +85,13 @@ void bind_checkpoint(py::module_& module) {
            [](HostBuffer& self, const std::string& device) {
              without_gil([&] { self.pin(parse_device(device)); });
            })
-      .def("fetch", carrying(&HostBuffer::fetch))
-      .def("deliver", carrying(&HostBuffer::deliver))
+      .def("fetch", fetch)
       .def("nonfinite", nonfinite);
 
   module.def("settled", settled);
   module.def("read_only", [](const TensorHandle& self) { return self.tensor.read_only(); });
   module.def("elements_in", elements_in);
   module.def("digests", digests);
-  module.def("join_masters", over_masters(detail::join_masters));
-  module.def("split_masters", over_masters(detail::split_masters));
 }
 
 }  // namespace shardstep::python

@@ -19,6 +19,20 @@ Change compare(const ParamTable& params, const py::list& weights, Importer& impo
   return change;
 }
 
+void check_unmoved(const ParamTable& params, const decltype(Converted::movable)& movable,
+                   Importer& importer) {
+  for (const auto& [listing, alias] : movable) {
+    const Param& param = params.listed(listing);
+    const ErrorLabel label{importer.call(), "the storage of weight", &param.name};
+    if (param.row == Param::kNoRow ||
+        importer.borrow(alias, {"weight", &param.name}, Use::kPeek).data == param.weight.data()) {
+      continue;
+    }
+    throw ValueError(cat(label, " has moved or been freed, as by resize_ or share_memory_; ",
+                         "make a new optimizer, or use shardstep.torch"));
+  }
+}
+
 State state_from(const std::string& name, const StateSpec& spec, Importer& importer) {
   State state;
   for (const auto& [key, value] : spec) {
@@ -45,6 +59,7 @@ Converted convert(const std::vector<GroupSpec>& specs, bool own_weights, Device 
                   const py::object& stream) {
   Importer importer("Optimizer", stream);
   Converted result;
+  std::size_t listing = 0;
   for (const auto& [rule, parameters] : specs) {
     Group group{{}, rule_from("Optimizer", rule.first, rule.second, std::ssize(result.groups))};
     for (const auto& [name, object, state, part, interval, unnamed] : parameters) {
@@ -58,6 +73,9 @@ Converted convert(const std::vector<GroupSpec>& specs, bool own_weights, Device 
         if (!result.producer.known()) result.producer = importer.last_producer();
       }
       parameter.state = state_from(name, state, importer);
+      if (own_weights && py::hasattr(object, "untyped_storage"))
+        result.movable.emplace_back(listing, object.attr("detach")());
+      ++listing;
       if (part) parameter.part = part_from(*part);
       parameter.state_interval = interval;
       group.parameters.push_back(std::move(parameter));

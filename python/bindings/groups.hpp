@@ -19,6 +19,8 @@ struct Converted {
   std::vector<Group> groups;
   Producer producer;
   Stream stream;
+  // By listing, an alias of each owned weight whose storage torch can move or free under the core.
+  std::vector<std::pair<std::size_t, py::object>> movable;
 };
 
 // `idle` is the device to work on if all are frozen.
@@ -38,6 +40,10 @@ void each_shown(const ParamTable& params, const py::list& shown, const auto& bod
     body(listing, param, py::handle(PyList_GET_ITEM(shown.ptr(), next++)));
   }
 }
+
+// Refuses a trained weight that is no longer where the core would write.
+void check_unmoved(const ParamTable& params, const decltype(Converted::movable)& movable,
+                   Importer& importer);
 
 // How the weights that are shown differ from the records'.
 enum class Change : std::uint8_t { kNone, kMemory, kKind };

@@ -5,6 +5,7 @@
 
 #include "groups.hpp"
 #include "rules/registry.hpp"
+#include "saved_guard.hpp"
 #include "scheduled.hpp"
 
 namespace shardstep::python {
@@ -16,28 +17,6 @@ using Rules = std::vector<RuleSpec>;
 // Its name, the rules, the guard's options, the weights unless the handle owns them, and the
 // stream.
 using Call = std::tuple<std::string, Rules, py::dict, std::optional<py::list>, py::object>;
-using ScaleSpec = std::pair<float, std::int32_t>;
-// The fields of Python's Progress.
-using ProgressSpec =
-    std::tuple<Pair, std::optional<Pair>, std::vector<std::string>, ScaleSpec, std::vector<double>>;
-
-std::optional<Pair> spec_of(const std::optional<Window>& window) {
-  return window ? std::optional(Pair{window->count, window->micro_batches}) : std::nullopt;
-}
-ProgressSpec spec_of(const Progress& progress) {
-  return {{progress.skips.total, progress.skips.bad_in_a_row},
-          spec_of(progress.window),
-          progress.pending,
-          {progress.scale.scale, progress.scale.good_steps},
-          progress.recent_norms};
-}
-
-Progress progress_from(const ProgressSpec& spec) {
-  const auto& [skips, window, pending, scale, norms] = spec;
-  Progress progress{{skips.first, skips.second}, {}, pending, {scale.first, scale.second}, norms};
-  if (window) progress.window = {window->first, window->second};
-  return progress;
-}
 
 std::vector<Rule> rules_from(const char* call, const Rules& specs) {
   std::vector<Rule> rules;
@@ -51,6 +30,11 @@ void rehearse(const std::vector<GroupSpec>& groups, const py::dict& guard,
   const GuardOptions options = refusing(comm, [&] { return guard_from("Optimizer", guard); });
   Converted given = refusing(comm, [&] { return convert(groups, false, {}, py::none()); });
   without_gil([&] { detail::rehearse(std::move(given.groups), options, given.stream, {comm}); });
+}
+
+bool lies_at(const TensorView& view, const Tensor& tensor) {
+  return view.data == tensor.data() && view.dtype == tensor.dtype() &&
+         view.device == tensor.device() && std::ranges::equal(view.shape, tensor.shape());
 }
 
 // The GIL is released inside a call, so it does not keep a second thread out.
@@ -84,7 +68,14 @@ class Handle {
                                          lender_);
     });
     producer = given.producer;
+    movable_ = std::move(given.movable);
     optimizer->on_warning([this](const std::string& message) { warnings_.push_back(message); });
+  }
+
+  // Calls a method of the optimizer that may wait.
+  auto call(auto method, const auto&... arguments) {
+    const std::scoped_lock turn(turn_);
+    return without_gil([&] { return std::invoke(method, *optimizer, arguments...); });
   }
 
   // With `expected`, all ranks make the call, even those that have no change.
@@ -149,14 +140,26 @@ class Handle {
     }
   }
 
-  void resume(const Rules& specs, const py::dict& guard, const ProgressSpec& spec,
-              const py::object& stream) {
+  // `saved` is a SavedGuard, and `pending` names the parameters that have a gradient in its window.
+  void resume(const Rules& specs, const py::dict& guard, const py::object& saved,
+              std::vector<std::string> pending, const py::object& stream) {
+    Progress progress = progress_from(saved, call(&Optimizer::dynamic_scale));
+    progress.pending = std::move(pending);
     const std::scoped_lock turn(turn_);
     std::vector<Rule> rules = rules_from("load", specs);
     const GuardOptions options = guard_from("load", guard);
     importer_for("load", stream).run([&](Stream on) {
-      optimizer->resume(std::move(rules), options, progress_from(spec), on);
+      optimizer->resume(std::move(rules), options, progress, on);
     });
+  }
+
+  // Goes on with the counters of the handle that this one replaces.
+  void take_over(Handle& earlier) {
+    const Progress counters = earlier.call(&detail::counters);
+    importer_for("Optimizer", py::none()).run([&](Stream on) {
+      optimizer->resume(params().rules(), GuardOptions(optimizer->guard()), counters, on);
+    });
+    optimizer->set_defined(detail::is_defined(*earlier.optimizer));
   }
 
   // Collective, under ZeRO. From the parts of some state that the ranks hold, each with its
@@ -189,12 +192,30 @@ class Handle {
     return handles_of(optimizer->state(name));
   }
 
-  // From now on the caller keeps the trained parameters' state alive.
-  void let_go_of_state() {
+  // Makes the trained weights' entries in `state` the owners of the state, which the core then only
+  // borrows. `own(key, tensor, held)` gives the entry for a tensor that `held` is not already.
+  void hand_over_state(const py::list& weights, py::dict& state, const py::type& plain,
+                       const py::function& own) {
     const std::scoped_lock turn(turn_);
-    for (Param& param : params().trained()) {
-      for (auto& [key, tensor] : param.state) tensor = Tensor(tensor.view());
-    }
+    Importer importer("step", py::none());
+    each_shown(params(), weights, [&](std::size_t, const Param& shown, py::handle weight) {
+      Param& param = params().trained()[shown.row];
+      const py::dict entry = state.attr("setdefault")(weight, py::dict());
+      for (const StateSlot& slot : all_slots()) {
+        const auto found = param.state.find(slot.key);
+        if (found == param.state.end()) {
+          if (entry.contains(slot.key)) entry.attr("pop")(slot.key);
+          continue;
+        }
+        Tensor& tensor = found->second;
+        const py::object held = entry.contains(slot.key) ? py::object(entry[slot.key]) : py::none();
+        const bool same = py::type::handle_of(held).is(plain) &&
+                          !held.attr("is_inference")().cast<bool>() &&
+                          lies_at(importer.borrow(held, {"state"}, Use::kPeek), tensor);
+        if (!same) entry[slot.key] = own(slot.key, TensorHandle{tensor, producer}, held);
+        tensor = Tensor(tensor.view());
+      }
+    });
   }
 
   void restart_dynamic_scale() {
@@ -206,12 +227,6 @@ class Handle {
 
   std::vector<std::string> take_warnings() {
     return turn_.busy ? std::vector<std::string>() : std::exchange(warnings_, {});
-  }
-
-  // Calls a method of the optimizer that may wait.
-  auto call(auto method, const auto&... arguments) {
-    const std::scoped_lock turn(turn_);
-    return without_gil([&] { return std::invoke(method, *optimizer, arguments...); });
   }
 
   ParamTable& params() const { return detail::params_of(*optimizer); }
@@ -235,6 +250,7 @@ class Handle {
     const auto& [name, rules, guard, weights, stream] = call;
     if (rules.size() != params().rules().size()) return false;
     Importer importer = importer_for(name.c_str(), stream);
+    check_unmoved(params(), movable_, importer);
     const Change change = weights ? compare(params(), *weights, importer) : Change::kNone;
     if (change == Change::kKind) return false;
     if (weights && change == Change::kMemory) follow(*weights, importer);
@@ -298,6 +314,7 @@ class Handle {
   detail::Lender lender_;
   std::optional<Communicator> comm_;
   Device idle_;
+  decltype(Converted::movable) movable_;
   Turn turn_;
   std::vector<std::optional<TensorView>> views_;
   ScheduledOptions scheduled_;
@@ -310,20 +327,21 @@ class Handle {
   std::unique_ptr<Optimizer> optimizer;
 };
 
-// A method of the optimizer's whose result Python gets as a tuple.
-auto as_spec(auto method) {
-  return [method](Handle& self) { return spec_of(self.call(method)); };
-}
-
 }  // namespace
 
 void bind_optimizer(py::module_& module) {
   using Name = const std::string&;
   module.def("rehearse", rehearse);
-  module.def("check_progress", [](const py::dict& guard, const ProgressSpec& spec) {
-    detail::check_progress("load", guard_from("load", guard), progress_from(spec));
+  module.def("address_of", [](const TensorHandle& self) {
+    return reinterpret_cast<std::uintptr_t>(self.tensor.data());
   });
-  module.attr("NO_PROGRESS") = spec_of(Progress{});
+  module.def("check_guard", [](const py::object& saved) {
+    const auto given = [&](const char* key) { return saved.attr(key); };
+    const py::dict options("max_grad_norm"_a = given("max_grad_norm"),
+                           "spike_sigmas"_a = given("spike_sigmas"),
+                           "loss_scale"_a = given("loss_scale"));
+    detail::check_progress("load", guard_from("load", options), progress_from(saved));
+  });
   py::class_<Handle>(module, "Optimizer")
       .def(py::init<const std::vector<GroupSpec>&, const py::dict&, const RanksSpec&,
                     const py::object&, const py::object&>())
@@ -336,13 +354,23 @@ void bind_optimizer(py::module_& module) {
       .def("resume", &Handle::resume)
       .def("move_into_place", &Handle::move_into_place)
       .def("state", &Handle::state)
-      .def("let_go_of_state", &Handle::let_go_of_state)
+      .def("hand_over_state", &Handle::hand_over_state)
       .def("in_graph", [](Handle& self) { return detail::in_graph(*self.optimizer); })
       .def("restart_dynamic_scale", &Handle::restart_dynamic_scale)
       .def("take_warnings", &Handle::take_warnings)
-      .def("progress", as_spec(&Optimizer::progress))
-      .def("window", as_spec(&Optimizer::window))
-      .def("counters", as_spec(&detail::counters))
+      .def("take_over", &Handle::take_over)
+      .def("progress",
+           [](Handle& self, const py::dict& guard) {
+             return fields_of(guard_from("Optimizer", guard), self.call(&Optimizer::progress));
+           })
+      .def("pending_names", [](Handle& self) { return self.call(&Optimizer::progress).pending; })
+      .def("window",
+           [](Handle& self) {
+             const std::optional<Window> open = self.call(&Optimizer::window);
+             return open ? std::optional(Pair{open->count, open->micro_batches}) : std::nullopt;
+           })
+      .def("skipped_steps", [](Handle& self) { return self.call(&Optimizer::skip_counts).total; })
+      .def("dynamic_scale", [](Handle& self) { return self.call(&Optimizer::dynamic_scale).scale; })
       .def("report", [](Handle& self) { return self.call(&Optimizer::last_report); })
       .def("check_options", [](Handle& self) { self.optimizer->check_options(); })
       .def("fits",
@@ -354,9 +382,7 @@ void bind_optimizer(py::module_& module) {
            [](Handle& self, Name name, bool value) {
              self.params().find("step", name).handling.stand_in = value;
            })
-      .def_property(
-          "defined", [](Handle& self) { return detail::is_defined(*self.optimizer); },
-          [](Handle& self, bool defined) { self.optimizer->set_defined(defined); })
+      .def("set_defined", [](Handle& self, bool defined) { self.optimizer->set_defined(defined); })
       .def("device", [](Handle& self) { return to_string(self.params().device()); })
       .def("trained", [](Handle& self) { return self.optimizer->trained(); })
       .def("window_open", [](Handle& self) { return self.optimizer->window_open(); })

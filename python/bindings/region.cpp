@@ -1,7 +1,10 @@
 // Regions, for checkpoints, state dicts and the sending of weights.
 #include "sharding/region.hpp"
 
+#include <algorithm>
+
 #include "dlpack.hpp"
+#include "sharding/tiling.hpp"
 
 namespace shardstep::python {
 namespace {
@@ -24,6 +27,37 @@ Region checked_region(const PartSpec& spec, const std::string& call, const std::
   return Region(part);
 }
 
+// Refuses regions that do not cover their tensor exactly once. The ranks are in order.
+Tiling tiling_of(const std::vector<std::pair<int, PartSpec>>& held) {
+  Tiling tiling;
+  for (const auto& [rank, spec] : held) tiling.add(rank, checked_region(spec, "load", "one"));
+  if (const auto fault = tiling_fault(std::get<0>(held.at(0).second), tiling.regions))
+    throw ValueError(*fault);
+  return tiling;
+}
+
+// A checkpoint stores flat regions in row-major order, and any others box after box.
+bool is_flat(const Tiling& tiling) { return std::ranges::all_of(tiling.regions, &Region::is_flat); }
+
+py::object stored_boxes(const Tiling& tiling) {
+  if (is_flat(tiling)) return py::none();
+  py::list boxes;
+  for (const Region& region : tiling.regions) {
+    for (const Box& box : region.boxes()) boxes.append(tuple_of(box));
+  }
+  return py::tuple(boxes);
+}
+
+// Where a rank's elements begin among the stored ones, and all the ranks that hold them.
+py::tuple share_of(const Tiling& tiling, int rank) {
+  const auto place = tiling.place_of(rank);
+  if (!place) return py::make_tuple(0, py::tuple());
+  std::int64_t before = 0;
+  for (std::size_t i = 0; i < place->first; ++i) before += tiling.regions[i].size();
+  return py::make_tuple(is_flat(tiling) ? tiling.regions[place->first].interval().start : before,
+                        py::tuple(py::cast(tiling.holders[place->first])));
+}
+
 }  // namespace
 
 Part part_from(const PartSpec& spec) {
@@ -36,7 +70,6 @@ void bind_region(py::module_& module) {
       .def(py::init(&checked_region), "part"_a, "call"_a = "Region", "role"_a = "it")
       .def_property_readonly("spec", part_of)
       .def_property_readonly("size", &Region::size)
-      .def_property_readonly("is_flat", &Region::is_flat)
       .def_property_readonly("interval",
                              [](const Region& self) { return tuple_of(self.interval()); })
       .def("part",
@@ -62,9 +95,13 @@ void bind_region(py::module_& module) {
            })
       .def("__hash__", [](const Region& self) { return py::hash(part_of(self)); });
 
-  module.def("tiling_fault", [](const Shape& shape, const std::vector<Region>& regions) {
-    return tiling_fault(shape, regions);
-  });
+  py::class_<Tiling>(module, "Tiling")
+      .def(py::init(&tiling_of))
+      .def_readonly("regions", &Tiling::regions)
+      .def_readonly("holders", &Tiling::holders)
+      .def("boxes", stored_boxes)
+      .def("share_of", share_of);
+
   module.def("copy_overlap", [](const TensorHandle& to, const Region& to_region,
                                 const TensorHandle& from, const Region& from_region) {
     without_gil([&] {

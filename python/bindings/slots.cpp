@@ -77,12 +77,13 @@ Filling filling_from(const FillingSpec& spec, Importer& importer) {
     return Tensor(importer.whole(tensor, {role.c_str(), &filling.name}, use));
   };
   for (const auto& [key, tensor] : live) {
-    const StateSlot& slot = filling.slots.emplace_back(slot_named(key));
-    if (tensor.is_none()) continue;
-    filling.live.emplace(key, borrowed(key, tensor, Use::kWrite));
-    if (slot.starts_as_weight)
-      filling.weight = {borrowed("weight", weight, Use::kRead), weight_region};
+    filling.slots.push_back(slot_named(key));
+    if (!tensor.is_none()) filling.live.emplace(key, borrowed(key, tensor, Use::kWrite));
   }
+  const bool seeds =
+      !filling.live.empty() && std::ranges::any_of(filling.slots, &StateSlot::starts_as_weight);
+  if (seeds || saved.contains(kWeightKey))
+    filling.weight = {borrowed("the weight", weight, Use::kRead), weight_region};
   for (const auto& [key, tensor] : saved)
     filling.saved.emplace(key, borrowed(key, tensor, Use::kRead));
   return filling;
@@ -107,6 +108,8 @@ void bind_slots(py::module_& module) {
   module.attr("SLOTS") = all;
   module.def("slots_of", slots);
   module.def("fill_state", fill, "call"_a, "fillings"_a, "only_check"_a = false);
+  module.def("as_pairs",
+             [](const TensorHandle& codes) { return TensorHandle{as_pairs(codes.tensor)}; });
   module.def("as_codes", [](const TensorHandle& pairs) {
     return TensorHandle{without_gil([&] { return as_codes({"save", "state"}, pairs.tensor, {}); })};
   });

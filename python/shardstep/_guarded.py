@@ -2,21 +2,11 @@
 
 import math
 import threading
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 from . import _core, _warnings
 from ._types import LossScale, NonFinite, TensorLike
 from ._window import Window
-
-
-class Progress(NamedTuple):
-    """What the core's guard has reached, as it tells it and takes it back."""
-
-    skips: tuple[int, int]  # All, and the bad steps in a row.
-    window: tuple[int, int] | None  # Its count and its micro-batches.
-    pending: list[str]  # The parameters that have a gradient in the window.
-    scale: tuple[float, int]  # The dynamic loss scale, and the good steps since it changed.
-    recent_norms: list[float]
 
 
 def is_dynamic(scale: object) -> bool:
@@ -50,8 +40,7 @@ class Guarded:
         """
         self._scale_seen = True  # type: ignore[misc]
         with self._lock:
-            scale = self._loss_scale
-            return self._counters().scale[0] if is_dynamic(scale) else cast(float, scale)
+            return self._present_scale()
 
     @loss_scale.setter
     def loss_scale(self, value: LossScale) -> None:
@@ -75,16 +64,16 @@ class Guarded:
     def skipped_steps(self) -> int:
         """How many steps were skipped, for any reason. Waits for the last one."""
         with self._lock:
-            return self._counters().skips[0]
+            count = self._handle().skipped_steps()
+            _warnings.deliver_warnings(self._handle())
+        return count
 
     def _handle(self) -> _core.Optimizer:
         raise NotImplementedError
 
-    def _counters(self) -> Progress:
-        """Wait for the last step, and return the progress without its window."""
-        counters = Progress(*self._handle().counters())
-        _warnings.deliver_warnings(self._handle())
-        return counters
+    def _present_scale(self) -> float:
+        scale = self._loss_scale
+        return self._handle().dynamic_scale() if is_dynamic(scale) else cast(float, scale)
 
     def _take_guard(self, guard: dict[str, Any]) -> None:
         for key, value in guard.items():

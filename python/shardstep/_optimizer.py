@@ -11,7 +11,6 @@ from ._communicator import Communicator, core_of, refusing
 from ._group import Group, rules_of
 from ._guarded import flag_of
 from ._shard import Shard, part_of
-from ._storages import Storages
 from ._types import LossScale, NonFinite, StreamLike, TensorLike
 from ._window import count_of
 
@@ -52,7 +51,6 @@ class Optimizer(Checkpointed):
         "_lock",
         "_loss_scale",
         "_scale_seen",
-        "_storages",
         "max_grad_norm",
         "nonfinite",
         "spike_sigmas",
@@ -86,7 +84,6 @@ class Optimizer(Checkpointed):
             params = [[_spec_of(*item) for item in each.params.items()] for each in self._groups]
             specs = list(zip(rules_of("Optimizer", self._groups), params, strict=True))
         self._core = _core.Optimizer(specs, self._guard(), ranks, None, stream)
-        self._storages = Storages(self._groups)
         _warnings.warn_at_end(self, self._core, comm)
 
     @property
@@ -144,7 +141,6 @@ class Optimizer(Checkpointed):
         return CoreView(call, self, self._groups, self._comm, stream)
 
     def _call(self, name: str, stream: StreamLike) -> "_core._Call":
-        self._storages.check(name)
         return name, rules_of(name, self._groups), self._guard(), None, stream
 
     def __reduce__(self) -> NoReturn:

@@ -39,7 +39,7 @@ def _drain(core: _core.Optimizer, _comm: object) -> None:
     # Python sets `last_value` when the program ends on an exception.
     known = _core.has_raised_communication_error() or hasattr(sys, "last_value")
     try:
-        core.counters()
+        core.skipped_steps()
         deliver_warnings(core)
     except _core.CommunicationError as error:
         if not known:

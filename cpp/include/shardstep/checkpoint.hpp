@@ -42,14 +42,12 @@ class HostBuffer {
   void* data() const { return memory_.get(); }
   std::int64_t bytes() const { return bytes_; }
 
-  void fetch(std::span<const ByteRange> byte_ranges) { carry(byte_ranges, false); }
-  void deliver(std::span<const ByteRange> byte_ranges) { carry(byte_ranges, true); }
+  // Copies from the tensors.
+  void fetch(std::span<const ByteRange> byte_ranges);
 
  private:
   HostBuffer(std::int64_t bytes, std::shared_ptr<void> memory)
       : bytes_(bytes), memory_(std::move(memory)) {}
-
-  void carry(std::span<const ByteRange> byte_ranges, bool outward);
 
   std::int64_t bytes_;
   std::shared_ptr<void> memory_;
@@ -64,12 +62,5 @@ enum class Flaw : std::uint8_t { kNone, kInfinity, kNaN };
 
 // Only floats of 16 bits or more are looked at.
 Flaw worst_flaw(DType dtype, std::span<const std::byte> elements);
-
-// The float32 values that 16-bit weights stand for, given the extra state of each, if any.
-void join_masters(DType dtype, std::span<const std::byte> weights,
-                  std::span<const std::byte> extras, std::span<std::byte> masters);
-// The reverse, rounded to nearest.
-void split_masters(DType dtype, std::span<std::byte> weights, std::span<std::byte> extras,
-                   std::span<const std::byte> masters);
 
 }  // namespace shardstep::detail

@@ -11,14 +11,14 @@ namespace {
 // A strided tensor passes through no more of its device's memory than this.
 constexpr std::int64_t kMostPacked = 8 << 20;
 
-void check_range(const ByteRange& range, std::int64_t room, bool outward) {
+void check_range(const ByteRange& range, std::int64_t room) {
   const Tensor& tensor = *range.tensor;
   const std::int64_t width = tensor.dtype().bytes();
   const auto within = [&](std::int64_t begin, std::int64_t size) {
     return begin >= 0 && range.bytes >= 0 && range.bytes <= size - begin;
   };
   if (!within(range.first, tensor.size() * width) || !within(range.at, room) ||
-      range.first % width != 0 || range.bytes % width != 0 || (outward && tensor.read_only())) {
+      range.first % width != 0 || range.bytes % width != 0) {
     throw ValueError(cat("cannot copy ", range.bytes, " bytes from byte ", range.first,
                          " of a tensor of shape ", shape_text(tensor.shape())));
   }
@@ -49,8 +49,8 @@ void HostBuffer::pin(Device device) {
 }
 
 // The default stream serves every thread, since each tensor has been settled.
-void HostBuffer::carry(std::span<const ByteRange> byte_ranges, bool outward) {
-  for (const ByteRange& range : byte_ranges) check_range(range, bytes_, outward);
+void HostBuffer::fetch(std::span<const ByteRange> byte_ranges) {
+  for (const ByteRange& range : byte_ranges) check_range(range, bytes_);
   Backend* busy = nullptr;
   for (const ByteRange& range : byte_ranges) {
     const Tensor& tensor = *range.tensor;
@@ -62,8 +62,7 @@ void HostBuffer::carry(std::span<const ByteRange> byte_ranges, bool outward) {
       return Interval{(range.first + done) / width, (range.first + done + bytes) / width};
     };
     if (is_row_major(tensor.view())) {
-      copy_flat(tensor.view(), elements(0, range.bytes), advance(data(), range.at), !outward,
-                {});
+      copy_flat(tensor.view(), elements(0, range.bytes), advance(data(), range.at), true, {});
       continue;
     }
     Buffer& packed = packed_[to_string(tensor.device())];
@@ -71,9 +70,8 @@ void HostBuffer::carry(std::span<const ByteRange> byte_ranges, bool outward) {
     for (std::int64_t done = 0; done < range.bytes; done += kMostPacked) {
       const std::int64_t bytes = std::min(range.bytes - done, kMostPacked);
       void* here = advance(data(), range.at + done);
-      if (outward) backend.transfer(packed.get(), here, bytes, {});
-      copy_flat(tensor.view(), elements(done, bytes), packed.get(), !outward, {});
-      if (!outward) backend.transfer(here, packed.get(), bytes, {});
+      copy_flat(tensor.view(), elements(done, bytes), packed.get(), true, {});
+      backend.transfer(here, packed.get(), bytes, {});
     }
   }
   if (busy != nullptr) busy->synchronize({});

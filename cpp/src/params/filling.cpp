@@ -26,8 +26,13 @@ void check_elements(const ErrorLabel& label, const Tensor& saved, const Region& 
 
 // The saved tensor for each slot that has one, checked, and with one value for each element.
 State sources_of(std::string_view call, const Filling& filling, Stream stream) {
-  const State given = converted(call, filling.name, filling.saved, filling.slots, stream);
+  const bool with_weight = filling.weight && filling.saved.contains(kWeightKey);
+  const State given =
+      with_weight
+          ? recast(call, filling.name, filling.saved, filling.weight->tensor.dtype(), filling.slots)
+          : converted(call, filling.name, filling.saved, filling.slots, stream);
   State sources;
+  if (with_weight) sources.emplace(kWeightKey, given.at(kWeightKey));
   for (const StateSlot& slot : filling.slots) {
     const auto found = given.find(slot.key);
     if (found == given.end()) continue;
@@ -70,6 +75,8 @@ void set_apart(std::span<Filling> fillings, Stream stream) {
 
 void fill(std::string_view call, const Filling& filling, Stream stream) {
   const State sources = sources_of(call, filling, stream);
+  if (filling.weight && sources.contains(kWeightKey))
+    copy_region(*filling.weight, {sources.at(kWeightKey), filling.saved_region}, stream);
   for (const StateSlot& slot : filling.slots) {
     const Tensor& live = filling.live.at(slot.key);
     Backend& backend = backend_for(live.device());
@@ -95,7 +102,7 @@ void fill(std::string_view call, const Filling& filling, Stream stream) {
   // What was converted is freed now, and may still be being read.
   for (const auto& [key, source] : sources) {
     if (!filling.saved.contains(key) || filling.saved.at(key).data() != source.data())
-      backend_for(filling.live.at(key).device()).synchronize(stream);
+      backend_for(source.device()).synchronize(stream);
   }
 }
 

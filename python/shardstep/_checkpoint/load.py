@@ -23,7 +23,7 @@ def load(view: OptimizerView, path: object, named: object, strict: object) -> An
             if not isinstance(strict, bool):
                 raise _core.BadTypeError(f"load: strict is {strict!r}, expected True or False")
             if not (parts.weights and parts.state):
-                view.core.progress()  # It raises if an earlier load was cut short.
+                view.core.pending_names()  # It raises if an earlier load was cut short.
             reader = stack.enter_context(contextlib.closing(Reader(Folder("load", path))))
             saved = CheckpointSnapshot(reader, view, parts)
         asked = [("parts", str(parts)), ("strict", str(strict))]

@@ -1,6 +1,6 @@
 """A checkpoint, as the loader sees it. Its files are read twice: to check them, and to copy."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -11,16 +11,15 @@ from .._errors import CheckpointError, quoted, retold
 from .._shard import flat_region
 from .._state import migrate
 from .._state.record import LiveParam, Record
-from .._state.slots import SLOTS, STEP, Filling, Slot, SlotTable
+from .._state.slots import SLOTS, STEP, Filling, Slot, SlotTable, is_of_weight
 from .._state.snapshot import Pairs, Parts, Snapshot
 from .._state.view import OptimizerView
 from .._types import TensorLike
-from . import masters
 from .files import nonfinite
 from .files.blocks import ByteRange, IoPool
 from .files.overlaps import Destination, carry, requests_for
 from .files.reader import Reader, ReadRequest
-from .format import values
+from .format import dtypes, values
 from .format.manifest import stage_of
 from .saving.shares import checksums
 
@@ -69,16 +68,17 @@ class CheckpointSnapshot(Snapshot):
         for live, record in pairs:
             self._check_fit(live, record)
         self.not_finite = self._rehearse(pairs)
-        for live, record in pairs:
-            if self._parts.state and live.group is not None:
-                slots = table.of(live.group, live.weight.dtype)
-                if packed := [
-                    k for k, it in slots.items() if it.is_paired and k not in record.arrays
-                ]:
-                    filling = self._filling(live, record, dict.fromkeys(packed))
-                    _core.fill_state("load", [filling], only_check=True)
-            if self._parts.weights and masters.converts(record, live):
-                masters.check(self._reader, live, record, self._pool)
+        for live, record in pairs:  # Only packing, and narrowing to float16, can fail.
+            slots = table.of(live.group, live.weight.dtype) if live.group is not None else {}
+            packed = {
+                key: None for key in slots.keys() - record.arrays.keys() if slots[key].is_paired
+            }
+            if self._recasts(live, record) or (packed and self._parts.state):
+                _core.fill_state(
+                    "load",
+                    [self._filling(live, record, packed if self._parts.state else {})],
+                    only_check=True,
+                )
         manifest, self.stage = self._manifest, stage_of(params)
         own = manifest.stages.get(self.stage)
         self.extra = self._decoded(manifest.extra if own is None else own)
@@ -88,7 +88,10 @@ class CheckpointSnapshot(Snapshot):
             if name in manifest.attached
         ]
 
-    def copy(self, pairs: Pairs, window_factor: float) -> None:
+    def copy(self, pairs: Pairs) -> None:
+        # The saved sums are brought to the loss scale that the run now has.
+        window_factor = self._view.owner._present_scale() / self.guard.loss_scale
+
         def take(
             ranges: list[ByteRange[Destination]], buffer: _core.HostBuffer, view: memoryview
         ) -> None:
@@ -103,7 +106,7 @@ class CheckpointSnapshot(Snapshot):
             rest = [self._request(live, record, requests) for live, record in pairs]
             self._reader.read(requests, take, self._pool)
             for (live, record), tensors in zip(pairs, rest, strict=True):
-                if tensors:
+                if tensors or self._recasts(live, record):
                     _core.fill_state("load", [self._filling(live, record, tensors)])
         except CheckpointError as error:
             raise CheckpointError(
@@ -116,7 +119,7 @@ class CheckpointSnapshot(Snapshot):
         name, stateful = quoted(live.name), self._parts.state and not live.buffer
         there, here = record.arrays["weight"], live.weight.dtype
         if there != here and (
-            stateful or (self._parts.weights and not masters.converts(record, live))
+            stateful or (self._parts.weights and not self._recasts(live, record))
         ):
             raise _core.BadValueError(f"{name} is of dtype {there} there, but of dtype {here} here")
         there, here = ("frozen" if each.group is None else "trained" for each in (record, live))
@@ -126,23 +129,24 @@ class CheckpointSnapshot(Snapshot):
                 "you load. load(path, parts=()) returns its extra alone"
             )
 
-    def _restored(self, keys: Iterable[str]) -> list[str]:
-        parts = self._parts
-        others = {"weight": parts.weights, "pending": parts.state}
-        return [key for key in keys if (parts.restore(SLOTS[key]) if key in SLOTS else others[key])]
+    def _recasts(self, live: LiveParam, record: Record) -> bool:
+        """Whether the weight takes the saved values in another dtype."""
+        both = {record.arrays["weight"], live.weight.dtype}
+        floats = len(both.intersection(dtypes.FLOATS)) == 2
+        return self._parts.weights and floats and not _core.read_only(live.weight)
 
     def _rehearse(self, pairs: Pairs) -> set[nonfinite.Array]:
         """Read and check what `copy` will read. Return the arrays that are not finite."""
         requests, scan = Requests(), nonfinite.Scan()
         for live, record in pairs:
-            converts = masters.converts(record, live)
-            for key in self._restored(record.arrays):
+            converts = self._recasts(live, record)
+            for key in filter(self._parts.restore, record.arrays):
                 # A frozen parameter's state may get another interval than it has now.
                 whole = converts or key == "weight" or live.group is None
                 region = live.weight_region if whole else live.state_region
                 compared = live.weight if key == "weight" and not converts else None
                 requests += requests_for(record, key, region, compared)
-            for key in self._restored(record.tensors):
+            for key in filter(self._parts.restore, record.tensors):
                 requests += self._whole(record.tensors[key], None)
 
         def check(
@@ -165,10 +169,9 @@ class CheckpointSnapshot(Snapshot):
 
     def _request(self, live: LiveParam, record: Record, requests: Requests) -> dict[str, Any]:
         """Add what can be read straight into place. Return the rest of the state to restore."""
-        held = self._view.arrays(live, self._restored(live.state))
-        if self._parts.weights and masters.converts(record, live):
-            masters.fill(self._reader, live, record, held, self._pool)
-            return {}
+        held = self._view.arrays(live, filter(self._parts.restore, live.state))
+        if self._recasts(live, record):
+            return held
         if self._parts.weights and not _core.read_only(live.weight):
             requests += requests_for(record, "weight", live.weight_region, live.weight)
         if self._parts.state and "pending" in record.arrays:
@@ -185,12 +188,15 @@ class CheckpointSnapshot(Snapshot):
 
     def _filling(self, live: LiveParam, record: Record, tensors: dict[str, Any]) -> Filling:
         """Read to the host the saved arrays that the `tensors` are made from."""
-        region, saved = live.state_region, {}
-        for key, slot in self.slots(record).items():
-            forms = {key, *slot.replaces, *(k for k, it in SLOTS.items() if key in it.replaces)}
-            if slot.extent == "elements" and forms & tensors.keys():
-                saved[key] = array = _core.zeros(slot.shape((region.size,)), slot.dtype)
-                into = _core.as_codes(array) if slot.is_paired else array
+        recasts, saved = self._recasts(live, record), {}
+        region = live.weight_region if recasts else live.state_region
+        wanted = {*tensors, *(key for each in tensors for key in SLOTS[each].replaces)}
+        for key, dtype in record.arrays.items():
+            slot = SLOTS.get(key)
+            forms = {key, *(slot.replaces if slot else ())}
+            if is_of_weight(key) if recasts else forms & wanted:
+                into = _core.zeros((region.size,), dtype)
+                saved[key] = _core.as_pairs(into) if slot and slot.is_paired else into
                 self._reader.read(requests_for(record, key, region, into), carry, self._pool)
         return live.filling(tensors, saved, region, record.step)
 

@@ -1,16 +1,13 @@
 """Which ranks hold which regions of each tensor, for `save` and `send_weights`."""
 
-import functools
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import msgspec
 
-from .. import _core
-from .._core import BadValueError, Region
-from .._errors import quoted
+from .._core import BadValueError, Region, Tiling
+from .._errors import quoted, retold
 from .rank_group import RankGroup
 from .record import Record
 
@@ -25,11 +22,6 @@ class Mention(NamedTuple):
     position: int
     record: Record
     groups: Any  # What those ranks gave for their groups.
-
-
-@dataclass(eq=False)
-class Tiling:
-    holders: dict[Region, list[int]]  # Ranks with the same region are replicas.
 
 
 class Catalog:
@@ -48,15 +40,17 @@ class Catalog:
             records, theirs = listings[holders[0]]
             for position, record in enumerate(msgspec.convert(records, list[Record])):
                 self._add(Mention(holders, position, record, theirs))
-        self._tiling = functools.cache(functools.partial(_tiling, self._regions))
+        self._tilings: dict[object, Tiling] = {}
 
     def tiling(self, name: str, which: int = 0) -> Tiling:
         """Of each holder's `which`-th region. Tensors that are cut alike share the result."""
         mentions, regions = self.mentions[name], self._regions
         column = [(rank, regions[rank][1][it.position]) for it in mentions for rank in it.ranks]
-        if isinstance(found := self._tiling(which, tuple(sorted(column))), str):
-            raise BadValueError(f"the ranks' shards of {quoted(name)} do not tile it: {found}")
-        return found
+        if (key := (which, *sorted(column))) not in self._tilings:
+            with retold(f"the ranks' shards of {quoted(name)} do not tile it: "):
+                held = [(rank, regions[rank][0][place][which]) for rank, place in sorted(column)]
+                self._tilings[key] = Tiling(held)
+        return self._tilings[key]
 
     def _add(self, new: Mention) -> None:
         mentions = self.mentions.setdefault(new.record.name, [])
@@ -68,15 +62,6 @@ class Catalog:
                 f"{quoted(new.record.name)} is {_described(new.record)} on rank {new.ranks[0]} but "
                 f"{_described(first.record)} on rank {first.ranks[0]}, expected the same"
             )
-
-
-def _tiling(
-    regions: Sequence[Any], which: int, column: tuple[tuple[int, int], ...]
-) -> Tiling | str:
-    holders = defaultdict[Region, list[int]](list)
-    for rank, place in column:
-        holders[Region(spec := regions[rank][0][place][which])].append(rank)
-    return _core.tiling_fault(spec[0], list(holders)) or Tiling(holders)
 
 
 def _described(record: Record) -> str:

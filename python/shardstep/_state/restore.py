@@ -4,7 +4,8 @@ from typing import Any
 
 from .. import _core
 from .._errors import quoted
-from . import guard, matching
+from . import matching
+from .guard import guard_of, options_after_load
 from .matching import LeftAlone
 from .slots import SlotTable
 from .snapshot import Pairs, Parts, Snapshot
@@ -13,7 +14,7 @@ from .view import OptimizerView
 
 def restore(view: OptimizerView, saved: Snapshot, parts: Parts, strict: bool) -> LeftAlone:
     """Collective over the view's ranks. Return what any of them has left alone."""
-    ranks = view.ranks
+    ranks, owner = view.ranks, view.owner
     view.refresh_together(saved.records if parts.state else [])
     with ranks.together(view.undo_refresh):
         params = view.params(saved.records if parts.weights else [])
@@ -32,27 +33,32 @@ def restore(view: OptimizerView, saved: Snapshot, parts: Parts, strict: bool) ->
         fits = view.core.fits(view.call, rules)
         table = SlotTable(view.call, [(rule, own) for rule, own in rules if rule])
         saved.check(params, pairs, table)
-        pending = None
         if parts.state:
             _prepare_state(view, saved, pairs, parts, table)
-            pending = [live.core_name for live, record in pairs if "pending" in record.arrays]
-        resumes = parts.state or parts.options
-        resumed = (
-            guard.resumed(view.owner, saved.guard, parts.options, pending) if resumes else None
-        )
+        elif parts.options and view.core.window_open():
+            raise _core.BadValueError(
+                "a window is open here, and the options cannot change until its step"
+            )
+        counters = saved.guard if parts.state else guard_of(owner)
+        guard = options_after_load(owner, saved.guard) if parts.options else owner._guard()
 
     if not all(ranks.gather(fits)) and ranks.size > 1:
         view.core.expect_change()
     with ranks.together(view.undo_refresh), saved.refusing():
-        if resumed:
-            view.resume(rules, resumed)
-        view.core.defined = False
+        if parts.state or parts.options:
+            pending = [
+                it.core_name for it, record in pairs if parts.state and "pending" in record.arrays
+            ]
+            view.prepare(table)
+            view.core.resume(rules, guard, counters, pending, view.stream)
+            owner._take_guard(guard)
+        view.core.set_defined(False)
         view.adopt(options)
     with ranks.together():
         for live, _ in pairs:  # The rules decide the state's entries, and under ZeRO its intervals.
             view.read_state(live)
-        saved.copy(pairs, resumed.window_factor if resumed else 1)
-    view.core.defined = True
+        saved.copy(pairs)
+    view.core.set_defined(True)
     return {
         name: why for each in ranks.gather(left | unlike) for name, why in each.items()
     } | absent
@@ -63,7 +69,7 @@ def _prepare_state(
 ) -> None:
     """Take the memory that the saved state needs, and refuse state that is for other lines."""
     for live, record in pairs:
-        slots = {key: slot for key, slot in saved.slots(record).items() if parts.restore(slot)}
+        slots = {key: slot for key, slot in saved.slots(record).items() if parts.restore(key)}
         if "pending" in record.arrays:
             view.core.pending(live.core_name)
         if live.group is None and not live.buffer:

@@ -54,6 +54,11 @@ SLOTS = {spec[0]: Slot(*spec) for spec in _core.SLOTS}
 (STEP,) = (key for key, slot in SLOTS.items() if slot.extent == "count")
 
 
+def is_of_weight(key: str) -> bool:
+    """Whether a record's array of that key is the weight, or its master."""
+    return key == "weight" or (key in SLOTS and SLOTS[key].completes is not None)
+
+
 class SlotTable:
     """The slots that weights have under these rules. Many weights of a model are alike."""
 

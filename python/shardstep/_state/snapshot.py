@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 from .._core import BadTypeError, BadValueError
 from .guard import SavedGuard
 from .record import Interval, LiveParam, Record
-from .slots import Slot, SlotTable
+from .slots import Slot, SlotTable, is_of_weight
 
 Pairs: TypeAlias = Sequence[tuple[LiveParam, Record]]
 
@@ -31,8 +31,8 @@ class Parts(NamedTuple):
                 raise BadValueError(f"load: parts has {name!r}, {expected}")
         return cls(*(name in names for name in cls._fields))
 
-    def restore(self, slot: Slot) -> bool:
-        return self.weights if slot.completes else self.state
+    def restore(self, key: str) -> bool:
+        return self.weights if is_of_weight(key) else self.state
 
 
 class Snapshot(ABC):
@@ -65,5 +65,5 @@ class Snapshot(ABC):
         """Raise if `copy` would, once the parameters have the table's slots."""
 
     @abstractmethod
-    def copy(self, pairs: Pairs, window_factor: float) -> None:
+    def copy(self, pairs: Pairs) -> None:
         """Write the saved values into the live tensors."""

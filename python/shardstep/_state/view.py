@@ -11,10 +11,9 @@ from .._errors import quoted
 from .._guarded import Guarded
 from .._rules import Rules
 from .._types import StreamLike, TensorLike
-from .guard import Resumed
 from .rank_group import RankGroup
 from .record import Interval, LiveParam, Record
-from .slots import SLOTS, Slot
+from .slots import SLOTS, Slot, SlotTable
 from .snapshot import Parts
 
 
@@ -66,10 +65,8 @@ class OptimizerView(ABC):
     ) -> None:
         """Prepare new state for a parameter that is not trained, if this optimizer can keep any."""
 
-    def resume(self, rules: "list[_core._Rule]", guard: Resumed) -> None:
-        """Take up the rules and the guard, or raise and stay as before."""
-        self.core.resume(rules, guard.options, guard.progress, self.stream)
-        self.owner._take_guard(guard.options)
+    def prepare(self, table: SlotTable) -> None:  # noqa: B027
+        """Give the trained parameters these slots, if the core is not the one to allocate them."""
 
     def undo_refresh(self) -> None:  # noqa: B027
         """Take back what a user could see of `refresh`, after a load has failed."""

@@ -19,6 +19,8 @@ PLAIN_RESULTS: Any = torch._C._disabled_torch_function_impl
 # Inside it, a subclass's own `__torch_function__` is not called.
 AS_PLAIN_TENSORS: Any = torch._C.DisableTorchFunctionSubclass
 
+leaves_of = torch.utils._pytree.tree_leaves
+
 _PROXY = torch._C._TorchDispatchModeKey.PROXY
 
 
@@ -138,7 +140,7 @@ def written_by(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
     declared = operator._schema.arguments
     given = {**dict(zip((each.name for each in declared), args, strict=False)), **kwargs}
     written = [given.get(each.name) for each in declared if each.is_write]
-    return [each for each in torch.utils._pytree.tree_leaves(written) if each is not None]
+    return [each for each in leaves_of(written) if each is not None]
 
 
 def register_container(kind: type) -> None:

@@ -135,7 +135,12 @@ def fsdp1_among(params: Mapping[str, torch.Tensor]) -> Slicer | None:
 
 def calling_slicer() -> Slicer | None:
     """Return the wrapper that is constructing the optimizer, if one is."""
-    owners = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None))
+    # Reading the locals of the user's own frames would keep their present values alive.
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    ours = (
+        it for it in frames if it.f_globals.get("__name__", "").startswith(("torch.", "deepspeed."))
+    )
+    owners = (frame.f_locals.get("self") for frame in ours)
     return next(filter(None, map(_slicer_of, map(type, owners))), None)
 
 

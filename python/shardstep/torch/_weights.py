@@ -238,13 +238,15 @@ def _hidden_by_ddp(model: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]
 
 
 def _weight_of(catalog: Catalog, name: str, budget: int) -> _Weight:
-    record, holders = catalog.mentions[name][0].record, catalog.tiling(name).holders
+    record, tiling = catalog.mentions[name][0].record, catalog.tiling(name)
     if (dtype := getattr(torch, record.arrays["weight"])).itemsize > budget:
         raise BadValueError(
             f"{json.dumps(name)} has elements of {dtype.itemsize} bytes, "
             f"but max_chunk_bytes is {budget}"
         )
-    senders = {region: ranks[0] for region, ranks in holders.items() if region.size}
+    senders = {
+        region: ranks[0] for region, ranks in zip(tiling.regions, tiling.holders, strict=True)
+    }
     return _Weight(name, record.shape, dtype, senders)
 
 

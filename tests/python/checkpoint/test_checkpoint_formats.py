@@ -52,7 +52,10 @@ def matrix(content):
     ("change", "cause"),
     [
         (lambda c: c["tilings"][matrix(c)["tiling"]].pop(), "have only"),
-        (lambda c: c["tilings"][matrix(c)["tiling"]][0][0].append(0), "not all boxes"),
+        (
+            lambda c: c["tilings"][matrix(c)["tiling"]][0][0].append(0),
+            r"one is a box .* expected one within \(5, 7\)",
+        ),
         (lambda c: c["tilings"].__setitem__(matrix(c)["tiling"], [7]), "Expected `array`.*tilings"),
         (lambda c: matrix(c).update(tiling=2), "tiling 2"),
         (lambda c: matrix(c)["tensors"].update(novel=0), '"novel".*upgrade shardstep'),

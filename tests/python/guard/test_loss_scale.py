@@ -65,7 +65,7 @@ def test_it_doubles_after_2000_good_steps_in_a_row(device):
 
 def test_it_stays_finite(device):
     opt = dynamic()
-    inside.set_counters(opt, scale=(2.0**126, 1999))
+    inside.set_counters(opt, loss_scale=2.0**126, good_steps=1999)
     assert (feed(opt, 2.0**126).grad_norm, opt.loss_scale) == (1, 2.0**126)
 
 

@@ -5,8 +5,8 @@ import random
 
 import torch
 
-from inside import core_of
 import shardstep as ss
+from inside import core_of
 from runs import noise
 from support import state
 
@@ -83,7 +83,7 @@ class BoxRun:
 
     def holdings(self):
         """{(name, key): (box, values)}."""
-        found, pending = {}, core_of(self.opt).progress()[2]
+        found, pending = {}, core_of(self.opt).pending_names()
         for name, own in self.locals.items():
             arrays = {"weight": own, **state(self.opt, name)}
             if name in pending:

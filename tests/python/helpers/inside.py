@@ -1,5 +1,6 @@
 """The way by which tests reach the package's private names."""
 
+import msgspec
 import torch
 
 from shardstep import _cli as cli
@@ -43,7 +44,7 @@ __all__ = [
 
 def scaler(opt):
     """Return the loss scale and, if it is dynamic, the good steps since it changed."""
-    guard = guard_of(opt)[0]
+    guard = guard_of(opt)
     return guard.loss_scale, guard.good_steps
 
 
@@ -52,14 +53,16 @@ def given_scale(opt):
 
 
 def recent_norms(opt):
-    return opt._counters().recent_norms
+    return guard_of(opt).recent_norms
 
 
 def set_counters(opt, **values):
     """For a core optimizer."""
     view = opt._view("load", None)
     rules = view.rules([{} for _ in view.groups()])
-    view.core.resume(rules, opt._guard(), opt._counters()._replace(**values), None)
+    view.core.resume(
+        rules, opt._guard(), msgspec.structs.replace(guard_of(opt), **values), [], None
+    )
 
 
 def sync_of(opt):
@@ -71,7 +74,7 @@ def sync_of(opt):
 def pending_sums(opt):
     """Return a torch optimizer's, by name."""
     core = sync_of(opt).core
-    return {name: torch.from_dlpack(core.pending(name)) for name in core.progress()[2]}
+    return {name: torch.from_dlpack(core.pending(name)) for name in core.pending_names()}
 
 
 def bytes_sent(module):

@@ -88,7 +88,7 @@ class Run:
     def holdings(self):
         """This rank's part of everything: {(name, key): (first byte, bytes)}."""
         opt, found = self.opt, {}
-        pending = inside.core_of(opt).progress()[2]
+        pending = inside.core_of(opt).pending_names()
         for name, shape, _, rule in self.specs:
             weight, arrays = self.weights[name], state(opt, name)
             if name in pending or (opt.window and rule and self.placement == "zero"):

@@ -6,7 +6,7 @@ from typing import TypeAlias
 from ... import _core
 from ..._errors import CheckpointError, quoted
 from ..._state.record import Record
-from ..._state.slots import SLOTS
+from ..._state.slots import is_of_weight
 
 # A record's name, and an array's key.
 Array: TypeAlias = tuple[str, str]
@@ -14,9 +14,9 @@ Array: TypeAlias = tuple[str, str]
 
 def must_be_finite(record: Record, key: str) -> bool:
     """A master counts only where it rounds to its weight, and the guard judges pending sums."""
-    if record.group is None or key == "pending":
-        return False
-    return key == "weight" or not SLOTS[key].completes
+    return record.group is not None and (
+        key == "weight" or not (key == "pending" or is_of_weight(key))
+    )
 
 
 class Scan:

@@ -25,6 +25,7 @@ _KNOWN = {
 }
 _NUMBERED = re.compile(r"dlpack\(code=[0-9]{1,3}, bits=([0-9]{1,3}), lanes=([0-9]{1,3})\)")
 
+FLOATS = "float32", "bfloat16", "float16"  # A weight converts between these.
 WIDEST = 16
 
 

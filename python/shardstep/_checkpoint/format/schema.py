@@ -13,8 +13,7 @@ import msgspec
 from ... import _core
 from ..._errors import quoted, retold
 from ..._rules import RULES
-from ..._shard import box_region
-from ..._state.record import Record
+from ..._state.record import Boxes, Record
 from ..._state.slots import SLOTS, STEP, SlotTable
 from . import dtypes, values
 from .manifest import BESIDE_GUARD, FORMAT, MOST_BYTES, VERSION, Manifest, checksum_of
@@ -68,7 +67,7 @@ def parse(text: bytes) -> Manifest:
             f"{error}{'; upgrade shardstep' * ('unknown field' in str(error))}"
         ) from None
     with retold("in the guard, "):
-        manifest.guard.check()
+        _core.check_guard(manifest.guard)
     scale, window = manifest.guard.loss_scale, manifest.guard.window
     _need(
         not window or window.loss_scale == scale, "the window", f"the guard's loss_scale, {scale}"
@@ -127,16 +126,19 @@ def _check_storage(manifest: Manifest, record: Record) -> None:
         expected=f"no tiling {record.tiling}",
     )
     record.boxes = None if record.tiling is None else manifest.tilings[record.tiling]
-    if record.boxes is not None and (fault := _tiling_fault(record.shape, record.boxes)):
-        raise ValueError(f"the boxes of {quoted(record.name)} do not tile {record.shape}: {fault}")
+    if record.boxes is not None:
+        with retold(f"the boxes of {quoted(record.name)} do not tile {record.shape}: ", ValueError):
+            _check_tiling(record.shape, record.boxes)
 
 
 @functools.lru_cache(256)
-def _tiling_fault(shape: tuple[int, ...], boxes: Any) -> str | None:
-    try:
-        return _core.tiling_fault(shape, [box_region(shape, box) for box in boxes])
-    except (TypeError, ValueError):
-        return "they are not all boxes within it"
+def _check_tiling(shape: tuple[int, ...], boxes: Boxes) -> None:
+    if any(math.prod(size) >= 2**53 for _, size in boxes):
+        raise _core.BadValueError("one is too large")
+    _core.Tiling(
+        [(0, (shape, 0, 0, None)), *((0, (shape, 0, math.prod(box[1]), box)) for box in boxes)]
+    )
+    _need(len(set(boxes)) == len(boxes), "a tiling", "no box twice")
 
 
 def _slots_of_groups(manifest: Manifest) -> SlotTable:

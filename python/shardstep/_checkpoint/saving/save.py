@@ -79,11 +79,11 @@ def _planned(view: OptimizerView, folder: Folder, extra: object) -> SavePlan:
     view.refresh_together([])
     with ranks.together():
         view.core.check_options()
-        params, (guard, own_pending) = view.params(), guard_of(view.owner)
+        params, guard = view.params(), guard_of(view.owner)
         attachments = view.attachments()
     values.add_of_stage(stage_of(params), attachments)
     ranks.agree([(key, str(value)) for key, value in msgspec.structs.asdict(guard).items()])
-    pending = set().union(*ranks.gather(own_pending))
+    pending = set().union(*ranks.gather(view.core.pending_names()))
     with ranks.together():
         for live in params:
             _describe_state(view, live, pending)

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from ... import _core
 from ..._errors import CheckpointError, quoted
-from ..._state.catalog import Catalog, Tiling
+from ..._state.catalog import Catalog
 from ..._state.rank_group import RankGroup
-from ..._state.record import Boxes, LiveParam, Record
+from ..._state.record import LiveParam, Record
 from ..files import writer
 
 
@@ -26,27 +26,15 @@ class Share(NamedTuple):
 
 def shares_of(catalog: Catalog, params: Sequence[LiveParam], rank: int) -> list[Share]:
     """Give the records their boxes. The catalog has each state's region, and then each weight's."""
-
-    @functools.cache
-    def boxes_of(tiling: Tiling) -> Boxes | None:
-        flat = all(region.is_flat for region in tiling.holders)
-        return None if flat else tuple(box for region in tiling.holders for box in region.boxes())
-
-    @functools.cache
-    def place_in(tiling: Tiling) -> tuple[int, tuple[int, ...]]:
-        at = 0
-        for region, ranks in tiling.holders.items():
-            if rank in ranks:
-                return at if boxes_of(tiling) else region.interval[0], tuple(ranks)
-            at += region.size
-        return 0, ()
-
     shares, own = [], {live.name: live for live in params}
+    boxes_of = functools.cache(_core.Tiling.boxes)
     for position, (name, (first, *_)) in enumerate(catalog.mentions.items()):
         states, weights = catalog.tiling(name, 0), catalog.tiling(name, 1)
-        first.record.boxes, (start, writers) = boxes_of(states), place_in(states)
-        if not first.record.buffer and writers:
-            shares.append(Share(own[name], position, start, writers, place_in(weights)[1]))
+        first.record.boxes, (start, writers) = boxes_of(states), states.share_of(rank)
+        if name in own and not first.record.buffer:
+            shares.append(
+                Share(own[name], position, start, writers or (rank,), weights.share_of(rank)[1])
+            )
         elif writers[:1] == (rank,):  # A buffer's first holder writes it, and nothing is compared.
             shares.append(Share(own[name], position, start, (rank,), ()))
     return shares

@@ -1,7 +1,6 @@
 """Writes a checkpoint's whole weights for use: one safetensors file, or a folder with an index."""
 
 import contextlib
-import functools
 import json
 import os
 import re
@@ -10,9 +9,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ... import _core
-from ..._errors import CheckpointError, quoted, some_quoted, touching
+from ..._errors import CheckpointError, quoted, retold, some_quoted, touching
+from ..._shard import flat_region
 from ..._state.record import Record
-from .. import masters
+from ..._state.slots import Filling, is_of_weight
 from ..files import writer
 from ..files.blocks import ByteRange, IoPool
 from ..files.folder import MANIFEST, Folder, save_of, sync_directory
@@ -87,7 +87,7 @@ def _arrays(manifest: Manifest, asked: str) -> Arrays:
         widens_frozen = asked == "float32" and record.group is None
         if (
             asked != "stored"
-            and dtype in masters.FLOATS
+            and dtype in dtypes.FLOATS
             and not (widens_frozen or record.keeps_dtype)
         ):
             dtype = asked
@@ -157,10 +157,10 @@ def _write_index(path: Path, files: dict[Path, Arrays], mode: int) -> None:
 
 
 def _converter(reader: Reader) -> writer.Fill[Source]:
-    def stored(record: Record, start: int, count: int, key: str) -> memoryview:
+    def stored(record: Record, key: str, start: int, count: int) -> _core.Tensor:
         memory = memoryview(bytearray(count * dtypes.width(record.arrays[key])))
         read_elements(reader, record, key, start, memory)
-        return memory
+        return _typed(memory, record.arrays[key])
 
     def fill(ranges: list[ByteRange[Source]], _: _core.HostBuffer, view: memoryview) -> None:
         for (record, dtype), first, size, at in ranges:
@@ -168,10 +168,20 @@ def _converter(reader: Reader) -> writer.Fill[Source]:
             if dtype == record.arrays["weight"]:
                 read_elements(reader, record, "weight", start, view[at : at + size])
                 continue
-            values = masters.joined(record, functools.partial(stored, record, start, count))
-            view[at : at + size] = masters.narrowed(record.name, values, dtype)
+            saved = {
+                key: stored(record, key, start, count) for key in record.arrays if is_of_weight(key)
+            }
+            part, into = flat_region((count,)), _typed(view[at : at + size], dtype)
+            with retold("", CheckpointError):
+                _core.fill_state(
+                    "load", [Filling(record.name, {}, part, saved, part, 0, into, part)]
+                )
 
     return fill
+
+
+def _typed(memory: memoryview, dtype: str) -> _core.Tensor:
+    return _core.from_dlpack(_core.elements_in(memory, dtypes.width(dtype)), dtype)
 
 
 def _missing(manifest: Manifest) -> list[str]:

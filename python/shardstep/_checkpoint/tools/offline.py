@@ -15,7 +15,7 @@ from ..._state.record import Record
 from ..files import nonfinite, replacing, writer
 from ..files.blocks import ByteRange, IoPool, Meter
 from ..files.folder import Folder
-from ..files.overlaps import overlaps
+from ..files.overlaps import carry, requests_for
 from ..files.reader import Reader
 from ..format import dtypes
 from ..format.manifest import MOST_FILES, File, Manifest
@@ -109,14 +109,9 @@ def read_elements(reader: Reader, record: Record, key: str, start: int, into: me
     """The reader has been verified. Small pieces would each cost a whole block to check again."""
     width = dtypes.width(record.arrays[key])
     wanted = flat_region(record.shape, (start, start + len(into) // width))
-    for overlap in overlaps(record, wanted):
-        size = overlap.stored.size * width
-        if overlap.first is None:
-            held = memoryview(bytearray(size))
-        else:
-            held = into[overlap.first * width :][:size]
-        for index, first, size, at in reader.locate(record, key, overlap.start, overlap.stop):
+    for _, _, begin, end, to in requests_for(record, key, wanted, _core.elements_in(into, width)):
+        held = into if to.stored == wanted else memoryview(bytearray(to.stored.size * width))
+        for index, first, size, at in reader.locate(record, key, begin, end):
             reader.read_bytes(index, at, held[first : first + size])
-        if overlap.first is None:
-            target, source = (_core.elements_in(each, width) for each in (into, held))
-            _core.copy_overlap(target, wanted, source, overlap.stored)
+        if held is not into:
+            carry([(to, 0, len(held), 0)], None, held)

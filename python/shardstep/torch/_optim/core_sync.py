@@ -86,7 +86,8 @@ class CoreSync:
         """Undo `bind` if the parameters have been replaced since, and there has been no step."""
         early = self.early if self.bound and not self.core.window_open() else None
         if early and early.has_replacements(rules, state):
-            self._replace_core(_core.Optimizer([], {}, (None, False, "cpu"), None, None), [])
+            bound, self.core = self.core, _core.Optimizer([], {}, (None, False, "cpu"), None, None)
+            self.core.take_over(bound)
             self.bound, self.members, self.weights = False, Members(), []
             self.show_groups(rules)
 
@@ -101,7 +102,7 @@ class CoreSync:
             with refusing(ranks.comm):
                 if self.has_state:
                     self.core.refresh(call.for_core(None))  # It refuses another format.
-                self.early.keep_promises(call.rules, call.state)
+                self.early.catch_up(call.rules, call.state)
                 for name, param in params.items():
                     if param.is_meta and is_trained(param, call.state):
                         raise BadValueError(
@@ -129,8 +130,8 @@ class CoreSync:
         core = self._with_memory(
             lambda: _core.Optimizer(specs, guard, given, self._lent.allocator, None)
         )
-        self._replace_core(core, [rule for rule, _ in specs], guard)
-        self.bound = True
+        core.take_over(self.core)
+        self.core, self.bound = core, True
         self._take(members, call.rules, call.state)
         _warnings.warn_at_end(self._lent, core, ranks)
         if ranks.comm and ranks.zero:
@@ -226,7 +227,7 @@ class CoreSync:
 
     def publish(self, rules: Rules, state: State, loading: bool = False) -> None:
         """Hand the core's state to `state`, so that replacing a tensor there frees it."""
-        self._lent.publish(self.core, self.members.trained, state, loading)
+        self._lent.publish(self.core, self.weights, state, loading)
         if self.ranks.zero:
             self.intervals = {param: it for param, it in self.intervals.items() if param in state}
             for name, weight in self.members.trained.items():
@@ -248,12 +249,6 @@ class CoreSync:
         return members, specs_of(
             members, rules, state if with_state else {}, self.ranks.zero, self.intervals
         )
-
-    def _replace_core(
-        self, core: _core.Optimizer, rules: "list[_core._Rule]", guard: dict[str, Any] | None = None
-    ) -> None:
-        core.resume(rules, guard or {}, self.core.counters(), None)
-        core.defined, self.core = self.core.defined, core
 
     def _take(self, members: Members, rules: Rules, state: State) -> None:
         self.members, self._group_count = members, len(rules)

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from ... import _warnings
+from ... import _core, _warnings
 from ..._core import BadValueError
 from ..._state.guard import SavedGuard
 from .._compat import flattened_state_being_loaded
@@ -60,7 +60,7 @@ def take_counters(groups: Groups, own: Groups) -> tuple[int | None, SavedGuard]:
         guard = msgspec.convert(found, SavedGuard)
     except msgspec.ValidationError as error:
         raise BadValueError(f"the guard's counters are unfit: {error}") from None
-    guard.check()
+    _core.check_guard(guard)
     return version, guard
 
 

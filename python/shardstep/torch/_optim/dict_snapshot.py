@@ -26,7 +26,7 @@ from .._dtensor import dtype_name, part_of, shape_of
 from . import dormant
 from .counters import take_counters
 from .entries import new_state, slots_in
-from .lazy_zeros import LazyZeros
+from .lazy_zeros import is_unused
 from .naming import Source, sources_of
 from .view import TorchView
 from .zero_part import ZeroPart
@@ -112,7 +112,7 @@ class DictSnapshot(Snapshot):
             fillings.append(live.filling(dict.fromkeys(slots), saved.tensors, saved.region, 0))
         _core.fill_state(_CALL, fillings, only_check=True)
 
-    def copy(self, pairs: Pairs, window_factor: float) -> None:
+    def copy(self, pairs: Pairs) -> None:
         state, fillings = self._view.state, list[Filling]()
         listed = {id(param) for param, _ in self._view.listed.values()}
         for param in [param for param in state if id(param) not in listed]:
@@ -140,14 +140,9 @@ class DictSnapshot(Snapshot):
             record.frozen_in = source.group
         else:
             record.group = source.group
-        if STEP in entry:
-            record.step = _step_count(name, entry[STEP])
-        # What comes from an optimizer that had allocated nothing is as good as no entry.
-        if not record.step and all(
-            isinstance(it, LazyZeros) for k, it in entry.items() if k != STEP
-        ):
-            record.step = None
+        if all(map(is_unused, entry.values())):
             return record
+        record.step = _step_count(name, entry[STEP]) if STEP in entry else None
         saved.keys, saved.interval = frozenset(entry), entry.get("interval")
         others = {key: it for key, it in entry.items() if key not in SLOTS and key != "interval"}
         saved.others = copy.deepcopy(others) if others else {}

@@ -4,14 +4,13 @@ Nothing is allocated until someone asks for it, and nothing here keeps a paramet
 later takes over the tensors that there are.
 """
 
+import functools
 import math
 import weakref
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch.utils.weak import WeakIdKeyDictionary
 
 from ... import _core
 from ..._rules import Rules, plain_options, without_rates
@@ -21,22 +20,13 @@ from .._compat import local, spec_of
 from .._dtensor import dtype_name, region_of, shape_of
 from .._names import listed_once
 from .entries import State, is_blank, is_trained, new_state, slots_in, tensors_of
-from .lazy_zeros import LazyZeros, lazy_zeros
-
-
-@dataclass
-class _Promise:
-    """A parameter's entry in the state dicts that were taken before it had state."""
-
-    count: dict[str, torch.Tensor]
-    zeros: list[tuple[str, "weakref.ref[LazyZeros]"]] = field(default_factory=list)
+from .lazy_zeros import lazy_zeros
 
 
 class EarlyState:
     def __init__(self) -> None:
         self._filled: object = None
         self._places: dict[int, tuple[int, int, int]] = {}  # By id: group, position, group's size.
-        self._promises: Any = WeakIdKeyDictionary()
 
     def remember(self, rules: Rules) -> None:
         """Note where the parameters are, so that state can follow to any that replace them."""
@@ -58,14 +48,11 @@ class EarlyState:
                 state[new] = _cut_for(new, old, state[old])
                 del state[old]
         for param, entry in state.items():
-            own, arrays = local(param), tensors_of("a parameter", entry).items()
-            sizes = (
-                (it, SLOTS[key].shape((own.numel(),)))
-                for key, it in arrays
-                if SLOTS[key].extent == "elements"
-            )
+            own = local(param)
             unfit = any(
-                (it.numel(), it.device) != (math.prod(shape), own.device) for it, shape in sizes
+                (it.numel(), it.device) != (math.prod(SLOTS[key].shape(own.shape)), own.device)
+                for key, it in entry.items()
+                if key in SLOTS and SLOTS[key].extent == "elements" and torch.is_tensor(it)
             )
             for key in SLOTS if unfit and is_blank(entry) else ():
                 entry.pop(key, None)
@@ -76,14 +63,8 @@ class EarlyState:
         if self._filled != _outline(rules, state):
             self.catch_up(rules, state)
             for param, slots in _trained(rules, state):
-                self._fill_entry(param, slots, state)
+                _fill_entry(param, slots, state)
             self._filled = _outline(rules, state)
-
-    def keep_promises(self, rules: Rules, state: State) -> None:
-        self.catch_up(rules, state)
-        for param, slots in _trained(rules, state) if self._promises else ():
-            if param in self._promises:
-                self._fill_entry(param, slots, state)
 
     def shown(self, rules: Rules, state: State) -> State:
         """Return `state` with lazy zeros for what has not been asked for yet."""
@@ -91,9 +72,9 @@ class EarlyState:
         promised = {}
         for param, slots in _trained(rules, state):
             if state.get(param) or spec_of(param) or not param.numel():
-                self._fill_entry(param, slots, state)
+                _fill_entry(param, slots, state)
             else:
-                promised[param] = self._promise(param, slots, state)
+                promised[param] = _lazy_entry(param, slots, state)
         return state | promised
 
     def _unlisted(self, rules: Rules, state: State) -> list[tuple[torch.Tensor, Any]]:
@@ -108,36 +89,36 @@ class EarlyState:
             found.append((old, new if fits else None))
         return found
 
-    def _fill_entry(self, param: torch.Tensor, slots: dict[str, Slot], state: State) -> None:
-        entry, promise = state.setdefault(param, {}), self._promises.pop(param, None)
-        for key in entry.keys() & SLOTS.keys():
-            # A master for another dtype waits for the model to be cast.
-            spare = key not in slots and SLOTS[key].completes in (None, dtype_name(param.dtype))
-            if spare or (SLOTS[key].extent == "lines" and entry[key].shape != slots[key].axes):
-                del entry[key]
-        entry.update((promise.count if promise and STEP in slots else {}) | entry)
-        if STEP in entry and getattr(entry[STEP], "dtype", None) != torch.float64:
-            entry.update(tensors_of("a parameter", {STEP: entry[STEP]}))
-        entry.update(new_state(param, {k: it for k, it in slots.items() if k not in entry}))
-        for key, held in promise.zeros if promise else ():
-            if isinstance(waiting := held(), LazyZeros) and key in entry:
-                waiting.become(entry[key].detach())
 
-    def _promise(self, param: torch.Tensor, slots: dict[str, Slot], state: State) -> dict[str, Any]:
-        if param not in self._promises:
-            self._promises[param] = _Promise(new_state(param, {STEP: SLOTS[STEP]}))
-        promise, held = self._promises[param], weakref.ref(param)
+def _fill_entry(param: torch.Tensor, slots: dict[str, Slot], state: State) -> None:
+    entry = state.setdefault(param, {})
+    for key in entry.keys() & SLOTS.keys():
+        # A master for another dtype waits for the model to be cast.
+        spare = key not in slots and SLOTS[key].completes in (None, dtype_name(param.dtype))
+        if spare or (SLOTS[key].extent == "lines" and entry[key].shape != slots[key].axes):
+            del entry[key]
+    if isinstance(entry.get(STEP), int | torch.Tensor):
+        entry[STEP] = torch.as_tensor(entry[STEP], dtype=torch.float64)
+    entry.update(new_state(param, {key: it for key, it in slots.items() if key not in entry}))
 
-        def on_use() -> None:
-            if (owner := held()) is not None and owner in self._promises:
-                self._fill_entry(owner, slots, state)
 
-        entry: dict[str, Any] = dict(promise.count) if STEP in slots else {}
-        for key, slot in (item for item in slots.items() if item[0] != STEP):
-            shape, dtype = torch.Size(slot.shape(param.shape)), getattr(torch, slot.dtype)
-            entry[key] = lazy_zeros(shape, dtype, param.device, on_use)
-            promise.zeros.append((key, weakref.ref(entry[key])))
-        return entry
+def _lazy_entry(param: torch.Tensor, slots: dict[str, Slot], state: State) -> dict[str, Any]:
+    held = weakref.ref(param)
+
+    def live(key: str, allocate: bool) -> torch.Tensor | None:
+        if (owner := held()) is not None and allocate and not state.get(owner):
+            _fill_entry(owner, slots, state)
+        return None if owner is None else state.get(owner, {}).get(key)
+
+    return {
+        key: lazy_zeros(
+            slot.shape(param.shape),
+            getattr(torch, slot.dtype),
+            param.device,
+            functools.partial(live, key),
+        )
+        for key, slot in slots.items()
+    }
 
 
 def _trained(rules: Rules, state: State) -> Iterator[tuple[torch.Tensor, dict[str, Slot]]]:

@@ -3,12 +3,15 @@
 Accelerate copies a new optimizer's state dict to the GPU before it shards the model.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from .._compat import AS_PLAIN_TENSORS
+from .._compat import AS_PLAIN_TENSORS, leaves_of
+
+# Returns the optimizer's own tensor, if it has one. The argument says whether to allocate it.
+Live = Callable[[bool], torch.Tensor | None]
 
 # What can be asked of one without its values.
 _ASKED = {"shape", "dtype", "device", "ndim", "layout", "requires_grad", "is_meta", "is_cuda"}
@@ -16,40 +19,39 @@ _ASKED |= {"size", "numel", "dim", "is_floating_point", "__hash__"}
 
 
 class LazyZeros(torch.Tensor):
-    """It becomes a plain tensor on first use. A copy to another device is lazy too."""
+    """On first use it becomes a plain view of the live state. A copy to another device is lazy."""
 
-    on_use: Callable[[], object]  # It may call `become`.
+    live: Live
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         if name == "__get__":
             name = getattr(func.__self__, "__name__", "")
+        if name in _ASKED:
+            with AS_PLAIN_TENSORS():
+                return func(*args, **kwargs)
+        own, *rest = args or [None]
         if (
             name == "to"
-            and len(args) == 2
-            and isinstance(args[1], torch.device | str)
+            and is_unused(own)
+            and len(rest) == 1
+            and isinstance(rest[0], torch.device | str)
             and not kwargs
         ):
-            own, device = args
-            same = torch.empty(0, device=device).device == own.device
-            return own if same else lazy_zeros(own.shape, own.dtype, device, lambda: None)
-        for each in () if name in _ASKED else _among([*args, *kwargs.values()]):
-            each.on_use()
+            same = torch.empty(0, device=rest[0]).device == own.device
+            return own if same else lazy_zeros(own.shape, own.dtype, rest[0], lambda _: None)
+        for each in leaves_of([args, kwargs]):
             if isinstance(each, LazyZeros):
-                each.become(torch.zeros(each.shape, dtype=each.dtype, device=each.device))
-        if name not in _ASKED:
-            return func(*args, **kwargs)
-        with AS_PLAIN_TENSORS():
-            return func(*args, **kwargs)
+                each._become(each.live(True))
+        return func(*args, **kwargs)
 
-    def become(self, values: torch.Tensor) -> None:
+    def _become(self, values: torch.Tensor | None) -> None:
         self.__class__ = torch.Tensor  # type: ignore[assignment]
         vars(self).clear()
-        if (values.device, values.shape) == (self.device, self.shape):
-            self.data = values
-        else:  # Its parameter has moved or changed since.
-            self.data = torch.zeros(self.shape, dtype=self.dtype, device=self.device)
+        # Its parameter may be gone, or have moved or changed.
+        fits = values is not None and (values.device, values.shape) == (self.device, self.shape)
+        self.data = values if values is not None and fits else self.new_zeros(self.shape)
 
     def __deepcopy__(self, memo: object) -> torch.Tensor:
         return self.clone()
@@ -59,17 +61,14 @@ class LazyZeros(torch.Tensor):
 
 
 def lazy_zeros(
-    shape: torch.Size, dtype: torch.dtype, device: torch.device | str, on_use: Callable[[], object]
+    shape: tuple[int, ...], dtype: torch.dtype, device: torch.device | str, live: Live
 ) -> LazyZeros:
     with torch.inference_mode(False):
         made = torch.zeros((), dtype=dtype, device=device).expand(shape).data.as_subclass(LazyZeros)
-    made.on_use = on_use
+    made.live = live
     return made
 
 
-def _among(values: Iterable[object]) -> Iterator[LazyZeros]:
-    for value in values:
-        if isinstance(value, LazyZeros):
-            yield value
-        elif isinstance(value, list | tuple):
-            yield from _among(value)
+def is_unused(value: object) -> bool:
+    """Whether it stands for state that nobody has allocated."""
+    return isinstance(value, LazyZeros) and value.live(False) is None

@@ -5,7 +5,8 @@ import contextvars
 import functools
 import warnings
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 
@@ -25,31 +26,32 @@ class Allocator:
         self._lent = weakref.WeakValueDictionary[int, torch.UntypedStorage]()
 
     def __call__(self, device: str, size: int, stream: int) -> tuple[int, object]:
-        with contextlib.ExitStack() as stack:
-            # torch hands memory that is freed to later work on the stream that took it.
-            if device != "cpu" and torch.cuda.current_stream(device).cuda_stream != stream:
-                stack.enter_context(
-                    torch.cuda.stream(torch.cuda.get_stream_from_external(stream, device))
-                )
-            if device != "cpu" and _frees_by_stream() and _in_capture(torch.device(device)):
-                return 0, None  # The memory would exist only while that graph runs.
-            storage = torch.UntypedStorage(size, device=device)  # type: ignore[no-untyped-call]
-        self._lent[storage.data_ptr()] = storage
-        return storage.data_ptr(), storage
+        # torch hands memory that is freed to later work on the stream that took it.
+        if device != "cpu" and torch.cuda.current_stream(device).cuda_stream != stream:
+            other = torch.cuda.get_stream_from_external(stream, device) if stream else None
+            with torch.cuda.stream(other or torch.cuda.default_stream(device)):
+                return self(device, size, torch.cuda.current_stream(device).cuda_stream)
+        if device != "cpu" and _frees_by_stream() and _in_capture(torch.device(device)):
+            return 0, None  # The memory would exist only while that graph runs.
+        storage = torch.UntypedStorage(size, device=device)  # type: ignore[no-untyped-call]
+        self._lent[address := storage.data_ptr()] = storage
+        return address, storage
 
-    def tensor_over(self, own: _core.Tensor, held: object) -> torch.Tensor:
-        """Return a tensor that holds the memory of `own`: `held`, if that does."""
-        view = torch.utils.dlpack.from_dlpack(own)
-        if isinstance(held, torch.Tensor) and _place(held) == _place(view):
-            if type(held) is torch.Tensor and not held.is_inference():
-                return held
-            return _moved(view, held.untyped_storage(), int(held.storage_offset()))
-        if view.numel() == 0:
-            return torch.empty_like(view)
-        storage = self._lent.get(view.data_ptr())
-        if storage is None or storage.data_ptr() != view.data_ptr():
-            return view  # The core was given it.
-        return _moved(view, storage, 0)
+    def owner(self, loading: bool, key: str, own: _core.Tensor, held: Any) -> torch.Tensor:
+        """Return a plain tensor that holds the memory of `own`, to replace `held` in the state."""
+        lines = held is not None and not loading and SLOTS[key].extent == "lines"
+        if lines and held.shape != own.shape and held.any():
+            _warnings.warn(
+                f"a {key} of shape {tuple(held.shape)} starts afresh, since its group's "
+                f"options now give it the shape {own.shape}"
+            )
+        storage, offset = self._lent.get(address := _core.address_of(own)), 0
+        if torch.is_tensor(held) and (held := local(held)).data_ptr() == address:
+            storage, offset = held.untyped_storage(), int(held.storage_offset())
+        elif storage is None or storage.data_ptr() != address:
+            return torch.utils.dlpack.from_dlpack(own)  # The core has allocated it.
+        made = torch.empty(0, dtype=getattr(torch, own.dtype), device=own.device)
+        return made.set_(storage, offset, own.shape, ()) if all(own.shape) else made.view(own.shape)
 
 
 class LentState:
@@ -64,28 +66,13 @@ class LentState:
 
     @torch.inference_mode(False)
     def publish(
-        self,
-        core: _core.Optimizer,
-        trained: Mapping[str, torch.Tensor],
-        state: State,
-        loading: bool,
+        self, core: _core.Optimizer, weights: list[torch.Tensor], state: State, loading: bool
     ) -> None:
         """Make the weights' entries in `state` the owners of the tensors that the core uses."""
-        for name, weight in trained.items():
-            entry, own = state.setdefault(weight, {}), core.state(name)
-            for key, slot in SLOTS.items():
-                held = entry.get(key) if key in own else entry.pop(key, None)
-                if key in own:
-                    entry[key] = self.allocator.tensor_over(own[key], held)
-                    lines = slot.extent == "lines" and held is not None and not loading
-                    if lines and held.shape != own[key].shape and held.any():
-                        _warnings.warn(
-                            f"a {key} of shape {tuple(held.shape)} starts afresh, since its "
-                            f"group's options now give it the shape {own[key].shape}"
-                        )
-        core.let_go_of_state()
-        weights = self._weights = list(trained.values())
-        self._streams, self._captured = set(), False
+        core.hand_over_state(
+            weights, state, torch.Tensor, functools.partial(self.allocator.owner, loading)
+        )
+        self._weights, self._streams, self._captured = weights, set(), False
         if weights and (first := local(weights[0])).is_cuda:  # Steps on this one are not reported.
             self.used_on(torch.cuda.default_stream(first.device), state)
 
@@ -153,11 +140,3 @@ def _use_up_warning(device: torch.device) -> None:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         torch.empty(1, device=device).record_stream(torch.cuda.current_stream(device))
-
-
-def _moved(view: torch.Tensor, storage: torch.UntypedStorage, offset: int) -> torch.Tensor:
-    return view.new_empty(0).set_(storage, offset, view.shape, view.stride())
-
-
-def _place(tensor: torch.Tensor) -> tuple[object, ...]:
-    return tensor.device, tensor.dtype, tensor.shape, tensor.data_ptr()

@@ -18,7 +18,7 @@ from ..._errors import retold
 from ..._guarded import flag_of, is_dynamic
 from ..._rules import LAYOUT_OPTIONS, plain_options
 from ..._state import migrate
-from ..._state.guard import guard_of, resumed
+from ..._state.guard import guard_of
 from ..._state.restore import restore
 from ..._state.snapshot import Parts
 from ..._types import LossScale, NonFinite, StreamLike
@@ -249,7 +249,7 @@ class GuardedOptimizer(Checkpointed, SurroundedOptimizer):
             )
         with self._lock:
             own = {key: getattr(self, key) for key in _PICKLED}
-            return super().__getstate__() | own | migrate.to_pickle(guard_of(self)[0])
+            return super().__getstate__() | own | migrate.to_pickle(guard_of(self))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         attributes, guard = migrate.from_pickle(state)
@@ -257,8 +257,8 @@ class GuardedOptimizer(Checkpointed, SurroundedOptimizer):
         self._lock, self._itself = threading.RLock(), weakref.ref(self)
         self._began_with_nan, self._earlier_ddps = {}, set()
         self._start(None)
-        view = TorchView("unpickling", self, None, None)
-        view.resume(list(self._rules()), resumed(self, guard, False, []))
+        self._sync.core.resume(self._rules(), self._guard(), guard, [], None)
+        self._sync.has_state = True
 
     def _view(self, call: str, stream: StreamLike) -> ModelView:
         own = self._itself()

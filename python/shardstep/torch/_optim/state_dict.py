@@ -47,7 +47,7 @@ def packed(optimizer: GroupedOptimizer) -> dict[str, Any]:
     if sync.intervals:
         _mark_strays(entries, [indices.get(id(weight)) for weight in sync.weights])
 
-    guard, result = guard_of(optimizer)[0], {"state": entries, "param_groups": groups}
+    guard, result = guard_of(optimizer), {"state": entries, "param_groups": groups}
     add_counters(groups, migrate.mark_format(groups, guard.recent_norms is not None), guard)
     if optimizer._frozen_at_first and asked_for_unflattened_state():
         dormant.take_out(result, optimizer._frozen_at_first)

@@ -9,9 +9,8 @@ from ... import _core
 from ..._communicator import Communicator
 from ..._rules import Rules, plain_options
 from ..._shard import FlatLayout
-from ..._state.guard import Resumed
 from ..._state.record import Interval, LiveParam, Record
-from ..._state.slots import SLOTS, Slot
+from ..._state.slots import SLOTS, Slot, SlotTable
 from ..._state.view import OptimizerView
 from ..._types import StreamLike
 from .._compat import local
@@ -94,10 +93,9 @@ class TorchView(OptimizerView):
         room = new_state(param, slots, interval, to_load=True) if slots else {}
         self._rooms[param] = room, interval if room and not live.shard else None
 
-    def resume(self, rules: "list[_core._Rule]", guard: Resumed) -> None:
+    def prepare(self, table: SlotTable) -> None:
         if self.sync.early and not self.sync.bound and self._brings_state:
-            self.sync.early.fill([(rule, own) for rule, own in rules if rule], self.state)
-        super().resume(rules, guard)
+            self.sync.early.fill(table.rules, self.state)
 
     def adopt(self, saved: Sequence[Mapping[str, Any]]) -> None:
         for group, options in zip(self.optimizer.param_groups, saved, strict=True):
