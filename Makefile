@@ -27,14 +27,17 @@ checked := -Ccmake.define.SHARDSTEP_TESTS=ON -Ccmake.define.SHARDSTEP_WERROR=ON 
 headers := $(if $(filter OFF,$(SHARDSTEP_CUDA)),,$(VENV)/headers)
 cpp_files = $(shell find cpp cuda python tests examples -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh')
 
+# $(call parallel,Python,pytest's marks)
+parallel = OMP_NUM_THREADS=1 SHARDSTEP_NUM_THREADS=2 $(1) -m pytest -n $(WORKERS) --dist loadgroup -m "$(2)" $(ARGS)
+
 # $(call suite,environment,build folder,Python,pytest's marks)
 define suite
 	$(1) ctest --test-dir $(2) --output-on-failure --no-tests=error -j$(WORKERS)
 	$(if $(ARGS),,$(1) $(3) -m pytest -q -m alone tests/python/optimizer)
-	$(1) OMP_NUM_THREADS=1 SHARDSTEP_NUM_THREADS=2 $(3) -m pytest -n $(WORKERS) --dist loadgroup -m "$(4)" $(ARGS)
+	$(1) $(call parallel,$(3),$(4))
 endef
 
-.PHONY: demo test test-full test-gpu test-install test-outside sanitize sanitize-gpu bench lint format clean checked-build googletest
+.PHONY: demo test test-full test-gpu test-gpu-slow test-install test-outside sanitize sanitize-gpu bench lint format clean checked-build googletest
 
 demo: $(VENV)/group-demo $(headers)
 	@echo "Building shardstep. The first time takes a minute or two."
@@ -49,7 +52,11 @@ test-full: sanitize test-outside checked-build
 
 test-gpu:
 	$(build_given) $(checked)
-	$(call suite,SHARDSTEP_REQUIRE_GPU=1 $(given),build/given/cmake,$(PYTHON),gpu and not alone)
+	$(call suite,SHARDSTEP_REQUIRE_GPU=1 $(given),build/given/cmake,$(PYTHON),gpu and not alone and not slow)
+
+# After test-gpu.
+test-gpu-slow:
+	SHARDSTEP_REQUIRE_GPU=1 $(given) $(call parallel,$(PYTHON),gpu and slow)
 
 test-install: $(VENV)/group-test
 	$(own) python -m pytest tests/install $(ARGS)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 import shardstep.torch as sst
-from timing import Model, bytes_per_ms, check, header, row
+from timing import Model, bytes_per_ms, check, clipped, header, row
 from workloads import WORKLOADS
 
 FORMATS = [("float32", 32), ("bfloat16", 24), ("packed", 24), ("packed", 16)]
@@ -33,12 +33,7 @@ def measure(make: Make, clips: bool) -> tuple[float, float, float, int]:
     torch.optim.AdamW(masters, LR, fused=True).step()
     gc.collect()
     before, opt = torch.cuda.memory_allocated(), make(model.params)
-
-    def step() -> None:
-        if not clips:
-            torch.nn.utils.clip_grad_norm_(model.params, 1.0)
-        opt.step()
-
+    step = opt.step if clips else clipped(model.params, opt)
     step()
     state = (torch.cuda.memory_allocated() - before) / model.elements
     check("a weight", model.params, masters, torch.finfo(torch.bfloat16).eps / 2)

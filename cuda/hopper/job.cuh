@@ -22,9 +22,10 @@ struct Job {
   int a_turns;
   int b_turns;
   int mirror_span;  // A power of two: the side of the squares on the diagonal that are mirrored.
-  bool symmetric;
-  bool squares;   // It is symmetric, and b is a's transpose.
-  bool overlaps;  // It need not wait for the kernel in front of it.
+  bool squares;     // It is symmetric, and b is a's transpose.
+  bool overlaps;    // It need not wait for the kernel in front of it.
+
+  __device__ bool symmetric() const { return mirror_span > 0; }
 
   __device__ void prefetch_maps() const {
     prefetch_map(a);

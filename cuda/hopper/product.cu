@@ -22,7 +22,7 @@ class Consumer {
   __device__ __forceinline__ void run() {
     each_tile(job_, [&](const Tile& tile) {
       const int strip = strip_of(index_);
-      const int needed = job_.symmetric && tile.row == tile.col ? strip + 1 : kTileBoxes;
+      const int needed = job_.symmetric() && tile.row == tile.col ? strip + 1 : kTileBoxes;
       const Corner corner{tile.col * kTile, tile.row * kTile + strip * kBox, tile.matrix};
       const int a = job_.reuses_b(tile) ? kConsumers + strip : index_;
       switch (min(needed, job_.cols - tile.col * kTileBoxes)) {
@@ -128,7 +128,6 @@ class HopperProduct final : public PlannedProduct {
             .a_turns = turn_of(a, a.transposed),
             .b_turns = turn_of(b, !b.transposed),
             .mirror_span = symmetric ? kAnySide : 0,
-            .symmetric = symmetric,
             .squares = symmetric && a.data == b.data && a.transposed != b.transposed,
             .overlaps = false};
     map_matrices();

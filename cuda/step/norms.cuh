@@ -27,39 +27,35 @@ __device__ T warp_sum(T own) {
   return own;
 }
 
-// Every thread calls this once, and the first gets the block's two sums.
-template <class T>
-__device__ void block_sums(T& first, T& second) {
-  __shared__ T sums[kThreads / 32][2];
-  first = warp_sum(first);
-  second = warp_sum(second);
+// Every thread calls this once, and the first gets the block's two values.
+// `merge(first, second)` adds another thread's to this one's.
+template <class First, class Second, class Merge>
+__device__ void block_merge(First& first, Second& second, const Merge& merge) {
+  __shared__ First firsts[kThreads / 32];
+  __shared__ Second seconds[kThreads / 32];
+  for (int distance = 16; distance > 0; distance /= 2)
+    merge(__shfl_down_sync(~0U, first, distance), __shfl_down_sync(~0U, second, distance));
   if (threadIdx.x % 32 == 0) {
-    sums[threadIdx.x / 32][0] = first;
-    sums[threadIdx.x / 32][1] = second;
-  }
-  __syncthreads();
-  for (int warp = 1; threadIdx.x == 0 && warp < kThreads / 32; ++warp) {
-    first += sums[warp][0];
-    second += sums[warp][1];
-  }
-}
-
-// Every thread calls this once, and the first gets the block's total.
-__device__ inline Magnitude block_total(Magnitude own) {
-  __shared__ double squares[kThreads / 32];
-  __shared__ float peaks[kThreads / 32];
-  for (int distance = 16; distance > 0; distance /= 2) {
-    own.merge(
-        {__shfl_down_sync(~0U, own.squares, distance), __shfl_down_sync(~0U, own.peak, distance)});
-  }
-  if (threadIdx.x % 32 == 0) {
-    squares[threadIdx.x / 32] = own.squares;
-    peaks[threadIdx.x / 32] = own.peak;
+    firsts[threadIdx.x / 32] = first;
+    seconds[threadIdx.x / 32] = second;
   }
   __syncthreads();
   if (threadIdx.x == 0) {
-    for (int warp = 1; warp < kThreads / 32; ++warp) own.merge({squares[warp], peaks[warp]});
+    for (int warp = 1; warp < kThreads / 32; ++warp) merge(firsts[warp], seconds[warp]);
   }
+}
+
+template <class T>
+__device__ void block_sums(T& first, T& second) {
+  block_merge(first, second, [&](T one, T other) {
+    first += one;
+    second += other;
+  });
+}
+
+__device__ inline Magnitude block_total(Magnitude own) {
+  block_merge(own.squares, own.peak,
+              [&](double squares, float peak) { own.merge({squares, peak}); });
   return own;
 }
 

@@ -79,7 +79,7 @@ __device__ float peak_of(const Pack<T, kPackSize> (&packs)[kPacks]) {
 }
 
 template <bool kAligned, int kPacks, class T>
-__device__ void take_packs(Summary& summary, const Logits<T>& logits, int first) {
+__device__ void take_packs(LogitSums& summary, const Logits<T>& logits, int first) {
   Pack<T, kPackSize> packs[kPacks];
 #pragma unroll
   for (int i = 0; i < kPacks; ++i) packs[i] = logits.template load<kAligned>(first + i * kThreads);
@@ -98,7 +98,7 @@ __device__ void take_packs(Summary& summary, const Logits<T>& logits, int first)
 }
 
 template <bool kAligned, class T>
-__device__ void take_share(Summary& summary, const Logits<T>& logits) {
+__device__ void take_share(LogitSums& summary, const Logits<T>& logits) {
   auto pack = static_cast<int>(threadIdx.x);
   for (; pack + (kPacksPerTurn - 1) * kThreads < logits.packs(); pack += kPacksPerTurn * kThreads)
     take_packs<kAligned, kPacksPerTurn>(summary, logits, pack);
@@ -108,11 +108,11 @@ __device__ void take_share(Summary& summary, const Logits<T>& logits) {
 template <class T>
 __global__ __launch_bounds__(kThreads,
                              kBlocksPerSm<T>) void summarise_kernel(CrossEntropyArgs args) {
-  using Reduce = cub::BlockReduce<Summary, kThreads>;
+  using Reduce = cub::BlockReduce<LogitSums, kThreads>;
   __shared__ typename Reduce::TempStorage storage;
   const std::int64_t token = blockIdx.x;
   const std::int64_t id = args.target[token];
-  Summary summary;
+  LogitSums summary;
   if (id != args.ignore_index) {
     const Logits<T> logits(args, token);
     if (const int column = logits.loose(static_cast<int>(threadIdx.x)); column >= 0) {
@@ -123,7 +123,7 @@ __global__ __launch_bounds__(kThreads,
     if (threadIdx.x == 0 && args.range.owns(id)) summary.target = logits[id - args.range.start];
     if (threadIdx.x == 0 && !args.range.knows(id)) sound(args.alarm, id);
     logits.aligned() ? take_share<true>(summary, logits) : take_share<false>(summary, logits);
-    summary = Reduce(storage).Reduce(summary, [](Summary a, const Summary& b) {
+    summary = Reduce(storage).Reduce(summary, [](LogitSums a, const LogitSums& b) {
       a.merge(b);
       return a;
     });
@@ -158,13 +158,18 @@ struct Gradient {
   unsigned tiles;  // Blocks for each token.
 };
 
-__device__ float gradient_at(const Slope& slope, float logit, bool is_target) {
-  return fmaf(decay(logit - slope.peak), slope.scale, -slope.everywhere) -
-         (is_target ? slope.at_target : 0);
-}
+// A token's slope, with where it applies.
+struct RowSlope {
+  LogitSlope slope;
+  int column;  // The target's.
+
+  __device__ float at(float logit, bool is_target) const {
+    return slope.level(logit) - (is_target ? slope.at_target : 0);
+  }
+};
 
 template <bool kAligned, class T>
-__device__ void differentiate_packs(const Logits<T>& logits, const Slope& slope, bool counts,
+__device__ void differentiate_packs(const Logits<T>& logits, const RowSlope& slope, bool counts,
                                     int first, T* out) {
   Pack<T, kPackSize> packs[kPacksPerTurn]{};
 #pragma unroll
@@ -176,11 +181,11 @@ __device__ void differentiate_packs(const Logits<T>& logits, const Slope& slope,
   for (int i = 0; i < kPacksPerTurn; ++i) {
     if (first + i * kThreads >= logits.packs()) break;
     const int column = logits.column_of(first + i * kThreads);
-    const int target = static_cast<int>(slope.column) - column;
+    const int target = slope.column - column;
     Pack<float, kPackSize> wide;
 #pragma unroll
     for (int j = 0; j < kPackSize; ++j)
-      wide.values[j] = gradient_at(slope, widen(packs[i].values[j]), j == target);
+      wide.values[j] = slope.at(widen(packs[i].values[j]), j == target);
     Pack<T, kPackSize>::at(out + column) = narrowed<T>(wide);
   }
 }
@@ -194,7 +199,7 @@ __global__ __launch_bounds__(kThreads, kBlocksPerSm<T>) void gradient_kernel(Gra
   const Logits<T> logits(loss, token);
   // A token that is ignored is not read, and a slope of zero on logits of zero writes its zeros.
   const bool counts = loss.counts(token);
-  const Slope slope = counts ? Slope::of(job.args, token) : Slope{};
+  const RowSlope slope{job.args.slope(token), static_cast<int>(job.args.column(token))};
   T* out = static_cast<T*>(job.args.gradient) + token * loss.width();
 #pragma unroll 1
   for (int turn = 0; turn < kTurnsPerBlock; ++turn) {
@@ -203,8 +208,7 @@ __global__ __launch_bounds__(kThreads, kBlocksPerSm<T>) void gradient_kernel(Gra
                      : differentiate_packs<false>(logits, slope, counts, at, out);
   }
   if (const int column = logits.loose(first); column >= 0)
-    out[column] =
-        narrow<T>(gradient_at(slope, counts ? logits[column] : 0, column == slope.column));
+    out[column] = narrow<T>(slope.at(counts ? logits[column] : 0, column == slope.column));
 }
 
 }  // namespace

@@ -31,8 +31,15 @@ HAS_GPU = torch.cuda.is_available() and bool(ss.build_info()["devices"])
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """In a parallel run, keeps the tests that reuse ranks on a few workers, which start them."""
+    """Marks what is slow on a GPU, and keeps the tests that reuse ranks on a few workers."""
+    seen = set()
     for item in items:
+        # Ranks take turns on one card, so only a test's first case on several ranks is quick there.
+        if item.get_closest_marker("gpu"):
+            again = "on_ranks" in item.fixturenames and (item.path, item.originalname) in seen
+            seen.add((item.path, item.originalname))
+            if again or item.get_closest_marker("slow_on_gpu"):
+                item.add_marker(pytest.mark.slow)
         if "on_ranks" in item.fixturenames and item.path.name != "test_lost_ranks.py":
             pool = RANK_POOLS.get(item.path.stem) or RANK_POOLS.get(item.path.parent.name, "core")
             item.add_marker(pytest.mark.xdist_group(pool))

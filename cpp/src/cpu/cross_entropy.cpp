@@ -6,7 +6,7 @@ namespace shardstep::cpu {
 namespace {
 
 SHARDSTEP_VECTORISED void summarise(const CrossEntropyArgs& args, std::int64_t token) {
-  Summary& summary = args.own[token] = {};
+  LogitSums& summary = args.own[token] = {};
   if (!args.counts(token)) return;
   const RowView row(args.logits, token, args.width());
   const std::int64_t column = args.target[token] - args.range.start;
@@ -32,16 +32,15 @@ SHARDSTEP_VECTORISED void differentiate(const LogitGradientArgs& args, std::int6
   const View gradient{.data = args.gradient, .scalar = args.loss.logits.scalar};
   const RowView row(args.loss.logits, token, width);
   const bool counts = args.loss.counts(token);
-  const Slope slope = Slope::of(args, token);
+  const LogitSlope slope = args.slope(token);
+  const std::int64_t column = args.column(token);
   Block buffer{};
   for (std::int64_t begin = 0; begin < width; begin += kBlockSize) {
     const Span span = block_at(begin, width);
     if (counts) {
       const float* logits = read(row.get(), span, buffer);
-      for (int i = 0; i < span.count; ++i)
-        buffer[i] = decay(logits[i] - slope.peak) * slope.scale - slope.everywhere;
-      if (slope.column >= begin && slope.column < begin + span.count)
-        buffer[slope.column - begin] -= slope.at_target;
+      for (int i = 0; i < span.count; ++i) buffer[i] = slope.level(logits[i]);
+      if (column >= begin && column < begin + span.count) buffer[column - begin] -= slope.at_target;
     }
     write(gradient, {token * width + begin, span.count}, buffer.data());
   }

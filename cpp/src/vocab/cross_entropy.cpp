@@ -8,7 +8,7 @@ namespace shardstep::detail {
 namespace {
 
 constexpr std::string_view kCall = "cross_entropy";
-constexpr std::int64_t kSummaryFloats = sizeof(Summary) / sizeof(float);
+constexpr std::int64_t kSummaryFloats = sizeof(LogitSums) / sizeof(float);
 
 // Every rank's summaries, this rank's if there are others, the losses and the weight.
 std::int64_t floats_for(std::int64_t tokens, int ranks) {
@@ -24,11 +24,11 @@ CrossEntropyArgs args_of(const LossInputs& inputs, const VocabRange& range, Devi
   const Flat& saved = inputs.saved;
   if (saved.dtype != kFloat32 || saved.device != device ||
       saved.count < floats_for(target.count, ranks) ||
-      reinterpret_cast<std::uintptr_t>(saved.data) % alignof(Summary) != 0) {
+      reinterpret_cast<std::uintptr_t>(saved.data) % alignof(LogitSums) != 0) {
     throw ValueError(cat(kCall, ": the memory for what is saved does not fit"));
   }
-  auto* all = static_cast<Summary*>(saved.data);
-  Summary* own = ranks > 1 ? all + ranks * target.count : all;
+  auto* all = static_cast<LogitSums*>(saved.data);
+  LogitSums* own = ranks > 1 ? all + ranks * target.count : all;
   auto* losses = reinterpret_cast<float*>(own + target.count);
   return {.logits = logits,
           .target = target,

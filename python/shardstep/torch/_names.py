@@ -1,5 +1,6 @@
 """The names that parameters go by in reports and errors."""
 
+import functools
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -13,6 +14,7 @@ _WRAPPERS = re.compile(rf"(?<![^.])({'|'.join(WRAPPER_NAMES)})\.")
 _DATA_PARALLEL = re.compile(r"^(module\.)+")
 
 
+@functools.lru_cache(1 << 16)
 def unwrapped(name: str) -> str:
     """Drop what torch.compile, DDP and activation checkpointing add to a name."""
     return _DATA_PARALLEL.sub("", _WRAPPERS.sub("", name))
@@ -32,6 +34,8 @@ def names_of(groups: Sequence[dict[str, Any]]) -> list[list[str]]:
     """Return a distinct name for each parameter of each group."""
     taken: set[str] = set()
     result = given_names(groups)
+    if len(set(chain(*result))) == sum(map(len, result)):
+        return result
     for index, names in enumerate(result):
         for position in range(len(names)):
             while names[position] in taken:

@@ -370,6 +370,7 @@ def under_trainer(comm, kind, device, folder):
 
 
 @pytest.mark.parametrize("kind", ["llama", "qwen3_moe", "gemma2", "cohere", "gpt2"])
+@pytest.mark.slow_on_gpu
 def test_trainer_with_accumulation_trains_alike(device, tmp_path, kind):
     under_trainer(None, kind, device, tmp_path)
 

@@ -80,6 +80,7 @@ def passes_on(comm, how, path):
     return holdings(model, opt)
 
 
+@pytest.mark.slow_on_gpu
 def test_every_bit_survives_every_placement(on_ranks, tmp_path):
     saved = joined(on_ranks(3, begins, "fsdp", tmp_path))
     for how, world in ("zero", 2), ("hsdp", 4), ("ddp", 3), ("alone", 1), ("zero", 4), ("fsdp", 2):
@@ -138,6 +139,7 @@ def thaws(comm, how, path):
     return {key: part for key, part in after.items() if key[0] in ("0.weight", "0.bias")}, [], 0
 
 
+@pytest.mark.slow_on_gpu
 def test_a_frozen_parameter_keeps_its_state_for_when_it_thaws(on_ranks, tmp_path):
     saved = joined(on_ranks(2, freezes, "zero", tmp_path))
     assert any(saved[0]["0.bias", "exp_avg"])

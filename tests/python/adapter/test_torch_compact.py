@@ -221,6 +221,7 @@ def through_torchs_checkpoint(comm, folder, full):
 
 
 @pytest.mark.parametrize("full", [False, True])
+@pytest.mark.slow_on_gpu
 def test_torchs_checkpoint_takes_it_to_another_mesh(on_ranks, tmp_path, full):
     saved = on_ranks(4, through_torchs_checkpoint, tmp_path, full)[0]
     model, opt = trained(0, seed=1, **PACKED)

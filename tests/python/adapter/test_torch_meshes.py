@@ -121,6 +121,7 @@ def resharded(comm, sizes, path, first):
     return everything(model, opt) if sizes or comm is None else None
 
 
+@pytest.mark.slow_on_gpu
 def test_every_bit_survives_fsdp_x_tp_then_tp_then_zero_then_one_process(on_ranks, tmp_path):
     saved = on_ranks(4, resharded, {"dp": 2, "tp": 2}, tmp_path, True)[0]
     assert on_ranks(4, resharded, {"tp": 4}, tmp_path, False)[0] == saved
@@ -417,6 +418,7 @@ def offloads(comm, path):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("backend", [None, "nccl"])
+@pytest.mark.slow_on_gpu
 def test_fsdp_may_keep_its_shards_on_the_cpu(tmp_path, backend):
     run_on_ranks("cuda", 2, offloads, tmp_path, exits=0, backend=backend)
 

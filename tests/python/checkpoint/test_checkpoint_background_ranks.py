@@ -107,6 +107,7 @@ def fails(comm, path):
         run.opt.save(path / "other", wait=False).result()
 
 
+@pytest.mark.slow_on_gpu
 def test_a_failure_on_one_rank_is_raised_on_all(on_ranks, tmp_path):
     on_ranks(3, fails, tmp_path)
 
@@ -159,6 +160,7 @@ def without_room(comm, path):
         assert (saving.done(), saving.result(), run.opt.load(path)) == (True, None, "new")
 
 
+@pytest.mark.slow_on_gpu
 def test_without_room_on_one_host_all_ranks_save_in_the_blocking_way(on_ranks, tmp_path):
     on_ranks(3, without_room, tmp_path)
 

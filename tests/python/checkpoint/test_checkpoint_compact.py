@@ -44,6 +44,7 @@ def played(comm, specs, layout, moves, first, path):
 
 
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.slow_on_gpu
 def test_any_tilings_and_an_open_window_give_the_bits_of_one_process(on_ranks, tmp_path, seed):
     specs = [*SPECS, MUON]
     on_ranks(4, played, specs, random_layout(seed, specs, 4), "ssa", 0, tmp_path)
@@ -102,6 +103,7 @@ def thirteen(comm, kind, placement, turns, path):
 
 @pytest.mark.parametrize("kind", ["bfloat16", "packed"])
 @pytest.mark.parametrize("placement", ["zero", "flat"])
+@pytest.mark.slow_on_gpu
 def test_thirteen_elements_through_worlds_of_3_1_and_4(on_ranks, tmp_path, kind, placement):
     on_ranks(3, thirteen, kind, placement, range(7), tmp_path)
     thirteen(None, kind, "whole", range(7, 12), tmp_path)
@@ -138,6 +140,7 @@ def test_a_load_converts_to_the_constructors_format(device, tmp_path, saved, own
     assert not opt.step({"w": torch.ones(9, 11)}).skipped
 
 
+@pytest.mark.slow_on_gpu
 def test_a_load_converts_alike_in_any_tiling(on_ranks, tmp_path):
     plain = [(*spec[:3], functools.partial(spec[3].func)) for spec in [*SPECS, MUON]]
     for before, after in itertools.permutations([plain, [*SPECS, MUON]]):

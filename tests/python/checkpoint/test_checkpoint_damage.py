@@ -59,6 +59,7 @@ def replace_by_pipe(path):
         (replace_by_pipe, "is not a regular file"),
     ],
 )
+@pytest.mark.slow_on_gpu
 def test_a_damaged_file(device, saved, damage, cause):
     path = data_files(saved)[-1]
     damage(path)
@@ -115,6 +116,7 @@ def set_option(content, key, value):
         (lambda c: set_option(c, "params", []), "options alone"),
     ],
 )
+@pytest.mark.slow_on_gpu
 def test_a_manifest_that_contradicts_itself(device, saved, change, cause):
     rewrite(saved, change)
     assert_refused(saved, f'manifest.json" .*{cause}')
@@ -136,6 +138,7 @@ def test_a_tensor_larger_than_its_file_takes_no_memory(saved):
         ([("one", (1,), torch.float32, "amsgrad")], '"one" and "thirteen" are in one group.*"lr"'),
     ],
 )
+@pytest.mark.slow_on_gpu
 def test_another_optimizers_checkpoint(device, saved, instead, cause):
     assert_refused(saved, f'manifest.json" does not fit.*{cause}', instead + MIXED[1:])
 

@@ -32,6 +32,7 @@ def spoil(run, name, key, value=math.inf):
 
 @pytest.mark.parametrize("value", [math.nan, -math.inf])
 @pytest.mark.parametrize(("name", "key"), SPOILED)
+@pytest.mark.slow_on_gpu
 def test_a_good_checkpoint_is_not_replaced(device, tmp_path, name, key, value):
     run = Run().play("s")
     run.opt.save(tmp_path)

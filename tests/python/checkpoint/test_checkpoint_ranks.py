@@ -29,6 +29,7 @@ def pass_on(comm, placement, specs, path):
 
 
 @pytest.mark.parametrize("placement", PLACEMENTS)
+@pytest.mark.slow_on_gpu
 def test_every_bit_survives_worlds_2_3_1_4(on_ranks, tmp_path, placement):
     saved = joined(on_ranks(2, begin, placement, MIXED, "sxsaa", tmp_path))
     assert any(saved[0]["matrix", "momentum_buffer"][-4:])

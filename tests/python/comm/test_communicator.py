@@ -223,6 +223,7 @@ def test_a_setting_that_lifts_the_deadline_warns(monkeypatch):
 
 
 @pytest.mark.gpu
+@pytest.mark.slow_on_gpu
 def test_nccl_starts_and_ends_without_torch():
     code = """
 import sys, numpy as np, shardstep as ss

@@ -37,6 +37,7 @@ if ending.startswith("raises"):
 
 
 @pytest.mark.parametrize("ending", ["raises", "raises in a step", "returns", "returns in a step"])
+@pytest.mark.slow_on_gpu
 def test_a_rank_ends_while_another_goes_on(tmp_path, ending):
     ranks = [
         subprocess.Popen(

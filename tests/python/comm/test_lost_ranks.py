@@ -90,6 +90,7 @@ def test_each_call_raises_within_the_deadline(on_ranks, tmp_path, kind, how):
     on_ranks(2, meets_a_lost_rank, kind, how, tmp_path, exits=1)
 
 
+@pytest.mark.slow_on_gpu
 def test_every_other_rank_raises(on_ranks, tmp_path):
     on_ranks(3, meets_a_lost_rank, "zero step", signal.SIGKILL, tmp_path, exits=1)
 
@@ -105,6 +106,7 @@ def steps_against_accumulate(comm):
 
 
 @pytest.mark.gpu
+@pytest.mark.slow_on_gpu
 def test_accumulate_against_step_ends_at_the_deadline_with_a_hint():
     run_on_ranks("cuda", 2, steps_against_accumulate, exits=0)
 
@@ -133,6 +135,7 @@ def interrupts_a_stall(comm, wait, folder):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("wait", ["zero step", "save", "in torch", "first use"])
+@pytest.mark.slow_on_gpu
 def test_ctrl_c_ends_a_wait_for_a_stalled_rank(tmp_path, wait):
     run_on_ranks("cuda", 2, interrupts_a_stall, wait, tmp_path, exits=1)
 
@@ -152,5 +155,6 @@ def interrupts_a_slow_step(comm, folder):
 
 
 @pytest.mark.gpu
+@pytest.mark.slow_on_gpu
 def test_after_ctrl_c_healthy_ranks_can_still_save(tmp_path):
     run_on_ranks("cuda", 1, interrupts_a_slow_step, tmp_path, exits=0)

@@ -189,6 +189,7 @@ def test_the_first_tenth_and_hundredth_bad_step_in_a_row_warn(device):
     assert all('"b"' in str(w.message) and w.filename == __file__ for w in caught)
 
 
+@pytest.mark.slow_on_gpu
 def test_no_other_bad_step_warns(device):
     opt, warned = plain_adamw({"w": torch.ones(1)}), []
     for turn in range(1, 1002):

@@ -361,6 +361,7 @@ def blocks_for_meshes(comm):
     assert_close(opt.report.grad_norm, 64000**0.5)
 
 
+@pytest.mark.slow_on_gpu
 def test_the_blocks_for_meshes(on_ranks):
     on_ranks(4, blocks_for_meshes)
 
@@ -391,6 +392,7 @@ def nccl_block(_):
 
 
 @pytest.mark.gpu
+@pytest.mark.slow_on_gpu
 def test_nccl_without_torch():
     run_on_ranks("cuda", 2, nccl_block)
 

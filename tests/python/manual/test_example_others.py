@@ -16,6 +16,7 @@ from support import run_example
 EXAMPLES = Path(__file__).parents[3] / "examples"
 
 
+@pytest.mark.slow_on_gpu
 def test_spirals_are_learnt_and_resumed_without_torch(device, tmp_path):
     code = "import runpy, sys; runpy.run_path(sys.argv.pop(1), {}, '__main__'); print(*sys.modules)"
     flags = ["--cupy"] if device == "cuda" else []

@@ -84,6 +84,7 @@ def saves_in_stages(comm, folder):
     assert rates_of(other) == rates_of(opt)
 
 
+@pytest.mark.slow_on_gpu
 def test_each_stage_gets_back_its_extra_and_other_stages_get_rank_0s(on_ranks, tmp_path):
     on_ranks(4, saves_in_stages, tmp_path)
     model = layers("abcd")

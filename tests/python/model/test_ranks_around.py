@@ -117,6 +117,7 @@ def trains_beside_a_spare_rank(comm):
         assert total == 2
 
 
+@pytest.mark.slow_on_gpu
 def test_a_mesh_in_a_larger_job_trains_and_leaves_the_users_groups_alone(on_ranks):
     on_ranks(5, trains_beside_a_spare_rank, exits=0)
 

@@ -73,6 +73,7 @@ class Run:
 @pytest.mark.parametrize(
     "kind", ["step", "accumulate", "add_param_group", "state_dict", "load_state_dict", "load"]
 )
+@pytest.mark.slow_on_gpu
 def test_ctrl_c_leaves_the_optimizer_as_before_the_call_or_after(device, tmp_path, kind):
     other = Run(0.5, 8)
     other.opt.save(tmp_path)

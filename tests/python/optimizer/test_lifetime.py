@@ -296,6 +296,7 @@ class Expected:
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("SHARDSTEP_LIVES", 6))))
+@pytest.mark.slow_on_gpu
 def test_a_random_life_follows_float64(on_ranks, tmp_path, seed):
     specs, ranges = draw(random.Random(seed))
     with torch.device("cpu"):

@@ -28,6 +28,7 @@ def test_the_extension_holds_no_path_of_the_build():
 
 
 @pytest.mark.parametrize("imports", ["torch, shardstep as ss", "shardstep as ss; ss.build_info()"])
+@pytest.mark.slow_on_gpu
 def test_torch_may_come_before_or_after(device, imports):
     code = f"""
 import {imports}
@@ -110,6 +111,7 @@ def nccl_that_never_ends(version):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("ending", ["comm.close()", "sys.last_value = LookupError()"])
+@pytest.mark.slow_on_gpu
 def test_an_nccl_that_waits_for_other_ranks_does_not_hold_the_process(tmp_path, ending):
     code = f"import sys; comm = ss.NcclCommunicator(bytes(128), 0, 1, 0); {ending}; print('end')"
     assert with_stand_in(tmp_path, "libnccl.so.2", nccl_that_never_ends(22403), code) == "end\n"

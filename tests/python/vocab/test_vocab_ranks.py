@@ -124,7 +124,7 @@ def follows_torch(comm, native):
         loss = module.cross_entropy(module.logits(hidden), target, label_smoothing=0.1)
         fingerprints = 2 * 16 * (comm.world_size - 1) // comm.world_size
         sent = inside.bytes_sent(module) - sent
-        assert sent == 16 * 300 * (comm.world_size - 1) + fingerprints
+        assert sent == 20 * 300 * (comm.world_size - 1) + fingerprints
         logits = (exact_hidden @ exact.T).flatten(0, 1)
         expected = F.cross_entropy(logits, target.flatten(), label_smoothing=0.1)
         eps = torch.finfo(dtype).eps

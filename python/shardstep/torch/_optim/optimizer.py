@@ -84,8 +84,9 @@ class GuardedOptimizer(Checkpointed, SurroundedOptimizer):
                 self._check_fsdp1(rules, zero)
             self._start(comm)
             self._check_alone(self._sync.ranks)
-            self._earlier_ddps = ddps_that_have_run(params_of(rules))
-            self._in_stages = has_stages(self._sync.ranks, params_of(rules))
+            if is_distributed() or self._sync.ranks.several:
+                self._earlier_ddps = ddps_that_have_run(named := params_of(rules))
+                self._in_stages = has_stages(self._sync.ranks, named)
             return
         with refusing(comm):
             listed = listed_once(self.param_groups)

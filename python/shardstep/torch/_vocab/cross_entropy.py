@@ -62,6 +62,6 @@ def _backward(ctx: Any, grad_loss: Tensor, _: Tensor) -> tuple[Tensor | None, ..
 cross_entropy.register_autograd(_backward, setup_context=_keep)
 # On one rank, what is saved is a summary and a loss for each token, and their weight.
 cross_entropy.register_fake(
-    lambda _, target, *options: _results(target, options[2], 5 * target.numel() + 1)
+    lambda _, target, *options: _results(target, options[2], 6 * target.numel() + 1)
 )
 _gradient.register_fake(lambda logits, *_: logits.new_empty(logits.shape))
