@@ -194,10 +194,12 @@ class Handle {
 
   // Makes the trained weights' entries in `state` the owners of the state, which the core then only
   // borrows. `own(key, tensor, held)` gives the entry for a tensor that `held` is not already.
-  void hand_over_state(const py::list& weights, py::dict& state, const py::type& plain,
+  // Returns whether there was any.
+  bool hand_over_state(const py::list& weights, py::dict& state, const py::type& plain,
                        const py::function& own) {
     const std::scoped_lock turn(turn_);
     Importer importer("step", py::none());
+    bool any = false;
     each_shown(params(), weights, [&](std::size_t, const Param& shown, py::handle weight) {
       Param& param = params().trained()[shown.row];
       const py::dict entry = state.attr("setdefault")(weight, py::dict());
@@ -213,9 +215,11 @@ class Handle {
                           !held.attr("is_inference")().cast<bool>() &&
                           lies_at(importer.borrow(held, {"state"}, Use::kPeek), tensor);
         if (!same) entry[slot.key] = own(slot.key, TensorHandle{tensor, producer}, held);
+        any |= !same;
         tensor = Tensor(tensor.view());
       }
     });
+    return any;
   }
 
   void restart_dynamic_scale() {

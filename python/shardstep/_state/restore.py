@@ -69,12 +69,13 @@ def _prepare_state(
 ) -> None:
     """Take the memory that the saved state needs, and refuse state that is for other lines."""
     for live, record in pairs:
-        slots = {key: slot for key, slot in saved.slots(record).items() if parts.restore(key)}
         if "pending" in record.arrays:
             view.core.pending(live.core_name)
         if live.group is None and not live.buffer:
+            slots = {key: slot for key, slot in saved.slots(record).items() if parts.restore(key)}
             view.make_room(live, slots, saved.interval(record))
-        elif live.group is not None:
+        elif live.group is not None and record.tensors:
+            slots = saved.slots(record)
             own = table.of(live.group, live.arrays["weight"], live.shape, live.name)
             for key in (key for key in record.tensors if key in own):
                 if slots[key].axes != own[key].axes:

@@ -86,6 +86,11 @@ def group_among(ranks: list[int], model: Any) -> Any:
         world.bound_device_id, c10d._process_group_name = bound, naming
 
 
+def current_raw_stream(device: torch.device) -> int:
+    """As `torch.cuda.current_stream(device).cuda_stream`, which is slow enough to matter."""
+    return torch._C._cuda_getCurrentRawStream(device.index)
+
+
 def is_tracing() -> bool:
     """Whether `torch.jit.trace` or `make_fx` is recording."""
     return torch._C._is_tracing() or torch._C._get_dispatch_mode(_PROXY) is not None

@@ -43,11 +43,11 @@ def tensors_of(name: str, entry: Mapping[str, Any]) -> dict[str, torch.Tensor]:
     """Return our own part of an entry, as this rank's plain tensors."""
     found = {}
     for key in entry.keys() & SLOTS.keys():
-        # torch's optimizers once kept the count as a Python number.
-        if key == STEP and isinstance(entry[key], int | float | torch.Tensor):
-            found[key] = torch.as_tensor(entry[key], dtype=torch.float64).squeeze()
-        elif isinstance(entry[key], torch.Tensor):
-            found[key] = local(entry[key])
+        if isinstance(value := entry[key], torch.Tensor):
+            plain = key != STEP or (value.dtype == torch.float64 and not value.ndim)
+            found[key] = local(value) if plain else value.double().squeeze()
+        elif key == STEP and isinstance(value, int | float):  # As torch's optimizers once had it.
+            found[key] = torch.tensor(value, dtype=torch.float64)
         else:
             raise BadTypeError(
                 f"{key} of {json.dumps(name)} is a {type(entry[key]).__name__}, expected a torch "

@@ -12,10 +12,11 @@ import torch
 
 from ... import _core, _warnings
 from ..._state.slots import SLOTS
-from .._compat import local
+from .._compat import current_raw_stream, local
 from .entries import State
 
 _STREAMS_IN_POOL = 32
+_device = functools.cache(torch.device)
 _beside_capture = contextvars.ContextVar("beside_capture", default=False)
 
 
@@ -26,14 +27,15 @@ class Allocator:
         self._lent = weakref.WeakValueDictionary[int, torch.UntypedStorage]()
 
     def __call__(self, device: str, size: int, stream: int) -> tuple[int, object]:
-        # torch hands memory that is freed to later work on the stream that took it.
-        if device != "cpu" and torch.cuda.current_stream(device).cuda_stream != stream:
-            other = torch.cuda.get_stream_from_external(stream, device) if stream else None
-            with torch.cuda.stream(other or torch.cuda.default_stream(device)):
-                return self(device, size, torch.cuda.current_stream(device).cuda_stream)
-        if device != "cpu" and _frees_by_stream() and _in_capture(torch.device(device)):
-            return 0, None  # The memory would exist only while that graph runs.
-        storage = torch.UntypedStorage(size, device=device)  # type: ignore[no-untyped-call]
+        if (place := _device(device)).type == "cuda":
+            # torch hands memory that is freed to later work on the stream that took it.
+            if current_raw_stream(place) != stream:
+                other = torch.cuda.get_stream_from_external(stream, place) if stream else None
+                with torch.cuda.stream(other or torch.cuda.default_stream(place)):
+                    return self(device, size, current_raw_stream(place))
+            if _frees_by_stream() and _in_capture(place):
+                return 0, None  # The memory would exist only while that graph runs.
+        storage = torch.UntypedStorage(size, device=place)  # type: ignore[no-untyped-call]
         self._lent[address := storage.data_ptr()] = storage
         return address, storage
 
@@ -50,7 +52,7 @@ class Allocator:
             storage, offset = held.untyped_storage(), int(held.storage_offset())
         elif storage is None or storage.data_ptr() != address:
             return torch.utils.dlpack.from_dlpack(own)  # The core has allocated it.
-        made = torch.empty(0, dtype=getattr(torch, own.dtype), device=own.device)
+        made = torch.empty(0, dtype=getattr(torch, own.dtype), device=_device(own.device))
         return made.set_(storage, offset, own.shape, ()) if all(own.shape) else made.view(own.shape)
 
 
@@ -69,10 +71,9 @@ class LentState:
         self, core: _core.Optimizer, weights: list[torch.Tensor], state: State, loading: bool
     ) -> None:
         """Make the weights' entries in `state` the owners of the tensors that the core uses."""
-        core.hand_over_state(
-            weights, state, torch.Tensor, functools.partial(self.allocator.owner, loading)
-        )
-        self._weights, self._streams, self._captured = weights, set(), False
+        owner = functools.partial(self.allocator.owner, loading)
+        if core.hand_over_state(weights, state, torch.Tensor, owner) or not loading:
+            self._weights, self._streams, self._captured = weights, set(), False
         if weights and (first := local(weights[0])).is_cuda:  # Steps on this one are not reported.
             self.used_on(torch.cuda.default_stream(first.device), state)
 
