@@ -158,13 +158,14 @@ struct Gradient {
   unsigned tiles;  // Blocks for each token.
 };
 
-// A token's slope, with where it applies.
+// A token's slope, which has no tilt and no cap here.
 struct RowSlope {
   LogitSlope slope;
   int column;  // The target's.
 
   __device__ float at(float logit, bool is_target) const {
-    return slope.level(logit) - (is_target ? slope.at_target : 0);
+    return fmaf(decay(logit - slope.peak), slope.scale, -slope.everywhere) -
+           (is_target ? slope.at_target : 0);
   }
 };
 

@@ -39,7 +39,7 @@ SHARDSTEP_VECTORISED void differentiate(const LogitGradientArgs& args, std::int6
     const Span span = block_at(begin, width);
     if (counts) {
       const float* logits = read(row.get(), span, buffer);
-      for (int i = 0; i < span.count; ++i) buffer[i] = slope.level(logits[i]);
+      for (int i = 0; i < span.count; ++i) buffer[i] = slope.plain(logits[i]);
       if (column >= begin && column < begin + span.count) buffer[column - begin] -= slope.at_target;
     }
     write(gradient, {token * width + begin, span.count}, buffer.data());

@@ -73,10 +73,6 @@ struct LogitSlope {
   SHARDSTEP_INLINE float plain(float logit) const {
     return decay(logit - peak) * (scale - tilt * bounded(logit - peak)) - everywhere;
   }
-  // The same without a tilt, which only the entropy gives.
-  SHARDSTEP_INLINE float level(float logit) const {
-    return decay(logit - peak) * scale - everywhere;
-  }
   SHARDSTEP_INLINE float at(float logit, bool is_target, const LogitMap& map) const {
     const float slope = plain(logit) - (is_target ? at_target : 0);
     return map.cap != 0 ? slope * map.steepness(logit) : slope;
