@@ -80,18 +80,21 @@ def train(_, folder, rule, name, stop=STEPS):
     os.environ.update(LOCAL_RANK="0", HF_HOME=str(folder / "cache"))
     move_to_the_cpu()
     fill_in_for_torch_nightly()
-    config = config_for(rule, name)
+    config, resumes = config_for(rule, name), any(folder.glob(f"**/{name}/**/step-*"))
     with contextlib.chdir(folder), contextlib.closing(config.build()) as trainer:
         engine, metrics = trainer.engine, trainer.metrics_processor
         for module in engine.model_parts[0].modules():
             if isinstance(module, torch.distributed.fsdp.FSDPModule):
                 module.set_force_sum_reduction_for_comms(True)  # gloo has no scaled sum.
+        for opt in () if resumes else engine.optim.optimizers:
+            opt.step(skip=True)
         trainer.should_continue_training = lambda: engine.num_completed_steps < stop
         with mock.patch.object(metrics, "log_async", wraps=metrics.log_async) as log:
             trainer.train()
     return {
         "losses": [float(call.args[1]) for call in log.mock_calls],
         "weights": weights_of(*engine.model_parts),
+        "skips": {opt.skipped_steps for opt in engine.optim.optimizers},
         "optimizers": [(type(opt), len(opt.state)) for opt in engine.optim.optimizers],
     }
 
@@ -128,3 +131,4 @@ def test_the_recipe_learns_and_resumes_to_the_same_bits(folder, rule):
     stopped, resumed = run(rule, STOP), run(rule)
     assert stopped["losses"] + resumed["losses"] == whole["losses"]
     assert stopped["weights"] != resumed["weights"] == whole["weights"]
+    assert resumed["skips"] == {1}

@@ -1,4 +1,4 @@
-"""Runs that a released `for_model` stored, before it knew frozen parameters and buffers."""
+"""Runs that `for_model` has stored. In format 2 it knew no frozen parameters or buffers."""
 
 import re
 
@@ -44,9 +44,12 @@ def resume(stored_with, way, scratch, **options):
         opt.load_state_dict(torch.load(scratch / "whole.pt", weights_only=True)["optimizer"])
     scheduler.load_state_dict(dicts["scheduler"])
     train(model, opt, scheduler, range(3, 5))
+    return without_noise(model.state_dict(), dicts["after"])
+
+
+def without_noise(*ends):
     # Batch norm cancels this bias, so its gradient is rounding noise, which AdamW magnifies.
     noise = "stem.bias", "norm.running_mean"
-    ends = model.state_dict(), dicts["after"]
     return [{name: each for name, each in end.items() if name not in noise} for end in ends]
 
 
@@ -74,3 +77,25 @@ def test_or_else_the_overrides(tmp_path):
     cure = eval(re.search("overrides=(.*)", str(caught.value))[1])
     assert cure["stem.weight"] == {"algorithm": "muon", "matrices": "flatten"}
     sst.Muon.for_model(own, overrides=cure).load(tmp_path)
+
+
+@pytest.mark.parametrize("way", ["save", "torch by name"])
+def test_format_3_still_opens(way):
+    """The same run with NorMuon, stored after three steps. `after` has the model two steps on."""
+    folder, model = SAMPLES.with_name("for_model_3"), Net(seed=1)
+    dicts = torch.load(folder / "dicts.pt", weights_only=True)
+    opt, scheduler = set_up(model, normuon_beta=0.9)
+    if way == "save":
+        assert opt.load(folder / "saved") == {"losses": [step / 7 for step in range(100)]}
+    else:
+        model.load_state_dict(dicts["model"])
+        packed = {"optimizer": get_optimizer_state_dict(model, opt)}
+        dcp.load(packed, checkpoint_id=folder / "torch_by_name")
+        assert packed["optimizer"]["param_groups"][0]["shardstep_format"].startswith("[3,")
+        set_optimizer_state_dict(model, opt, packed["optimizer"])
+    torch.testing.assert_close(model.state_dict(), dicts["model"], rtol=0, atol=0)
+    scheduler.load_state_dict(dicts["scheduler"])
+    train(model, opt, scheduler, range(3, 5))
+    torch.testing.assert_close(
+        *without_noise(model.state_dict(), dicts["after"]), rtol=1e-5, atol=1e-6
+    )
