@@ -53,6 +53,16 @@ TEST_P(OptimizerTest, StateCarriesOverToOtherMemoryAndOtherGroups) {
   EXPECT_NEAR(read(moved.state("w").at("exp_avg"))[0], 0.271, 1e-7);
 }
 
+TEST_P(OptimizerTest, AStepCountThatWasStoredAsAnIntegerGoesOn) {
+  std::int64_t stored = (std::int64_t{1} << 40) + 1;
+  const State state{{"step", Tensor(TensorView{.data = &stored, .dtype = kInt64})}};
+  const Tensor gradient = make({1}, {1});
+  Optimizer optimizer({{{{"w", make({1}, {1}), state}}, kPlain}});
+  EXPECT_FALSE(optimizer.step({{"w", gradient.view()}}).skipped());
+  const Tensor count = optimizer.state("w").at("step").to(Device::cpu(), kFloat64);
+  EXPECT_EQ(*static_cast<const double*>(count.data()), static_cast<double>(stored + 1));
+}
+
 TEST_P(OptimizerTest, ABadCallThrowsBeforeAnythingIsWritten) {
   const Tensor weight = make({1}, {1});
   const Tensor good = make({1}, {1});

@@ -46,11 +46,9 @@ def restore(view: OptimizerView, saved: Snapshot, parts: Parts, strict: bool) ->
         view.core.expect_change()
     with ranks.together(view.undo_refresh), saved.refusing():
         if parts.state or parts.options:
-            pending = [
-                it.core_name for it, record in pairs if parts.state and "pending" in record.arrays
-            ]
+            pending = [live.core_name for live, saved_as in pairs if "pending" in saved_as.arrays]
             view.prepare(table)
-            view.core.resume(rules, guard, counters, pending, view.stream)
+            view.core.resume(rules, guard, counters, pending if parts.state else [], view.stream)
             owner._take_guard(guard)
         view.core.set_defined(False)
         view.adopt(options)
@@ -59,9 +57,8 @@ def restore(view: OptimizerView, saved: Snapshot, parts: Parts, strict: bool) ->
             view.read_state(live)
         saved.copy(pairs)
     view.core.set_defined(True)
-    return {
-        name: why for each in ranks.gather(left | unlike) for name, why in each.items()
-    } | absent
+    told = ranks.gather(left | unlike)
+    return {name: why for each in told for name, why in each.items()} | absent
 
 
 def _prepare_state(

@@ -150,6 +150,11 @@ def test_a_read_only_weight_is_compared(tmp_path):
 def test_extra_comes_back_exactly(tmp_path):
     extra = {
         "floats": [math.inf, -math.inf, math.nan, -0.0, 1.0, 5e-324],
+        "long": [
+            [math.inf, math.nan, -0.0, 0.1] * 50,
+            [0.5] * 99 + [1],
+            [0.5] * 99 + [np.float64(2)],
+        ],
         7: (True, None, 1, -(2**200), b"\0\xff", "é\n\x1b\ud800", [], (), {}),
         (1, "a"): Counter({30: 1, 10: 2}),
         "float": OrderedDict(z={"int": "3"}, a={1, 2}, m=frozenset("a")),

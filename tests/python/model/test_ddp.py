@@ -2,6 +2,7 @@
 
 import copy
 import math
+import weakref
 
 import pytest
 import torch
@@ -201,3 +202,14 @@ def does_not_wait(comm):
 @pytest.mark.gpu
 def test_the_step_does_not_wait_and_a_graph_steps_alone():
     run_on_ranks("cuda", 2, does_not_wait)
+
+
+def drops_a_local(_):
+    loaded = torch.ones(3)
+    gone, _opt = weakref.ref(loaded), sst.AdamW(network().parameters())
+    del loaded
+    assert gone() is None
+
+
+def test_the_constructor_keeps_none_of_its_callers_variables_alive():
+    run_on_ranks("cpu", 2, drops_a_local)

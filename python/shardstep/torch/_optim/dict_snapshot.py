@@ -23,11 +23,12 @@ from ..._state.slots import SLOTS, STEP, Filling, Slot, SlotTable
 from ..._state.snapshot import Pairs, Snapshot
 from .._compat import local
 from .._dtensor import dtype_name, part_of, shape_of
+from .._model import is_dense
 from . import dormant
 from .counters import take_counters
 from .entries import new_state, slots_in
 from .lazy_zeros import is_unused
-from .naming import Source, sources_of
+from .naming import Groups, Source, sources_of
 from .view import TorchView
 from .zero_part import ZeroPart
 
@@ -60,19 +61,12 @@ class DictSnapshot(Snapshot):
         if optimizer.spike_sigmas is None:  # torch's broadcast would bring them to one rank alone.
             self.guard.recent_norms = []
         self._stated = [migrate.stated_format(group, version) for group in groups]
-        self.groups = [
-            (
-                _algorithm_of(group),
-                copy.deepcopy({k: v for k, v in group.items() if k not in _NOT_OPTIONS}),
-            )
-            for group in groups
-        ]
+        self.groups = list(map(_rule_of, groups))
         empty = ([at for at, it in enumerate(each) if not it["params"]] for each in (own, groups))
         self.idle_groups = dict(zip(*empty, strict=False))
         sources = sources_of(groups, state, own, optimizer._frozen_at_first)
-        self._moves = self._is_misplaced(
-            {key: state.get(key, {}) for key in keys.values()}, sources
-        )
+        in_parts = view.sync.ranks.zero and view.sync.ranks.several
+        self._moves = in_parts and self._is_misplaced(groups, state, sources)
         self._saved: dict[str, _Saved] = {}
         with refusing(view.sync.ranks.comm if self._moves else None):
             self.records = [
@@ -101,14 +95,11 @@ class DictSnapshot(Snapshot):
         if self._moves:
             self._move_into_place([live for live, _ in given if live.group is not None])
         for live, record in given:
-            saved, intervals = self._saved[live.name], self._view.sync.intervals
+            saved = self._saved[live.name]
             if live.group is None:  # It keeps the part that it has, for when it thaws.
                 slots, live.interval = self.slots(record), saved.interval
             else:
                 slots = table.of(live.group, live.arrays["weight"], live.shape, live.name)
-                live.interval = (
-                    intervals.get(self._view.listed[live.name][0]) if intervals else None
-                )
             fillings.append(live.filling(dict.fromkeys(slots), saved.tensors, saved.region, 0))
         _core.fill_state(_CALL, fillings, only_check=True)
 
@@ -148,15 +139,9 @@ class DictSnapshot(Snapshot):
         saved.others = copy.deepcopy(others) if others else {}
         for key in (key for key in entry if key in SLOTS and key != STEP):
             slot, value = SLOTS[key], entry[key]
-            if (
-                not isinstance(value, torch.Tensor)
-                or value.is_meta
-                or value.layout != torch.strided
-            ):
-                kind = type(value).__name__
-                raise BadValueError(
-                    f"{key} of {json.dumps(name)} is a {kind}, expected a dense tensor"
-                )
+            if not (isinstance(value, torch.Tensor) and is_dense(value)):
+                found = f"{key} of {json.dumps(name)} is a {type(value).__name__}"
+                raise BadValueError(f"{found}, expected a dense tensor")
             if slot.extent == "lines":
                 record.tensors[key] = 0
             elif not record.arrays:
@@ -191,17 +176,12 @@ class DictSnapshot(Snapshot):
 
     def _check_keys(self, given: Pairs) -> None:
         """Entries that are alike are checked once."""
-        kinds = {
-            (
-                live.listed_in or 0,
-                it.group or 0,
-                live.arrays["weight"],
-                self._saved[it.name].keys,
-            ): it
-            for live, it in reversed(given)
-        }
-        for (group, source, dtype, keys), record in reversed(kinds.items()):
-            name, stated = json.dumps(record.name), self._stated[source]
+        kinds: dict[tuple[int, int, str, frozenset[str]], str] = {}
+        for live, record in given:
+            groups, keys = (live.listed_in or 0, record.group or 0), self._saved[live.name].keys
+            kinds.setdefault((*groups, live.arrays["weight"], keys), live.name)
+        for (group, source, dtype, keys), first in kinds.items():
+            name, stated = json.dumps(first), self._stated[source]
             algorithm, options = self._table.rules[group]
             forms = SlotTable(_CALL, [(algorithm, {}), (algorithm, {**options, **(stated or {})})])
             replaced = {key for each in keys & SLOTS.keys() for key in SLOTS[each].replaces}
@@ -226,21 +206,22 @@ class DictSnapshot(Snapshot):
         masters = {k: it for k, it in self._table.of(live.group, dtype).items() if it.completes}
         return new_state(param, masters, live.interval, to_load=True)
 
-    def _is_misplaced(self, state: Mapping[Any, Any], sources: Mapping[int, Source]) -> bool:
+    def _is_misplaced(
+        self, groups: Groups, state: Mapping[Any, Any], sources: Mapping[int, Source]
+    ) -> bool:
         """Whether ZeRO's state may have to move, which every rank sees without asking the rest.
 
         The ranks' intervals depend on which parameters are trained, and on their order.
         """
         sync = self._view.sync
-        parts = [key for key, entry in state.items() if _is_part(entry)] if sync.ranks.zero else ()
-        if not (parts and sync.ranks.several):
+        keys = (key for group in groups for key in group["params"])
+        parts = [key for key in keys if _is_part(state.get(key, {}))]
+        if not parts:
             return False
         before = list(map(id, sync.weights))
         sync.catch_up(self._view.optimizer._rules(), self._view.state)
         owners = {source.key: param for param, source in sources.items()}
-        planned = [
-            owners.get(key) for key in parts if not isinstance(state[key].get("interval"), list)
-        ]
+        planned = [owners.get(it) for it in parts if type(state[it].get("interval")) is not list]
         return not before == planned == list(map(id, sync.weights))
 
     def _move_into_place(self, trained: Sequence[LiveParam]) -> None:
@@ -249,15 +230,15 @@ class DictSnapshot(Snapshot):
         given = {name: (each.tensors, each.interval) for name, each in saved.items()}
         for name, moved in self._view.core.move_into_place(given).items():
             saved[name].tensors = {key: from_dlpack(tensor) for key, tensor in moved.items()}
-            saved[name].region = flat_region(
-                saved[name].region.spec[0], self._view.core.state_interval(name)
-            )
+            shape = saved[name].region.spec[0]
+            saved[name].region = flat_region(shape, self._view.core.state_interval(name))
 
 
-def _algorithm_of(group: Mapping[str, Any]) -> str | None:
+def _rule_of(group: Mapping[str, Any]) -> tuple[str | None, dict[str, Any]]:
     if group.keys() == {"params"}:  # torch.distributed.checkpoint found no options for it.
-        return None
-    return str(group.get("algorithm", "muon" if "ns_steps" in group else "adamw"))
+        return None, {}
+    options = copy.deepcopy({key: it for key, it in group.items() if key not in _NOT_OPTIONS})
+    return str(group.get("algorithm", "muon" if "ns_steps" in group else "adamw")), options
 
 
 def _is_part(entry: Mapping[str, Any]) -> bool:

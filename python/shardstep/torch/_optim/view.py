@@ -65,6 +65,7 @@ class TorchView(OptimizerView):
         for name, (param, group) in self.listed.items():
             live = LiveParam(name, shape_of(param), {"weight": dtype_name(param.dtype)})
             live.weight, live.shard = local(param), region_of(name, param)
+            live.interval = self.sync.intervals.get(param) if self.sync.intervals else None
             live.core_name = names.get(id(param), name)
             trained = is_trained(param, self.state) and not param.is_meta
             live.group, live.frozen_in = (group, None) if trained else (None, group)
@@ -86,9 +87,8 @@ class TorchView(OptimizerView):
         self, live: LiveParam, slots: Mapping[str, Slot], interval: Interval | None
     ) -> None:
         param, ranks = self.listed[live.name][0], self.sync.ranks
-        if (
-            interval is None and ranks.zero and ranks.comm
-        ):  # The core moves it when the weight thaws.
+        # The core moves this part to its place when the weight thaws.
+        if interval is None and ranks.zero and ranks.comm:
             interval = FlatLayout(live.shape, ranks.comm.world_size).range(ranks.comm.rank)
         room = new_state(param, slots, interval, to_load=True) if slots else {}
         self._rooms[param] = room, interval if room and not live.shard else None
