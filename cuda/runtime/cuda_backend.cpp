@@ -36,6 +36,11 @@ void release(int index, cudaError_t (*free)(Handle), Handle handle) noexcept {
   }
 }
 
+cudaError_t unregister_when_idle(void* data) {
+  cudaDeviceSynchronize();
+  return cudaHostUnregister(data);
+}
+
 // For the current device.
 bool is_being_captured(Stream stream) {
   cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
@@ -132,8 +137,10 @@ DeviceScope::~DeviceScope() {
   if (switched_) Driver::get().set_context(previous_);
 }
 
-// With the workspace and the tables, that stays under 2 GiB.
-Backend::Traits CudaBackend::traits() const { return {kFloat16, 1920 << 20, 32 << 20, 512 << 20}; }
+// With the workspace and the tables, Muon's scratch stays under 2 GiB.
+Backend::Traits CudaBackend::traits() const {
+  return {kFloat16, 1920 << 20, 32 << 20, 512 << 20, 480 << 20};
+}
 
 Buffer CudaBackend::allocate(std::int64_t bytes) {
   if (bytes == 0) return {};
@@ -158,12 +165,32 @@ Buffer CudaBackend::pin(void* data, std::int64_t bytes) {
   return {data, [index = index_](void* held) { release(index, cudaHostUnregister, held); }};
 }
 
+Buffer CudaBackend::reach(void* data, std::int64_t bytes) {
+  const DeviceScope scope(index_);
+  int same_address = 0;
+  check(cudaDeviceGetAttribute(&same_address, cudaDevAttrCanUseHostPointerForRegisteredMem, index_),
+        "looking at a GPU");
+  if (same_address == 0) throw Error("this GPU does not reach pinned memory at the host's address");
+  check(cudaHostRegister(data, bytes, cudaHostRegisterPortable | cudaHostRegisterMapped),
+        cat("pinning ", bytes, " bytes"));
+  return {data, [index = index_](void* held) { release(index, unregister_when_idle, held); }};
+}
+
 Buffer CudaBackend::apart_from_captures(const std::function<Buffer()>& allocate) {
   const DeviceScope scope(index_);
   return allocate();
 }
 
 std::shared_ptr<Event> CudaBackend::make_event() { return std::make_shared<CudaEvent>(index_); }
+
+std::shared_ptr<void> CudaBackend::make_stream() {
+  const DeviceScope scope(index_);
+  int first = 0;
+  cudaStream_t stream = nullptr;
+  check(cudaDeviceGetStreamPriorityRange(nullptr, &first), "looking at a GPU");
+  check(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, first), "creating a stream");
+  return {stream, [index = index_](cudaStream_t held) { release(index, cudaStreamDestroy, held); }};
+}
 
 void CudaBackend::synchronize(Stream stream) {
   const DeviceScope scope(index_);

@@ -38,8 +38,10 @@ class CudaBackend final : public Backend {
   Buffer allocate(std::int64_t bytes) override;
   Buffer allocate_shared(std::int64_t bytes) override;
   Buffer pin(void* data, std::int64_t bytes) override;
+  Buffer reach(void* data, std::int64_t bytes) override;
   Buffer apart_from_captures(const std::function<Buffer()>& allocate) override;
   std::shared_ptr<Event> make_event() override;
+  std::shared_ptr<void> make_stream() override;
   void synchronize(Stream stream) override;
   bool capturing(Stream stream) override;
 
@@ -49,6 +51,7 @@ class CudaBackend final : public Backend {
   void digest(const DigestArgs& args, Stream stream) override;
 
   void move(const MoveArgs& args, Stream stream) override;
+  void retarget(const RetargetArgs& args, Stream stream) override;
   void add_count(const CountArgs& args, Stream stream) override;
 
   void measure(const MeasureArgs& args, Stream stream) override;

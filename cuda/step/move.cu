@@ -34,7 +34,7 @@ __device__ void move_quad(const MoveArgs& args, const Piece& piece, const View& 
 
 __global__ __launch_bounds__(kThreads, 5) void move_kernel(MoveArgs args) {
   const Chunk chunk = args.chunks.list[blockIdx.x / kBlocksPerChunk];
-  const Piece piece = args.pieces[chunk.item];
+  const Piece piece = args.piece_of(chunk);
   const View view = args.view_of(piece);
   if (view.data == nullptr && args.move != Move::kGather) return;
   const auto first_quad = static_cast<int>(blockIdx.x % kBlocksPerChunk);

@@ -22,7 +22,7 @@ __global__ __launch_bounds__(kThreads, 5) void measure_kernel(MeasureArgs args) 
   // Backwards, so that what the update reads first is what is left in the cache.
   const std::int64_t index = gridDim.x - 1 - blockIdx.x;
   const Chunk chunk = args.chunks.list[index];
-  const View gradient = args.gradients[chunk.item];
+  const View gradient = args.gradient_of(chunk);
   Magnitude own{};
   if (gradient.data != nullptr) {
     own = dispatch(gradient.scalar, [&]<class G>(G) {

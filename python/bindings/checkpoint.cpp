@@ -1,5 +1,6 @@
 #include "shardstep/checkpoint.hpp"
 
+#include "base/host_memory.hpp"
 #include "groups.hpp"
 
 namespace shardstep::python {
@@ -88,6 +89,8 @@ void bind_checkpoint(py::module_& module) {
       .def("fetch", fetch)
       .def("nonfinite", nonfinite);
 
+  module.def("free_host_bytes", [] { return free_host_bytes(); });
+  module.def("size_text", size_text);
   module.def("settled", settled);
   module.def("read_only", [](const TensorHandle& self) { return self.tensor.read_only(); });
   module.def("elements_in", elements_in);

@@ -303,6 +303,7 @@ py::object export_dlpack(const TensorHandle& self, std::optional<std::intptr_t> 
     if (copied && own_stream) order_streams(tensor.device(), consumer, {});
     tensor.order_before(consumer);
   }
+  if (!tensor.device().is_cuda()) without_gil([&] { tensor.order_before({}); });
   if (copied) {
     tensor = without_gil([&] { return Tensor::zeros(tensor.shape(), tensor.dtype(), *device); });
     without_gil([&] { tensor.copy_from(self.tensor); });

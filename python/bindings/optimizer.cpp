@@ -11,8 +11,9 @@
 namespace shardstep::python {
 namespace {
 
-// The communicator, whether to use ZeRO, and the device for a rank that trains nothing.
-using RanksSpec = std::tuple<std::optional<Communicator>, bool, std::string>;
+// The communicator, whether to use ZeRO, the device for a rank that trains nothing, and what to
+// offload, as the number of an Offload.
+using Layout = std::tuple<std::optional<Communicator>, bool, std::string, std::uint8_t>;
 using Rules = std::vector<RuleSpec>;
 // Its name, the rules, the guard's options, the weights unless the handle owns them, and the
 // stream.
@@ -52,12 +53,13 @@ class Handle {
  public:
   // With `allocate`, as lender_from takes it, the handle only borrows weights and state, and every
   // step must be shown the weights again.
-  Handle(const std::vector<GroupSpec>& groups, const py::dict& guard, const RanksSpec& spec,
+  Handle(const std::vector<GroupSpec>& groups, const py::dict& guard, const Layout& spec,
          const py::object& allocate, const py::object& stream)
       : owns_weights_(allocate.is_none()),
         lender_(lender_from(allocate)),
         comm_(std::get<0>(spec)),
-        idle_(parse_device(std::get<2>(spec))) {
+        idle_(parse_device(std::get<2>(spec))),
+        offload_(static_cast<Offload>(std::get<3>(spec))) {
     const Ranks ranks{comm_, std::get<1>(spec)};
     const GuardOptions options =
         refusing(ranks.comm, [&] { return guard_from("Optimizer", guard); });
@@ -65,7 +67,7 @@ class Handle {
         refusing(comm_, [&] { return convert(groups, owns_weights_, idle_, stream); });
     optimizer = without_gil([&] {
       return std::make_unique<Optimizer>(std::move(given.groups), options, given.stream, ranks,
-                                         lender_);
+                                         offload_, lender_);
     });
     producer = given.producer;
     movable_ = std::move(given.movable);
@@ -140,6 +142,24 @@ class Handle {
     }
   }
 
+  // See detail::send_gradient.
+  std::optional<TensorHandle> send_gradient(const std::string& name, const py::object& gradient,
+                                            const py::object& onto, const py::dict& guard) {
+    const std::scoped_lock turn(turn_);
+    Importer importer = importer_for("backward", py::none());
+    const Label label{"gradient of", &name};
+    detail::Outgoing outgoing{name, importer.own(gradient, label, Use::kWrite).tensor, {}};
+    if (!onto.is_none()) outgoing.onto = importer.borrow(onto, label, Use::kPeek);
+    optimizer->guard() = guard_from("backward", guard);
+    const std::optional<Tensor> sent =
+        importer.run([&](Stream on) { return detail::send_gradient(*optimizer, outgoing, on); });
+    return sent ? std::optional(TensorHandle{*sent, producer}) : std::nullopt;
+  }
+
+  void land_gradients() {
+    call(&detail::land_gradients, importer_for("backward", py::none()).stream());
+  }
+
   // `saved` is a SavedGuard, and `pending` names the parameters that have a gradient in its window.
   void resume(const Rules& specs, const py::dict& guard, const py::object& saved,
               std::vector<std::string> pending, const py::object& stream) {
@@ -179,8 +199,9 @@ class Handle {
         param.state_interval = held.second;
       }
     });
-    importer.run(
-        [&](Stream on) { transfer_state(importer.call(), table, comm, Memory(lender_), on); });
+    importer.run([&](Stream on) {
+      transfer_state(importer.call(), table, comm, Memory(lender_, offload_), on);
+    });
     py::dict moved;
     for (const auto& [name, held] : given)
       moved[py::str(name)] = handles_of(table.find(importer.call(), name).state);
@@ -318,6 +339,7 @@ class Handle {
   detail::Lender lender_;
   std::optional<Communicator> comm_;
   Device idle_;
+  Offload offload_;
   decltype(Converted::movable) movable_;
   Turn turn_;
   std::vector<std::optional<TensorView>> views_;
@@ -347,7 +369,7 @@ void bind_optimizer(py::module_& module) {
     detail::check_progress("load", guard_from("load", options), progress_from(saved));
   });
   py::class_<Handle>(module, "Optimizer")
-      .def(py::init<const std::vector<GroupSpec>&, const py::dict&, const RanksSpec&,
+      .def(py::init<const std::vector<GroupSpec>&, const py::dict&, const Layout&,
                     const py::object&, const py::object&>())
       .def_readwrite("peers", &Handle::peers)
       .def("regroup", &Handle::regroup)
@@ -355,6 +377,10 @@ void bind_optimizer(py::module_& module) {
       .def("step_early", &Handle::step_early)
       .def("accumulate", &Handle::accumulate)
       .def("refresh", &Handle::refresh)
+      .def("send_gradient", &Handle::send_gradient)
+      .def("land_gradients", &Handle::land_gradients)
+      .def("forget_measures", [](Handle& self) { self.call(&detail::forget_measures); })
+      .def("wait", [](Handle& self) { self.call(&detail::wait); })
       .def("resume", &Handle::resume)
       .def("move_into_place", &Handle::move_into_place)
       .def("state", &Handle::state)

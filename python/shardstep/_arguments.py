@@ -8,6 +8,8 @@ from ._core import BadTypeError, BadValueError
 
 T = TypeVar("T")
 
+_OFFLOADS = None, "state", "all"
+
 
 def integer(subject: str, value: Any, bits: int = 31) -> int:
     """Return `value` as an int that the core can hold."""
@@ -25,6 +27,16 @@ def flag(subject: str, value: object) -> bool:
     if value not in (True, False, None):
         raise BadTypeError(f"{subject} is {value!r}, expected True or False")
     return bool(value)
+
+
+def offload_number(value: object, most: str = "all") -> int:
+    """Return the core's number for it."""
+    choices = _OFFLOADS[: _OFFLOADS.index(most) + 1]
+    if not isinstance(value, str | None) or value not in choices:
+        raise BadValueError(
+            f"Optimizer: offload is {value!r}, expected {' or '.join(map(repr, choices))}"
+        )
+    return choices.index(value)
 
 
 def named(subject: str, given: Mapping[str, T]) -> dict[str, T]:

@@ -2,10 +2,10 @@
 
 import threading
 from collections.abc import Iterable, Mapping
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn
 
 from . import _core, _keepalive, _warnings
-from ._arguments import flag, named
+from ._arguments import flag, named, offload_number
 from ._checkpointed import Checkpointed
 from ._communicator import Communicator, core_of, refusing
 from ._group import Group, rules_of
@@ -41,6 +41,8 @@ class Optimizer(Checkpointed):
     With `comm`, the constructor and `step` are collective and one decision covers all ranks. With
     `zero=True` too, each rank gives whole weights and its own gradients, and keeps a part of the
     state.
+
+    `offload="state"` keeps the state in pinned host memory, and changes no bit of any result.
     """
 
     __slots__ = (
@@ -68,6 +70,7 @@ class Optimizer(Checkpointed):
         *,
         spike_sigmas: float | None = None,
         track_norms: bool = False,
+        offload: Literal["state"] | None = None,
         stream: StreamLike = None,
     ) -> None:
         self.max_grad_norm = max_grad_norm
@@ -78,12 +81,13 @@ class Optimizer(Checkpointed):
         self._comm = comm
         self._lock = threading.RLock()
         others = None if comm is None else core_of("Optimizer", comm)
-        ranks = others, flag("Optimizer: zero", zero), "cpu"
+        zero = flag("Optimizer: zero", zero)
         with refusing(comm):
+            layout = others, zero, "cpu", offload_number(offload, "state")
             self._groups = _checked(groups)
             params = [[_spec_of(*item) for item in each.params.items()] for each in self._groups]
             specs = list(zip(rules_of("Optimizer", self._groups), params, strict=True))
-        self._core = _core.Optimizer(specs, self._guard(), ranks, None, stream)
+        self._core = _core.Optimizer(specs, self._guard(), layout, None, stream)
         _warnings.warn_at_end(self, self._core, comm)
 
     @property
@@ -131,7 +135,10 @@ class Optimizer(Checkpointed):
             _keepalive.keep(self._core.take_in_use(), gradients, count)
 
     def state(self, name: str) -> dict[str, _core.Tensor]:
-        """Return live views of a weight's state, under torch's keys. A frozen weight has none."""
+        """Return live views of a weight's state, under torch's keys. A frozen weight has none.
+
+        Under `offload` they are CPU tensors, and exporting one waits for the last step.
+        """
         with self._lock:
             return self._core.state(name)
 

@@ -28,4 +28,5 @@ Matrices: TypeAlias = Literal["flatten", "batch"] | None
 NeuronAxis: TypeAlias = Literal["outputs", "longer"]
 Moments: TypeAlias = Literal["float32", "bfloat16", "packed"]
 MasterBits: TypeAlias = Literal[32, 24, 16]
+Offload: TypeAlias = Literal["state", "all"] | None
 PathLike: TypeAlias = str | os.PathLike[str]

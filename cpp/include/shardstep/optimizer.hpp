@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "shardstep/guard.hpp"
+#include "shardstep/offload.hpp"
 #include "shardstep/rules.hpp"
 #include "shardstep/shard.hpp"
 #include "shardstep/tensor.hpp"
@@ -37,6 +38,7 @@ struct Handling {
   bool stand_in = false;
 };
 
+Engine& engine_of(const Optimizer& optimizer);
 ParamTable& params_of(const Optimizer& optimizer);
 // Whether the rules would leave the optimizer's structure as it is.
 bool fits(const Optimizer& optimizer, const std::vector<Rule>& rules);
@@ -136,6 +138,25 @@ void rehearse(std::vector<Group> groups, const GuardOptions& guard, Stream strea
               const Ranks& ranks);
 // The guard's part of Optimizer::progress, which a call that was cut short leaves defined.
 Progress counters(Optimizer& optimizer);
+// Waits for the last step or accumulate.
+void wait(const Optimizer& optimizer);
+
+// A gradient that a backward pass has just made. The optimizer may write it.
+struct Outgoing {
+  std::string name;
+  Tensor gradient;
+  std::optional<TensorView> onto;  // An earlier result of send_gradient, to add it to.
+};
+
+// Under Offload::kAll, starts a gradient's copy to host memory, and measures it on its way. Returns
+// a tensor of the weights' device that lies there, or nothing if the gradient cannot be taken. The
+// next step trusts the measure if it is given that tensor.
+std::optional<Tensor> send_gradient(Optimizer& optimizer, const Outgoing& outgoing, Stream stream);
+// Makes `stream` wait for those copies, as a step does.
+void land_gradients(Optimizer& optimizer, Stream stream);
+// The gradients that were sent may have been changed since.
+void forget_measures(Optimizer& optimizer);
+
 // Refuses what Optimizer::resume would, of values that no run can have reached.
 void check_progress(std::string_view call, const GuardOptions& guard, const Progress& progress);
 
@@ -145,8 +166,11 @@ void check_progress(std::string_view call, const GuardOptions& guard, const Prog
 // step. One tensor listed twice is stepped once, under its first name and group.
 class Optimizer {
  public:
+  // Under offload, it throws OutOfMemoryError before it takes any memory if the host has too
+  // little.
   explicit Optimizer(std::vector<Group> groups, const GuardOptions& guard = {}, Stream stream = {},
-                     const Ranks& ranks = {}, detail::Lender lender = {});
+                     const Ranks& ranks = {}, Offload offload = Offload::kNone,
+                     detail::Lender lender = {});
   Optimizer(Optimizer&&) noexcept;
   Optimizer& operator=(Optimizer&&) noexcept;
   ~Optimizer();
@@ -157,7 +181,8 @@ class Optimizer {
   // Gradients are only read, and their memory must stay valid in stream order.
   //
   // A stream that is being captured gets a step with these addresses and options, which may be
-  // replayed while the optimizer lives. That needs no communicator, no open window and kSkip.
+  // replayed while the optimizer lives. That needs kSkip, and no communicator, open window or
+  // offload.
   Report step(Gradients gradients, const StepOptions& options = {});
   Report step(const NamedGradients& gradients, const StepOptions& options = {});
   // Adds gradients to the window's float32 sums. The next step, which then takes no gradients,
@@ -182,6 +207,7 @@ class Optimizer {
   void regroup(std::vector<Group> groups, Stream stream = {});
 
   // Live, row-major views: flat under ZeRO and for a shard, and empty for a frozen parameter.
+  // Under offload they are CPU tensors, whose `order_before` waits for the last step.
   const State& state(const std::string& name) const;
   // The elements that this rank keeps state for. Those of a box are counted within it.
   std::pair<std::int64_t, std::int64_t> interval(const std::string& name) const;
@@ -221,11 +247,8 @@ class Optimizer {
   void on_warning(std::function<void(const std::string&)> handler);
 
  private:
-  friend ParamTable& detail::params_of(const Optimizer&);
-  friend bool detail::in_graph(const Optimizer&);
+  friend Engine& detail::engine_of(const Optimizer&);
   friend void detail::expect_change(Optimizer&);
-  friend bool detail::is_defined(const Optimizer&);
-  friend Progress detail::counters(Optimizer&);
 
   std::unique_ptr<Engine> successor(std::string_view call, std::vector<Group> groups,
                                     Stream stream);

@@ -10,6 +10,7 @@
 #include "shardstep/guard.hpp"
 #include "shardstep/linear_cross_entropy.hpp"
 #include "shardstep/muon.hpp"
+#include "shardstep/offload.hpp"
 #include "shardstep/optimizer.hpp"
 #include "shardstep/shard.hpp"
 #include "shardstep/tensor.hpp"

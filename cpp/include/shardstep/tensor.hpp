@@ -46,7 +46,8 @@ class Tensor {
   // The same bits under another type of the same width.
   Tensor reinterpret(DType dtype) const;
 
-  // Makes later work on `stream` wait for any step that writes this tensor.
+  // Makes later work on `stream` wait for any step that writes this tensor. For a tensor in host
+  // memory, the call itself waits.
   void order_before(Stream stream) const;
   // Has `order_before` wait for what is now queued on `stream` instead.
   void record_write(Stream stream) const;

@@ -15,6 +15,7 @@
 #include "kernels/muon.hpp"
 #include "kernels/neurons.hpp"
 #include "kernels/norms.hpp"
+#include "kernels/staged.hpp"
 #include "shardstep/build_info.hpp"
 #include "shardstep/communicator.hpp"
 #include "shardstep/device.hpp"
@@ -148,6 +149,7 @@ class Backend : NonCopyable {
     std::int64_t scratch_budget;   // Muon's matrices, in bytes, unless one alone needs more.
     std::int64_t workspace_bytes;  // What plan_product is to be given.
     std::int64_t logit_budget;     // A head's largest block, in bytes.
+    std::int64_t staging_budget;   // What offloaded state passes through, in bytes.
   };
 
   virtual ~Backend() = default;
@@ -158,9 +160,14 @@ class Backend : NonCopyable {
   virtual Buffer allocate_shared(std::int64_t bytes) = 0;
   // Makes other host memory as quick to transfer to, while the result lives.
   virtual Buffer pin(void* /*data*/, std::int64_t /*bytes*/) { return {}; }
+  // Lets kernels read and write other host memory at its own address, while the result lives.
+  // Releasing that waits for the device.
+  virtual Buffer reach(void* /*data*/, std::int64_t /*bytes*/) { return {}; }
   // Lets another allocator call the driver, which would otherwise break any capture of a graph.
   virtual Buffer apart_from_captures(const std::function<Buffer()>& allocate) { return allocate(); }
   virtual std::shared_ptr<Event> make_event() = 0;
+  // The handle of a stream that waits for no other, and whose kernels go first.
+  virtual std::shared_ptr<void> make_stream() { return {}; }
   virtual void synchronize(Stream stream) = 0;
   virtual bool capturing(Stream stream) = 0;
 
@@ -171,6 +178,7 @@ class Backend : NonCopyable {
   virtual void digest(const DigestArgs& args, Stream stream) = 0;
 
   virtual void move(const MoveArgs& args, Stream stream) = 0;
+  virtual void retarget(const RetargetArgs& args, Stream stream) = 0;
   virtual void add_count(const CountArgs& args, Stream stream) = 0;
 
   virtual void measure(const MeasureArgs& args, Stream stream) = 0;

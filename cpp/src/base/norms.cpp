@@ -61,6 +61,12 @@ void Norms::fold(std::size_t begin, std::size_t end, Stream stream) const {
   backend_->fold({partials_.data(), bounds_.data() + begin, items, totals_.data() + begin}, stream);
 }
 
+void Norms::measure(std::size_t begin, std::size_t end, MeasureArgs args, Stream stream) const {
+  args.chunks = chunks_.of_items(begin, end);
+  args.partials = partials_.data() + chunks_.bounds()[begin];
+  backend_->measure(args, stream);
+}
+
 void Norms::measure(const View* gradients, Unscale unscale, Stream stream) const {
   backend_->measure({chunks_.all(), gradients, unscale, partials_.data()}, stream);
   fold(stream);

@@ -43,6 +43,8 @@ class Norms {
 
   void fold(Stream stream) const { fold(0, totals_.size(), stream); }
   void fold(std::size_t begin, std::size_t end, Stream stream) const;  // Only these totals.
+  // The partials of some items, whose gradients `args` has.
+  void measure(std::size_t begin, std::size_t end, MeasureArgs args, Stream stream) const;
   // Both passes, where the items are the gradients themselves.
   void measure(const View* gradients, Unscale unscale, Stream stream) const;
 

@@ -83,7 +83,9 @@ Tensor Tensor::reinterpret(DType dtype) const {
 }
 
 void Tensor::order_before(Stream stream) const {
-  if (storage_->last_write) storage_->last_write->order_before(stream);
+  if (!storage_->last_write) return;
+  // The host reads offloaded state itself, and knows no streams.
+  device_.is_cuda() ? storage_->last_write->order_before(stream) : storage_->last_write->wait();
 }
 
 void Tensor::record_write(Stream stream) const {

@@ -1,6 +1,7 @@
 #include "base/text.hpp"
 
 #include <algorithm>
+#include <iomanip>
 
 namespace shardstep {
 
@@ -36,6 +37,14 @@ std::string shape_text(std::span<const std::int64_t> shape) {
   std::string out;
   for (const std::int64_t size : shape) out += (out.empty() ? "" : ", ") + std::to_string(size);
   return "(" + out + (shape.size() == 1 ? ",)" : ")");
+}
+
+std::string size_text(std::int64_t bytes) {
+  if (bytes < 1024) return cat(bytes, " bytes");
+  auto count = static_cast<double>(bytes) / 1024;
+  std::string_view units = "KMGT";
+  for (; count >= 1024 && units.size() > 1; units.remove_prefix(1)) count /= 1024;
+  return cat(std::fixed, std::setprecision(1), count, " ", units.front(), "iB");
 }
 
 std::ostream& operator<<(std::ostream& out, const ErrorLabel& label) {

@@ -28,6 +28,9 @@ std::string quote_some(const std::vector<std::string>& names);
 // As Python prints a tuple.
 std::string shape_text(std::span<const std::int64_t> shape);
 
+// In bytes, KiB, MiB, GiB or TiB.
+std::string size_text(std::int64_t bytes);
+
 // What a message is about, such as `step: gradient of "w"`. Cheap until it is printed.
 struct ErrorLabel {
   std::string_view call;

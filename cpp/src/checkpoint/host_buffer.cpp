@@ -1,5 +1,6 @@
 #include <sys/mman.h>
 
+#include "base/host_memory.hpp"
 #include "base/interval_copy.hpp"
 #include "base/text.hpp"
 #include "shardstep/checkpoint.hpp"
@@ -30,13 +31,7 @@ HostBuffer::HostBuffer(Device device, std::int64_t bytes)
     : HostBuffer(bytes, backend_for(device).allocate_shared(bytes)) {}
 
 HostBuffer HostBuffer::unpinned(std::int64_t bytes) {
-  const auto size = static_cast<std::size_t>(std::max<std::int64_t>(bytes, 1));
-  void* data = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (data == MAP_FAILED) throw OutOfMemoryError(cat("cannot allocate ", bytes, " bytes on cpu"));
-  madvise(data, size, MADV_HUGEPAGE);
-  // Linux would copy every pinned page for each worker that a data loader forks.
-  madvise(data, size, MADV_WIPEONFORK);
-  return {bytes, {data, [size](void* held) { munmap(held, size); }}};
+  return {bytes, map_pages(bytes, MADV_WIPEONFORK)};
 }
 
 HostBuffer HostBuffer::part(std::int64_t at, std::int64_t bytes) const {

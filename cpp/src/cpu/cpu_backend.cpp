@@ -27,7 +27,7 @@ class PassedEvent final : public Event {
 
 }  // namespace
 
-Backend::Traits CpuBackend::traits() const { return {kFloat32, 256 << 20, 0, 64 << 20}; }
+Backend::Traits CpuBackend::traits() const { return {kFloat32, 256 << 20, 0, 64 << 20, 8 << 20}; }
 
 Buffer CpuBackend::allocate(std::int64_t bytes) {
   const bool huge = bytes >= 2 * kHugePage;

@@ -21,6 +21,7 @@ class CpuBackend : public Backend {
   void digest(const DigestArgs& args, Stream stream) override;
 
   void move(const MoveArgs& args, Stream stream) override;
+  void retarget(const RetargetArgs& args, Stream stream) override;
   void add_count(const CountArgs& args, Stream stream) override;
 
   void measure(const MeasureArgs& args, Stream stream) override;

@@ -15,13 +15,20 @@ void move_span(Move move, const View& tensor, Span in_tensor, const View& flat, 
     write(flat, in_flat, values);
     return;
   }
-  float* sums = in_place(flat, in_flat);
+  if (usable_in_place(flat)) {
+    float* sums = in_place(flat, in_flat);
+    for (int i = 0; i < in_flat.count; ++i) sums[i] += values[i];
+    return;
+  }
+  Block sums;
+  read(flat, in_flat, sums);
   for (int i = 0; i < in_flat.count; ++i) sums[i] += values[i];
+  write(flat, in_flat, sums.data());
 }
 
 SHARDSTEP_VECTORISED void move_chunk(const MoveArgs& args, std::int64_t index) {
   const Chunk& chunk = args.chunks.list[index];
-  const Piece& piece = args.pieces[chunk.item];
+  const Piece piece = args.piece_of(chunk);
   const View tensor = args.view_of(piece);
   const View flat{.data = args.flat, .scalar = args.flat_scalar(tensor)};
   if (tensor.data == nullptr && args.move != Move::kGather) return;
@@ -38,5 +45,9 @@ SHARDSTEP_VECTORISED void move_chunk(const MoveArgs& args, std::int64_t index) {
 }  // namespace
 
 void CpuBackend::move(const MoveArgs& args, Stream /*stream*/) { each_chunk(args, move_chunk); }
+
+void CpuBackend::retarget(const RetargetArgs& args, Stream /*stream*/) {
+  for (std::int64_t index = 0; index < args.count; ++index) retarget_row(args, index);
+}
 
 }  // namespace shardstep::cpu

@@ -6,7 +6,7 @@ namespace {
 
 SHARDSTEP_VECTORISED void measure_chunk(const MeasureArgs& args, std::int64_t index) {
   const Chunk& chunk = args.chunks.list[index];
-  const View& gradient = args.gradients[chunk.item];
+  const View gradient = args.gradient_of(chunk);
   Accumulator sum;
   Block buffer;
   if (gradient.data != nullptr) {

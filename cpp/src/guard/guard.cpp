@@ -1,5 +1,7 @@
 #include "guard/guard.hpp"
 
+#include "base/checks.hpp"
+
 namespace shardstep {
 namespace {
 
@@ -29,11 +31,28 @@ Guard::Guard(const ParamTable& params, const Catalog& catalog, const Ranks& rank
   state_->write_norms(previous->state_->read_norms(), stream);
 }
 
-void Guard::measure(const StepContext& step, Unscale& unscale) const {
+void Guard::measure_ahead(std::size_t row, View gradient, void* home, const GuardOptions& guard,
+                          Stream stream) {
+  const Unscale unscale{check_loss_scale("backward", fixed_scale(guard).value_or(1)), nullptr,
+                        dynamic_scale(guard)};
+  norms_.measure(row, row + 1, {.unscale = unscale, .only = gradient}, stream);
+  gradient.data = home;
+  ahead_[row] = {gradient, unscale};
+}
+
+void Guard::measure(const StepContext& step, Unscale& unscale) {
   const Phase phase("shardstep: measure");
-  if (step.guard.dynamic_scale) unscale.dynamic_scale = &state_->on_device()->scale.scale;
+  const Stream stream = step.options.stream;
+  unscale.dynamic_scale = dynamic_scale(step.guard);
   step.tables.flush_gradients(step.staging);
-  norms_.measure(step.tables.tables().gradients, unscale, step.options.stream);
+  const MeasureArgs args{.gradients = step.tables.tables().gradients, .unscale = unscale};
+  std::size_t next = 0;
+  for (const auto& [row, measured] : std::exchange(ahead_, {})) {
+    if (measured != Measured{step.tables.gradient(row), unscale}) continue;
+    norms_.measure(std::exchange(next, row + 1), row, args, stream);
+  }
+  norms_.measure(next, norms_.totals().size(), args, stream);
+  norms_.fold(stream);
 }
 
 bool Guard::decide(const StepContext& step, Unscale unscale,

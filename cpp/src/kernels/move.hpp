@@ -28,13 +28,16 @@ enum class Wire : std::uint8_t { kFloat32, kFloat16, kOwn };
 
 struct MoveArgs {
   Chunks chunks{};
-  const Piece* pieces = nullptr;
+  const Piece* pieces = nullptr;  // Null if each element has the same index on both sides.
   const View* tensors = nullptr;  // Null if every piece lies in `only`.
   View only{};
   void* flat = nullptr;
   Wire wire = Wire::kFloat32;
   Move move = Move::kGather;
 
+  SHARDSTEP_INLINE Piece piece_of(const Chunk& chunk) const {
+    return pieces != nullptr ? pieces[chunk.item] : Piece{};
+  }
   SHARDSTEP_INLINE View view_of(const Piece& piece) const {
     return tensors != nullptr ? tensors[piece.tensor] : only;
   }

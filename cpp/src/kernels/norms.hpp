@@ -23,10 +23,15 @@ struct alignas(16) Magnitude {
 
 // partials[c] is the magnitude of chunk c of gradients[item] * unscale, or zero if that is absent.
 struct MeasureArgs {
-  Chunks chunks;
-  const View* gradients;
-  Unscale unscale;
-  Magnitude* partials;
+  Chunks chunks{};
+  const View* gradients = nullptr;  // Null if every chunk lies in `only`.
+  Unscale unscale{};
+  Magnitude* partials = nullptr;
+  View only{};
+
+  SHARDSTEP_INLINE View gradient_of(const Chunk& chunk) const {
+    return gradients != nullptr ? gradients[chunk.item] : only;
+  }
 };
 
 // totals[i] merges partials[bounds[i]] to partials[bounds[i + 1] - 1].

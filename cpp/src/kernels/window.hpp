@@ -39,6 +39,7 @@ struct Unscale {
     if (count == nullptr || *count <= 0) return unscale;
     return static_cast<float>(unscale / static_cast<double>(*count));
   }
+  bool operator==(const Unscale&) const = default;
 };
 
 }  // namespace shardstep

@@ -30,6 +30,7 @@ std::unique_ptr<Engine> Engine::make(Request request, const Engine* previous) {
                            "expected a step outside the CUDA graph before its capture"));
     }
     previous->last_step()->order_before(stream);
+    if (request.memory.offloads()) previous->last_step()->wait();  // The host copies its state.
   }
   const bool window_open =
       previous != nullptr && previous->gradients_.micro_batches() > 0 && !request.drops_window;
@@ -37,8 +38,10 @@ std::unique_ptr<Engine> Engine::make(Request request, const Engine* previous) {
       plan_step(std::move(request), previous != nullptr ? &previous->plan_ : nullptr, window_open);
   const std::optional<Communicator> comm = plan.ranks.comm;
   const auto build = [&] {
-    allocate_state(call, plan.params, plan.memory, previous != nullptr || plan.memory.borrowed(),
-                   stream);
+    const bool lacks_homes = plan.memory.offload() == Offload::kAll && previous == nullptr;
+    allocate_state(call, plan.params,
+                   {plan.memory, previous != nullptr || plan.memory.borrowed(),
+                    lacks_homes ? GradientHomes::bytes_for(plan.params) : 0, stream});
     return std::make_unique<Engine>(std::move(plan), previous, stream);
   };
   if (!comm || !plan.new_layout) return build();
@@ -65,11 +68,15 @@ Engine::Engine(StepPlan&& plan, const Engine* previous, Stream stream)
       guard_(params(), *plan_.catalog, ranks(), previous != nullptr ? &previous->guard_ : nullptr,
              stream),
       tracker_(params(), *plan_.catalog, ranks().comm, stream),
+      conveyor_(params(), tables_, memory()),
       watches_{{*plan_.catalog, previous != nullptr ? &previous->watches_.idle : nullptr},
                previous != nullptr ? previous->watches_.drift : std::make_shared<DriftWatch>()},
       queue_(*backend_, plan_.catalog->names(), tables_.staging_bytes() + guard_.staging_bytes(),
              watches_),
       rule_rows_(params().rules().size()) {
+  if (previous != nullptr && previous->backend_ == backend_) sink_ = previous->sink_;
+  if (!sink_ && memory().offload() == Offload::kAll)
+    sink_ = std::make_shared<GradientSink>(params().device(), memory());
   const Workload workload{plan_.catalog->entries, params().trained()};
   each_rule([&]<class Traits>(Traits, std::size_t index) {
     updaters_.emplace_back(
@@ -120,7 +127,8 @@ void Engine::claim_tensors() const {
 Tensor Engine::pending(const Param& param, Stream stream) {
   const auto& sums = gradients_.sums(stream);
   const Shape shape{param.interval.size()};
-  return claim(Tensor({sums->view(param.row).data, kFloat32, params().device(), shape}, sums));
+  const Device home = memory().home(params().device());
+  return claim(Tensor({sums->view(param.row).data, kFloat32, home, shape}, sums));
 }
 
 Tensor Engine::scale_view() const {

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "guard/norm_tracker.hpp"
+#include "offload/gradient_sink.hpp"
 #include "optimizer/gradient_source.hpp"
 #include "optimizer/step_plan.hpp"
 
@@ -50,6 +51,12 @@ class Engine : NonCopyable {
   void accumulate(Gradients gradients, const Count& count, const GuardOptions& guard,
                   Stream stream);
 
+  // See detail::send_gradient, and the two after it.
+  std::optional<Tensor> send_gradient(const detail::Outgoing& outgoing, const GuardOptions& guard,
+                                      Stream stream);
+  void land_gradients(Stream stream);
+  void forget_measures() { guard_.forget_measures(); }
+
   // Waits for the last step or accumulation, and throws if a communicator has failed.
   void wait() const;
   // Tensors whose readers wait for the steps: a window's sums, and the dynamic scale.
@@ -88,6 +95,8 @@ class Engine : NonCopyable {
   GradientSource gradients_;
   Guard guard_;
   NormTracker tracker_;
+  Conveyor conveyor_;
+  std::shared_ptr<GradientSink> sink_;                                      // Under Offload::kAll.
   std::vector<std::pair<std::string, std::unique_ptr<Updater>>> updaters_;  // With their phases.
   StepQueue::Watches watches_;
   StepQueue queue_;

@@ -50,6 +50,7 @@ void Engine::check(const std::vector<Rule>& rules, const GuardOptions& guard, Gr
       throw ValueError(cat("step: a CUDA graph cannot capture a step with ", obstacle));
   };
   refuse_if(ranks().comm || options.peers, "a communicator");
+  refuse_if(memory().offloads(), "offload");
   refuse_if(gradients_.micro_batches() > 0, "an open window");
   refuse_if(guard.nonfinite == NonFinite::kError, "nonfinite='error', which waits for the device");
   check_rules("step", rules);
@@ -74,10 +75,12 @@ void Engine::check(const std::vector<Rule>& rules, const GuardOptions& guard, Gr
 
 void Engine::prepare(Stream stream) {
   for (const auto& [name, updater] : updaters_) updater->prepare(stream);
+  conveyor_.prepare(stream);
 }
 
 void Engine::finish() {
   for (const auto& [name, updater] : updaters_) updater->finish();
+  conveyor_.finish();
 }
 
 const StepQueue::Slot& Engine::begin(Stream stream) {
@@ -87,10 +90,12 @@ const StepQueue::Slot& Engine::begin(Stream stream) {
   if (last_stream_ != Stream{} || stream != Stream{} || guard_state().in_graphs)
     last_step()->order_before(stream);
   last_stream_ = stream;
+  land_gradients(stream);
   return queue_.acquire();
 }
 
 void Engine::end_without_step(Stream stream) {
+  conveyor_.land(stream);
   last_step()->record(stream);
   queue_.release(stream);
 }
@@ -120,10 +125,12 @@ void Engine::update(const StepContext& step) {
   const Stream stream = step.options.stream;
   Tables tables = step.tables.tables();
   if (step.guard.track_norms) tables.tracking = tracker_.begin(stream);
+  conveyor_.begin(stream);
   for (const auto& [name, updater] : updaters_) {
     const Phase phase(name.c_str());
-    updater->run(tables, stream);
+    updater->run(tables, conveyor_, stream);
   }
+  conveyor_.land(stream);
   if (!step.guard.track_norms) return;
   const auto own = [](Presence each) { return each == Presence::kOwn; };
   const Chunks idle = std::ranges::all_of(gradients_.presence(), own) ? Chunks{} : guard_.chunks();

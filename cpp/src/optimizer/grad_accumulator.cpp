@@ -1,6 +1,7 @@
 #include "optimizer/grad_accumulator.hpp"
 
 #include "base/checks.hpp"
+#include "base/host_memory.hpp"
 #include "shardstep/error.hpp"
 
 namespace shardstep {
@@ -36,11 +37,13 @@ GradAccumulator::GradAccumulator(const ParamTable& params, std::shared_ptr<const
                                  const Memory& memory, Stream stream)
     : device_(params.device()),
       backend_(&backend_for(device_)),
+      offloaded_(memory.offloads()),
       zero_(std::move(zero)),
       offsets_(offsets_of(params)),
       // One more, so that even an empty interval has an address.
       bytes_(bytes_of<float>((zero_ ? zero_->lane_elements() : offsets_.back()) + 1)),
-      memory_(memory.allocate(device_, bytes_, stream)),
+      memory_(offloaded_ ? allocate_offloaded("accumulate", device_, bytes_)
+                         : memory.allocate(device_, bytes_, stream)),
       counts_(*backend_, {0, 0}, stream),
       shown_(backend_->allocate_shared(kInt64.bytes())),
       moves_(*backend_, zero_ ? PieceList{} : pieces_of(params, offsets_), stream),
@@ -50,11 +53,11 @@ void GradAccumulator::add(const View* table, const std::vector<Presence>& given,
                           Stream stream) {
   for (std::size_t i = 0; i < given.size(); ++i)
     presence_[i] = first ? given[i] : std::max(given[i], presence_[i]);
+  const Move move = first ? Move::kGather : Move::kAdd;
   if (zero_) {
-    zero_->reduce(table, data(), !first, stream);
+    zero_->reduce(table, data(), first && !offloaded_ ? std::nullopt : std::optional(move), stream);
   } else {
-    moves_.run(0, {.tensors = table, .flat = data(), .move = first ? Move::kGather : Move::kAdd},
-               stream);
+    moves_.run(0, {.tensors = table, .flat = data(), .move = move}, stream);
   }
 }
 
@@ -77,7 +80,7 @@ void GradAccumulator::add_count(const Count& count, bool first, Stream stream) {
 
 void GradAccumulator::restart(std::int64_t count, const std::vector<bool>& present, Stream stream) {
   const std::int64_t total = count < 0 ? kSpoiledCount : count;
-  backend_->clear(data(), bytes_, stream);
+  (offloaded_ ? cpu::backend() : *backend_).clear(data(), bytes_, stream);
   // Under ZeRO the total is the sum of the ranks' own counts, so one of them takes it all.
   counts_.write({!zero_ || zero_->comm().rank() == 0 ? total : 0, total}, stream);
   *static_cast<std::int64_t*>(shown_.get()) = total;

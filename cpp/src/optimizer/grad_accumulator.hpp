@@ -12,7 +12,8 @@ namespace shardstep {
 
 class GradAccumulator {
  public:
-  // With `zero`, gradients and counts are summed over the ranks.
+  // With `zero`, gradients and counts are summed over the ranks. The sums lie where `memory` keeps
+  // state.
   GradAccumulator(const ParamTable& params, std::shared_ptr<const Zero> zero, const Memory& memory,
                   Stream stream);
 
@@ -38,6 +39,7 @@ class GradAccumulator {
 
   Device device_;
   Backend* backend_;
+  bool offloaded_;
   std::shared_ptr<const Zero> zero_;
   std::vector<std::int64_t> offsets_;
   std::int64_t bytes_;

@@ -11,12 +11,14 @@ GradientSource::GradientSource(const ParamTable& params, const Ranks& ranks, Mem
   if (previous != nullptr) {
     zero_ = previous->zero_;
     sums_ = previous->sums_;
+    reduced_ = previous->reduced_;
   } else if (ranks.comm && ranks.zero) {
     std::vector<std::int64_t> widths;
     for (const Param& param : params.trained()) widths.push_back(param.weight.dtype().bytes());
     zero_ = std::make_shared<Zero>(params.device(), *ranks.comm, params.partition(),
                                    std::move(widths), memory_, stream);
-    sums(stream);
+    reduced_ = std::make_shared<GradAccumulator>(params, zero_, memory_.resident(), stream);
+    if (!memory_.offloads()) sums_ = reduced_;
   }
 }
 
@@ -49,17 +51,18 @@ Unscale GradientSource::stage(const StepContext& step, const View& absent) {
     const Phase phase("shardstep: reduce gradients");
     step.tables.set_gradients(given_);
     step.tables.flush_gradients(step.staging);
-    sums_->add(step.tables.tables().gradients, presence_, true, step.options.stream);
+    reduced_->add(step.tables.tables().gradients, presence_, true, step.options.stream);
     unscale.factor = static_cast<float>(1 / scale / zero_->comm().world_size());
   } else {
     step.tables.set_gradients(given_, absent);
     return unscale;
   }
+  const GradAccumulator& staged = micro_batches() > 0 ? *sums_ : *reduced_;
   for (std::size_t row = 0; row < presence_.size(); ++row) {
-    presence_[row] = sums_->presence(row);
+    presence_[row] = staged.presence(row);
     const bool added = presence_[row] != Presence::kAbsent;
     // Sums hold zeros where nothing was added, and under ZeRO another rank may have.
-    step.tables.set_gradient(row, added || absent.data != nullptr ? sums_->view(row) : absent);
+    step.tables.set_gradient(row, added || absent.data != nullptr ? staged.view(row) : absent);
   }
   return unscale;
 }

@@ -43,6 +43,8 @@ class GradientSource {
   Memory memory_;
   std::shared_ptr<const Zero> zero_;
   std::shared_ptr<GradAccumulator> sums_;
+  // Where ZeRO's reduction lands outside a window: the same sums, unless those are offloaded.
+  std::shared_ptr<GradAccumulator> reduced_;
   std::vector<const TensorView*> given_;
   std::vector<Presence> presence_;  // Of those given, and then of what is staged.
 };

@@ -47,6 +47,8 @@ Counters counters_of(Engine& engine) {
 
 void set_counters(Engine& engine, const Counters& counters, Stream stream) {
   engine.queue().drain();
+  engine.land_gradients(stream);
+  engine.forget_measures();
   engine.guard_state().write(counters, stream);
 }
 
@@ -83,10 +85,11 @@ void print_warning(const std::string& message) { std::fprintf(stderr, "%s\n", me
 }  // namespace
 
 Optimizer::Optimizer(std::vector<Group> groups, const GuardOptions& guard, Stream stream,
-                     const Ranks& ranks, detail::Lender lender)
+                     const Ranks& ranks, Offload offload, detail::Lender lender)
     : guard_(guard), warn_(print_warning) {
   engine_ = Engine::make(
-      {"Optimizer", std::move(groups), guard, ranks, stream, Memory(std::move(lender))}, nullptr);
+      {"Optimizer", std::move(groups), guard, ranks, stream, Memory(std::move(lender), offload)},
+      nullptr);
   rules_ = engine_->params().rules();
 }
 
@@ -186,22 +189,37 @@ void Optimizer::adopt(std::unique_ptr<Engine> engine) {
   engine_ = std::move(engine);
 }
 
-ParamTable& detail::params_of(const Optimizer& optimizer) { return optimizer.engine_->params(); }
+Engine& detail::engine_of(const Optimizer& optimizer) { return *optimizer.engine_; }
+
+ParamTable& detail::params_of(const Optimizer& optimizer) { return engine_of(optimizer).params(); }
+
+void detail::wait(const Optimizer& optimizer) { engine_of(optimizer).wait(); }
+
+std::optional<Tensor> detail::send_gradient(Optimizer& optimizer, const Outgoing& outgoing,
+                                            Stream stream) {
+  return engine_of(optimizer).send_gradient(outgoing, optimizer.guard(), stream);
+}
+
+void detail::land_gradients(Optimizer& optimizer, Stream stream) {
+  engine_of(optimizer).land_gradients(stream);
+}
+
+void detail::forget_measures(Optimizer& optimizer) { engine_of(optimizer).forget_measures(); }
 
 bool detail::fits(const Optimizer& optimizer, const std::vector<Rule>& rules) {
   return std::ranges::equal(rules, params_of(optimizer).rules(), same_structure);
 }
 
-bool detail::in_graph(const Optimizer& optimizer) { return optimizer.engine_->captured(); }
+bool detail::in_graph(const Optimizer& optimizer) { return engine_of(optimizer).captured(); }
 
 Progress detail::counters(Optimizer& optimizer) {
   return {.skips = optimizer.skip_counts(),
           .scale = optimizer.dynamic_scale(),
-          .recent_norms = optimizer.engine_->guard_state().read_norms()};
+          .recent_norms = engine_of(optimizer).guard_state().read_norms()};
 }
 
 bool detail::is_defined(const Optimizer& optimizer) {
-  return optimizer.engine_->guard_state().defined;
+  return engine_of(optimizer).guard_state().defined;
 }
 
 void detail::check_progress(std::string_view call, const GuardOptions& guard,

@@ -67,6 +67,8 @@ Partition start_zero(const ParamTable& params, bool frozen_too, const Communicat
 StepPlan check_locally(Request& request) {
   const std::string_view call = request.call;
   check_guard(call, request.guard);
+  if (request.memory.offload() > Offload::kAll)
+    throw ValueError(cat(call, ": offload is not an Offload"));
   StepPlan plan{ParamTable(call, std::move(request.groups)), request.ranks, request.memory, {}, {}};
   const std::vector<Rule>& rules = plan.params.rules();
   for (std::size_t group = 0; group < rules.size(); ++group)

@@ -99,10 +99,16 @@ class ParamTable {
 void transfer_state(std::string_view call, ParamTable& params, const Communicator& comm,
                     const Memory& memory, Stream stream);
 
+struct StateRequest {
+  const Memory& memory;
+  // The state is from other options, so it may be for other lines, and then starts afresh.
+  bool carried_over;
+  std::int64_t host_bytes_beside;  // Under offload, the host must have room for these too.
+  Stream stream;
+};
+
 // Leaves each trained parameter with the state of its slots: what it was given, where that can be
 // used in place, and new memory for the rest. That is one allocation, unless it is borrowed.
-// State that is `carried_over` from other options may be for other lines, and then starts afresh.
-void allocate_state(std::string_view call, ParamTable& params, const Memory& memory,
-                    bool carried_over, Stream stream);
+void allocate_state(std::string_view call, ParamTable& params, const StateRequest& request);
 
 }  // namespace shardstep

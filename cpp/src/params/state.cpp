@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "base/checks.hpp"
+#include "base/host_memory.hpp"
 #include "params/filling.hpp"
 #include "params/param_table.hpp"
 #include "shardstep/error.hpp"
@@ -21,9 +22,12 @@ Shape shape_of(const Param& param, const StateSlot& slot) {
   return shape;
 }
 
-bool usable_in_place(const TensorView& given, const StateSlot& slot, Device device) {
-  return given.device == device && given.dtype == slot.dtype && !given.read_only &&
-         is_row_major(given) && reinterpret_cast<std::intptr_t>(given.data) % slot.bytes() == 0;
+bool usable_in_place(const TensorView& given, const StateSlot& slot, const Memory& memory,
+                     Device device) {
+  const std::int64_t alignment = memory.offloads() ? kHostAlignment : slot.bytes();
+  return given.device == memory.home(device) && given.dtype == slot.dtype && !given.read_only &&
+         is_row_major(given) && reinterpret_cast<std::intptr_t>(given.data) % alignment == 0 &&
+         (!memory.offloads() || given.size() == 0 || is_offloaded(given.data));
 }
 
 // A slot that takes new memory.
@@ -39,8 +43,9 @@ struct Fresh {
 };
 
 // Leaves the parameter with the state that can stay where it is, and lists the rest.
-void sort_out(std::string_view call, Param& param, bool carried_over, Stream stream,
+void sort_out(std::string_view call, Param& param, const StateRequest& request,
               std::vector<Fresh>& fresh) {
+  const auto& [memory, carried_over, host_bytes_beside, stream] = request;
   const Device device = param.weight.device();
   State given = converted(call, param.name, std::exchange(param.state, {}), param.slots, stream);
   for (const StateSlot& slot : param.slots) {
@@ -58,7 +63,7 @@ void sort_out(std::string_view call, Param& param, bool carried_over, Stream str
       check_memory({call, role, &param.name}, view);
       check_shape({call, role, &param.name}, view, shape_of(param, slot));
       if (!scalar_of(slot.dtype)) check_dtype({call, role, &param.name}, view.dtype, {slot.dtype});
-      if (usable_in_place(view, slot, device)) {
+      if (usable_in_place(view, slot, memory, device)) {
         param.state.insert(*found);
         continue;
       }
@@ -112,22 +117,43 @@ std::vector<Buffer> zeros_for(const std::vector<Fresh>& fresh, const Memory& mem
   return buffers;
 }
 
+// The same, as one block of host memory.
+std::vector<Buffer> offloaded_zeros_for(std::string_view call, const std::vector<Fresh>& fresh,
+                                        Device device, std::int64_t beside) {
+  std::vector<std::int64_t> offsets{0};
+  for (const Fresh& each : fresh)
+    offsets.push_back(offsets.back() + round_up(each.bytes(), kHostAlignment));
+  if (fresh.empty()) return {};
+  check_host_room(call, offsets.back() + beside);
+  const Buffer block = allocate_offloaded(call, device, offsets.back());
+  std::vector<Buffer> buffers(fresh.size());
+  for (std::size_t i = 0; i < fresh.size(); ++i)
+    buffers[i] = {block, advance(block.get(), offsets[i])};
+  return buffers;
+}
+
 }  // namespace
 
-void allocate_state(std::string_view call, ParamTable& params, const Memory& memory,
-                    bool carried_over, Stream stream) {
+void allocate_state(std::string_view call, ParamTable& params, const StateRequest& request) {
+  const auto& [memory, carried_over, host_bytes_beside, stream] = request;
   const Device device = params.device();
   std::vector<Fresh> fresh;
   for (Param& param : params.trained()) {
     param.state_interval = {param.interval.start, param.interval.stop};
     if (param.placement == Placement::kWhole) param.state_interval.reset();
-    sort_out(call, param, carried_over, stream, fresh);
+    sort_out(call, param, request, fresh);
   }
   check_apart(call, params);
-  const std::vector<Buffer> buffers = zeros_for(fresh, memory, device, stream);
+  // Arrays that are staged lie side by side, so that neighbours are copied together.
+  const auto staged = [](const Fresh& each) { return each.slot.by_element(); };
+  if (memory.offloads()) std::ranges::stable_partition(fresh, staged);
+  const std::vector<Buffer> buffers =
+      memory.offloads() ? offloaded_zeros_for(call, fresh, device, host_bytes_beside)
+                        : zeros_for(fresh, memory, device, stream);
   for (std::size_t i = 0; i < fresh.size(); ++i) {
     const auto& [param, slot, source] = fresh[i];
-    const Tensor tensor({buffers[i].get(), slot.dtype, device, shape_of(*param, slot)}, buffers[i]);
+    const Tensor tensor({buffers[i].get(), slot.dtype, memory.home(device), shape_of(*param, slot)},
+                        buffers[i]);
     if (source) {
       tensor.copy_from(*source, stream);
     } else if (slot.starts_as_weight) {

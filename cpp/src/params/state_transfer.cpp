@@ -116,6 +116,7 @@ void transfer_state(std::string_view call, ParamTable& params, const Communicato
         tensor.copy_from(old, stream);
       } else {
         tensor = transfer.carry(tensor, comm, memory, params.device(), stream);
+        tensor = tensor.to(memory.home(params.device()), tensor.dtype(), stream);
         if (slot.paired) tensor = as_pairs(tensor);
       }
     }

@@ -28,8 +28,12 @@ class StepTables {
   // Under ZeRO: the weights from their first element, not from their interval's.
   const View* whole_weights() const { return whole_weights_.data(); }
   const RuleRow* rules() const { return rules_.data(); }
-  const RuleRow& rule(std::size_t group) const { return rules_[group]; }  // The host's copy.
   Update* updates() const { return updates_.data(); }
+
+  // The host's copies.
+  const RuleRow& rule(std::size_t group) const { return rules_[group]; }
+  const TensorRow& tensor(std::size_t row) const { return tensors_[row]; }
+  const View& gradient(std::size_t row) const { return gradients_[row]; }
 
  private:
   View view_of(const TensorView& tensor, std::int64_t start, std::size_t first_axis);

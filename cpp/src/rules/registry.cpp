@@ -76,26 +76,40 @@ void check_format(const Scope& scope, const auto& rule) {
   }
 }
 
-// One launch for each format.
+// One launch for each format, or under offload for each piece.
 class ElementwiseUpdater final : public Updater {
  public:
   using Items = std::map<StateFormat, std::vector<Interval>>;
 
   ElementwiseUpdater(std::size_t rule, const Items& items, const Where& where)
       : rule_(rule), backend_(&backend_for(where.device)) {
-    for (const auto& [format, own] : items)
-      chunks_.try_emplace(format, *backend_, own, where.stream);
+    for (const auto& [format, own] : items) {
+      Rows& rows = formats_.emplace_back(format, ChunkList(*backend_, own, where.stream));
+      for (std::int32_t row = 0; row < std::ssize(own); ++row)
+        rows.reaches.push_back({row, own[row]});
+    }
   }
 
-  void run(const Tables& tables, Stream stream) override {
-    for (const auto& [format, chunks] : chunks_)
-      backend_->elementwise({rule_, format, chunks.all(), tables}, stream);
+  void run(const Tables& tables, Conveyor& conveyor, Stream stream) override {
+    for (const Rows& rows : formats_) {
+      const Pass pass{rows.chunks, rows.reaches, 0, rows.reaches.size(), Cargo::kBoth};
+      conveyor.carry(pass, tables, stream, [&](const Load& load) {
+        backend_->elementwise({rule_, rows.format, load.chunks, load.tables}, stream);
+      });
+    }
   }
 
  private:
+  // Those in another format are empty.
+  struct Rows {
+    StateFormat format;
+    ChunkList chunks;
+    std::vector<Reach> reaches{};
+  };
+
   std::size_t rule_;
   Backend* backend_;
-  std::map<StateFormat, ChunkList> chunks_;
+  std::vector<Rows> formats_;
 };
 
 }  // namespace

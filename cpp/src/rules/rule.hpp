@@ -20,6 +20,7 @@
 #include "base/checks.hpp"
 #include "base/memory.hpp"
 #include "kernels/guard.hpp"
+#include "offload/conveyor.hpp"
 #include "params/catalog.hpp"
 #include "shardstep/forecast.hpp"
 
@@ -96,7 +97,7 @@ class Updater {
   virtual ~Updater() = default;
   // Does whatever can fail, so that it does so before the step has written anything.
   virtual void prepare(Stream /*stream*/) {}
-  virtual void run(const Tables& tables, Stream stream) = 0;
+  virtual void run(const Tables& tables, Conveyor& conveyor, Stream stream) = 0;
   // Gives back the memory that `prepare` has borrowed, whether or not the step has run.
   virtual void finish() {}
 };

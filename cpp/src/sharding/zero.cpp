@@ -83,16 +83,16 @@ Zero::Zero(Device device, Communicator comm, const Partition& partition,
   backend_->synchronize(stream);
 }
 
-void Zero::reduce(const View* gradients, float* lane, bool onto, Stream stream) const {
+void Zero::reduce(const View* gradients, float* lane, std::optional<Move> move,
+                  Stream stream) const {
   for (std::int64_t index = 0; index < plan_.gradients.buckets(); ++index) {
     const Interval bytes = plan_.gradients.bucket(index);
-    const Flat out{onto ? stretch_.get() : advance(lane, bytes.start),
+    const Flat out{move ? stretch_.get() : advance(lane, bytes.start),
                    bytes.size() / kFloat32.bytes(), kFloat32, device_};
     gradients_.run(index, {.tensors = gradients, .flat = bucket_.get()}, stream);
     comm_.reduce_scatter({bucket_.get(), out.count * comm_.world_size(), kFloat32, device_}, out,
                          stream);
-    if (onto)
-      sums_.run(index, {.only = {.data = out.data}, .flat = lane, .move = Move::kAdd}, stream);
+    if (move) sums_.run(index, {.only = {.data = out.data}, .flat = lane, .move = *move}, stream);
   }
 }
 

@@ -60,8 +60,9 @@ class Zero {
   // The float32 elements that `reduce` writes: this rank's lane, padded to the longest.
   std::int64_t lane_elements() const { return plan_.gradients.length() / kFloat32.bytes(); }
 
-  // Sums whole gradients over the ranks into `lane`, or onto it.
-  void reduce(const View* gradients, float* lane, bool onto, Stream stream) const;
+  // Sums whole gradients over the ranks. Without a `move` the sums land in `lane` directly, which
+  // must then be device memory.
+  void reduce(const View* gradients, float* lane, std::optional<Move> move, Stream stream) const;
   // Hands every rank's intervals of the whole weights to all.
   void gather(const View* weights, Stream stream) const;
 

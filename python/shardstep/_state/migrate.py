@@ -77,7 +77,8 @@ def to_pickle(guard: SavedGuard) -> dict[str, Any]:
 
 def from_pickle(state: Mapping[str, Any]) -> tuple[dict[str, Any], SavedGuard]:
     """Return a pickled optimizer's attributes, and its guard's counters."""
-    attributes = {"spike_sigmas": None, "track_norms": False, **state}  # Format 1 lacks these.
+    # Earlier releases lack these.
+    attributes = {"spike_sigmas": None, "track_norms": False, "offload": None, **state}
     scale, good_steps = attributes.pop("scaler")
     guard = SavedGuard(good_steps=good_steps, recent_norms=attributes.pop("recent_norms", None))
     guard.loss_scale = guard.loss_scale if good_steps is None else scale

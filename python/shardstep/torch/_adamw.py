@@ -7,7 +7,7 @@ import torch
 from torch.optim.optimizer import ParamsT
 
 from .._rules import options_among
-from .._types import LossScale, MasterBits, Moments, NonFinite
+from .._types import LossScale, MasterBits, Moments, NonFinite, Offload
 from ._communicator import Comm
 from ._optim.optimizer import GuardedOptimizer
 from ._routing.groups import groups_for
@@ -23,6 +23,9 @@ class AdamW(GuardedOptimizer):
 
     `moments="bfloat16"` or `"packed"` stores the moments in 4 or 2 bytes an element, and
     `master_bits=24` or `16` keeps a bfloat16 weight with one more byte or none.
+
+    `offload="state"` keeps the state in host memory, and `"all"` the gradients too. The results
+    have the same bits.
 
     `zero=True` takes the place of DDP, and shards the state over `comm`: a communicator or a
     process group, by default the whole job. Under DDP and FSDP2 the ranks skip together, with no
@@ -53,12 +56,13 @@ class AdamW(GuardedOptimizer):
         loss_scale: LossScale = 1.0,
         spike_sigmas: float | None = None,
         track_norms: bool = False,
+        offload: Offload = None,
         zero: bool = False,
         comm: "Comm | Literal[False]" = None,
     ) -> None:
         defaults = options_among(locals(), "adamw")
         guard = max_grad_norm, nonfinite, loss_scale, spike_sigmas, track_norms
-        super().__init__(params, defaults, guard, zero, comm)
+        super().__init__(params, defaults, guard, offload, zero, comm)
 
     @classmethod
     def for_model(

@@ -5,11 +5,12 @@ import hashlib
 import math
 import sys
 import traceback
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils.hooks import RemovableHandle
 
 # What torch.compile, activation checkpointing and FSDP1 add to a parameter's name.
 WRAPPER_NAMES = "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"
@@ -89,6 +90,30 @@ def group_among(ranks: list[int], model: Any) -> Any:
 def current_raw_stream(device: torch.device) -> int:
     """As `torch.cuda.current_stream(device).cuda_stream`, which is slow enough to matter."""
     return torch._C._cuda_getCurrentRawStream(device.index)
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """Return how often it has been written in place, but not through `.data`."""
+    with AS_PLAIN_TENSORS():
+        return tensor._version
+
+
+def backward_pass_id() -> int:
+    return torch._C._current_graph_task_id()
+
+
+def after_backward_pass(callback: Callable[[], None]) -> None:
+    """Call it at the end of this backward pass, on the caller's streams, unless that fails."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def hook_first_after_accumulation(param: Any, hook: Callable[..., None]) -> RemovableHandle:
+    """As `register_post_accumulate_grad_hook`, but ahead of the hooks that are there."""
+    handle: RemovableHandle = param.register_post_accumulate_grad_hook(hook)
+    hooks = param._post_accumulate_grad_hooks
+    for key in list(hooks)[:-1]:  # torch reads it as a plain dict, which ignores `move_to_end`.
+        hooks[key] = hooks.pop(key)
+    return handle
 
 
 def is_tracing() -> bool:

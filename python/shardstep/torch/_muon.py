@@ -20,6 +20,7 @@ from .._types import (
     Moments,
     NeuronAxis,
     NonFinite,
+    Offload,
 )
 from ._communicator import Comm
 from ._optim.optimizer import GuardedOptimizer
@@ -62,12 +63,13 @@ class Muon(GuardedOptimizer):
         loss_scale: LossScale = 1.0,
         spike_sigmas: float | None = None,
         track_norms: bool = False,
+        offload: Offload = None,
         zero: bool = False,
         comm: "Comm | Literal[False]" = None,
     ) -> None:
         defaults = {"algorithm": "muon", **options_among(locals(), "muon")}
         guard = max_grad_norm, nonfinite, loss_scale, spike_sigmas, track_norms
-        super().__init__(params, defaults, guard, zero, comm)
+        super().__init__(params, defaults, guard, offload, zero, comm)
 
     @classmethod
     def for_model(

@@ -3,7 +3,6 @@
 import concurrent.futures
 import gc
 import os
-from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -12,7 +11,7 @@ import torch
 
 import shardstep as ss
 import shardstep.torch as sst
-from inside import host, host_copy
+from inside import core, host_copy
 from runs import Run, data_files, everything, held_writes, listing
 from support import run_python
 
@@ -72,7 +71,7 @@ def test_a_second_save_waits_and_then_reuses_the_snapshot(device, tmp_path, monk
     run, expected, savings = Run(specs=specs), [], []
     for turn in range(3):
         expected.append(everything(run.play("s", turn)))
-        with mock.patch.object(host, "free_bytes", wraps=host.free_bytes) as asked:
+        with mock.patch.object(core, "free_host_bytes", wraps=core.free_host_bytes) as asked:
             with held_writes(0.1):
                 savings.append(run.opt.save(tmp_path / str(turn), wait=False))
             assert asked.called == (turn == 0)
@@ -213,25 +212,6 @@ def test_bad_arguments_are_refused_by_the_call(tmp_path, arguments, kind):
     with pytest.raises(kind, match=r"^save: "):
         Run().opt.save(**{"path": tmp_path, "wait": False} | arguments)
     assert not listing(tmp_path)
-
-
-def test_a_cgroups_limit_counts_less_what_is_only_cached(tmp_path, monkeypatch):
-    monkeypatch.setattr(host, "_CGROUPS", tmp_path)
-    assert host.free_bytes() > 1 << 20
-    for name, text in [
-        ("memory.max", "1000"),
-        ("memory.current", "900"),
-        ("memory.stat", "anon 500\nactive_file 100\ninactive_file 300\n"),
-        ("memory/memory.limit_in_bytes", "1000"),
-        ("memory/memory.usage_in_bytes", "900"),
-        ("memory/memory.stat", "total_active_file 100\ntotal_inactive_file 300\n"),
-    ]:
-        (tmp_path / "memory").mkdir(exist_ok=True)
-        (tmp_path / name).write_text(text)
-    assert host.free_bytes() == 500
-    if "0::" in Path("/proc/self/cgroup").read_text():  # Only version 2 has it.
-        (tmp_path / "memory.high").write_text("800")
-        assert host.free_bytes() == 300
 
 
 @pytest.mark.gpu

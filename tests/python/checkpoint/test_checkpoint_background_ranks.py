@@ -12,7 +12,6 @@ import torch.distributed as dist
 
 import inside
 import shardstep as ss
-from inside import host
 from networks import make, network, train, whole, wrapped
 from runs import PLACEMENTS, Run, everything, failing_writes, held_writes, joined, listing
 from support import bits
@@ -149,8 +148,10 @@ def without_room(comm, path):
     unpinned = inside.core.HostBuffer.unpinned
     refusing = mock.Mock(unpinned=lambda size: unpinned(size and 1 << 62))
     for patch in (
-        mock.patch.object(host, "free_bytes", return_value=100),
-        mock.patch.object(inside.host_copy, "_core", mock.Mock(HostBuffer=refusing)),
+        mock.patch.object(inside.core, "free_host_bytes", return_value=100),
+        mock.patch.object(
+            inside.host_copy, "_core", mock.Mock(wraps=inside.core, HostBuffer=refusing)
+        ),
     ):
         with (
             patch if comm.rank == 1 else contextlib.nullcontext(),

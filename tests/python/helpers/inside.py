@@ -11,7 +11,7 @@ from shardstep._checkpoint.files.folder import Folder
 from shardstep._checkpoint.files.reader import Reader
 from shardstep._checkpoint.format.manifest import checksum_of
 from shardstep._checkpoint.format.schema import parse
-from shardstep._checkpoint.saving import host, host_copy
+from shardstep._checkpoint.saving import host_copy
 from shardstep._checkpoint.saving.notes import Notes
 from shardstep._checkpoint.tools import describe
 from shardstep._state.guard import guard_of
@@ -30,7 +30,6 @@ __all__ = [
     "cli",
     "core",
     "describe",
-    "host",
     "host_copy",
     "local",
     "nonfinite",

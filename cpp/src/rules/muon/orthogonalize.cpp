@@ -29,7 +29,8 @@ Tensor orthogonalize(const TensorView& x, const Schedule& schedule, double eps, 
   const DeviceArray<TensorRow> tensors(backend, {{.weight = {.data = result.data()}}}, stream);
   const Update update{.rate = -1, .eps = static_cast<float>(eps), .active = true};
   const DeviceArray<Update> updates(backend, {update}, stream);
-  muon.run({gradients.data(), tensors.data(), updates.data()}, stream);
+  Conveyor resident;
+  muon.run({gradients.data(), tensors.data(), updates.data()}, resident, stream);
   backend.synchronize(stream);
   return result.to(x.device, x.dtype, stream);
 }

@@ -17,22 +17,31 @@ class MuonUpdater final : public Updater {
 
   // Takes the scratch. The first time, it opens the BLAS and plans the products.
   void prepare(Stream stream) override;
-  void run(const Tables& tables, Stream stream) override;
+  void run(const Tables& tables, Conveyor& conveyor, Stream stream) override;
   void finish() override;
 
  private:
   // In the one allocation, in this order.
   enum Area : std::uint8_t { kWorkspace, kMatrices, kOutbox, kInbox, kEnd };
 
+  // What the passes of one step share.
+  struct Step {
+    const Tables& tables;
+    Conveyor& conveyor;
+    Stream stream;
+  };
+
   void* area(Area which) const { return advance(scratch_.get(), offsets_.at(which)); }
   void plan_products();
-  void advance_all(const MuonArgs& args, Stream stream) const;
+  MuonArgs args_for(const Tables& tables, Chunks chunks, const View& scratch = {}) const;
+  void advance_all(const Step& step) const;
+  // To the rows from `begin` to `end`, as they are packed.
+  void apply(std::size_t begin, std::size_t end, const View& scratch, const Step& step) const;
   void* scratch_of(const Wave& wave) const;
   void move(std::size_t index, const View& scratch, Move way, Stream stream) const;
-  void pack_wave(const Wave& wave, std::size_t index, MuonArgs args, Stream stream) const;
+  void pack_wave(const Wave& wave, std::size_t index, const View& scratch, const Step& step) const;
   // `first` is the place of the first of them among all rounds' waves.
-  void run_together(std::span<const Wave> waves, std::size_t first, MuonArgs args,
-                    Stream stream) const;
+  void run_together(std::span<const Wave> waves, std::size_t first, const Step& step) const;
   void exchange(const Round& round, bool outwards, Stream stream) const;
 
   Device device_;
@@ -42,6 +51,8 @@ class MuonUpdater final : public Updater {
   DeviceArray<MuonPatch> patches_;
   Norms norms_;
   ChunkList ordered_;
+  std::vector<Reach> reaches_;  // Of each row, and of each as they are packed.
+  std::vector<Reach> ordered_reaches_;
   Moves arrivals_;
   NeuronNormaliser neurons_;
   DeviceArray<float> factors_;  // If the plan is local: one for each row, and then their squares.

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import socket
 from collections import Counter
 
 from ... import _core, _warnings
@@ -9,8 +10,6 @@ from ..._errors import quoted
 from ..._state.rank_group import RankGroup
 from ..files.blocks import ByteRange, IoPool
 from ..format import dtypes
-from ..tools.describe import size_text
-from . import host
 from .plan import SavePlan, Sources
 
 # The unit of copying and of pinning. The driver holds up other threads while it pins one.
@@ -36,7 +35,7 @@ class HostCopy:
                 self._release()
             # A little more, so that an `extra` that grows does not cost a new one each time.
             wanted = needed + needed // 64 if grows else 0
-            own = host.name(), wanted, host.free_bytes() if grows else 0
+            own = socket.gethostname(), wanted, _core.free_host_bytes() if grows else 0
         hosts, sums = ranks.gather(own), Counter[str]()
         for name, size, _ in hosts:
             sums[name] += size
@@ -53,7 +52,7 @@ class HostCopy:
                 self._release()
             _warnings.warn(
                 f"save: the host {quoted(full[0])} has no room for a snapshot of "
-                f"{size_text(sums[full[0]])}, so training waits for this save"
+                f"{_core.size_text(sums[full[0]])}, so training waits for this save"
             )
         return not full
 

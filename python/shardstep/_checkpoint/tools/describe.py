@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 
+from ..._core import size_text
 from ..._errors import quoted, some_quoted
 from ..._state.record import Record
 from ..format import values
@@ -17,14 +18,6 @@ class _Shown(str):
 
     def __repr__(self) -> str:
         return str(self)
-
-
-def size_text(count: float) -> str:
-    for unit in ("bytes", "KiB", "MiB", "GiB"):
-        if count < 1024:
-            return f"{count:.{0 if unit == 'bytes' else 1}f} {unit}"
-        count /= 1024
-    return f"{count:.1f} TiB"
 
 
 def files_text(manifest: Manifest) -> str:

@@ -12,12 +12,13 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from ... import _core, _keepalive, _warnings
+from ..._arguments import offload_number
 from ..._communicator import Communicator, refusing
 from ..._core import BadValueError
 from ..._rules import Rules, without_rates
 from ..._state.record import Interval
 from ..._state.slots import SLOTS, STEP
-from ..._types import StreamLike, TensorLike
+from ..._types import Offload, StreamLike, TensorLike
 from .._communicator import Comm, device_of
 from .._compat import local, spec_of
 from .._dtensor import is_dtensor
@@ -28,7 +29,7 @@ from .entries import State, enlist, is_blank, is_plain, is_trained
 from .gradients import Gradients, MeshGradients
 from .members import Members, members_of, params_of, specs_of
 from .memory import LentState, is_capturing, outside_capture, record_use
-from .ranks import Ranks, choose_ranks, with_own_nccl
+from .ranks import Ranks, choose_ranks, refuse_offloading_all, with_own_nccl
 
 T = TypeVar("T")
 
@@ -53,12 +54,13 @@ class Call(NamedTuple):
 class CoreSync:
     """The core, and which of its records stands for which parameter."""
 
-    def __init__(self, comm: Comm) -> None:
+    def __init__(self, comm: Comm, offload: Offload) -> None:
         self.ranks, self.name_keeper, self._comm = Ranks(), NameKeeper(), comm
-        self.early: EarlyState | None = EarlyState()  # Until the first step.
+        self.offload = offload
+        self.early: EarlyState | None = EarlyState(offload)  # Until the first step.
         self.intervals: dict[torch.Tensor, Interval] = {}  # What each one's state covers in ZeRO.
         self.members, self.weights = Members(), list[torch.Tensor]()
-        self.core = _core.Optimizer([], {}, (None, False, "cpu"), None, None)
+        self.core = _empty_core()
         self.bound = self.has_state = self._stepped = self._warned_frozen = False
         self._may_change_comm = not isinstance(comm, Communicator)
         self._on_meshes: MeshGradients | None = None
@@ -86,7 +88,7 @@ class CoreSync:
         """Undo `bind` if the parameters have been replaced since, and there has been no step."""
         early = self.early if self.bound and not self.core.window_open() else None
         if early and early.has_replacements(rules, state):
-            bound, self.core = self.core, _core.Optimizer([], {}, (None, False, "cpu"), None, None)
+            bound, self.core = self.core, _empty_core()
             self.core.take_over(bound)
             self.bound, self.members, self.weights = False, Members(), []
             self.show_groups(rules)
@@ -126,7 +128,12 @@ class CoreSync:
         idle = str(device) if ranks.comm and device.type == "cuda" else "cpu"
         if ranks.comm:
             torch.cuda.empty_cache()
-        given = ranks.comm._core if ranks.comm else None, ranks.zero, idle
+        given = (
+            ranks.comm._core if ranks.comm else None,
+            ranks.zero,
+            idle,
+            offload_number(self.offload),
+        )
         core = self._with_memory(
             lambda: _core.Optimizer(specs, guard, given, self._lent.allocator, None)
         )
@@ -163,6 +170,11 @@ class CoreSync:
             if (self.ranks.comm is None or STEP in entry or not self.has_state) and is_blank(entry):
                 state.pop(gone, None)
         self._take(members, rules, state)
+
+    def settle(self) -> None:
+        """Before the host reads the state. Offloaded state has no stream to order that."""
+        if self.offload:
+            self.core.wait()
 
     def has_changed(self, rules: Rules, state: State) -> bool:
         """Whether the trained parameters or their rules have, which other ranks must hear of."""
@@ -237,6 +249,8 @@ class CoreSync:
     def _choose(self, rules: Rules) -> Ranks:
         with refusing(self._comm):
             ranks = choose_ranks(params_of(rules), False, self._comm)
+            if self.offload == "all" and ranks.comm:
+                refuse_offloading_all("Optimizer", "a comm or a mesh")
         if self._comm is not None:
             self._comm = ranks.comm  # This lets torch destroy a process group.
         return ranks
@@ -341,6 +355,10 @@ class CoreSync:
         for tensor in read:
             if isinstance(tensor, torch.Tensor) and tensor.is_cuda:
                 record_use(tensor, torch.cuda.current_stream(tensor.device))
+
+
+def _empty_core() -> _core.Optimizer:
+    return _core.Optimizer([], {}, (None, False, "cpu", 0), None, None)
 
 
 def _fingerprint_of(rules: Rules, state: State) -> int:

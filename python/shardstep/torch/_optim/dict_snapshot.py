@@ -26,7 +26,7 @@ from .._dtensor import dtype_name, part_of, shape_of
 from .._model import is_dense
 from . import dormant
 from .counters import take_counters
-from .entries import new_state, slots_in
+from .entries import home_of, new_state, slots_in
 from .lazy_zeros import is_unused
 from .naming import Groups, Source, sources_of
 from .view import TorchView
@@ -204,7 +204,8 @@ class DictSnapshot(Snapshot):
         if live.group is None or dtype == live.arrays["weight"]:
             return {}
         masters = {k: it for k, it in self._table.of(live.group, dtype).items() if it.completes}
-        return new_state(param, masters, live.interval, to_load=True)
+        home = home_of(param, self._view.sync.offload)
+        return new_state(param, masters, home, live.interval, to_load=True)
 
     def _is_misplaced(
         self, groups: Groups, state: Mapping[Any, Any], sources: Mapping[int, Source]

@@ -16,15 +16,17 @@ from ... import _core
 from ..._rules import Rules, plain_options, without_rates
 from ..._shard import flat_region
 from ..._state.slots import SLOTS, STEP, Filling, Slot, SlotTable
+from ..._types import Offload
 from .._compat import local, spec_of
 from .._dtensor import dtype_name, region_of, shape_of
 from .._names import listed_once
-from .entries import State, is_blank, is_trained, new_state, slots_in, tensors_of
+from .entries import State, home_of, is_blank, is_trained, new_state, slots_in, tensors_of
 from .lazy_zeros import lazy_zeros
 
 
 class EarlyState:
-    def __init__(self) -> None:
+    def __init__(self, offload: Offload) -> None:
+        self._offload = offload
         self._filled: object = None
         self._places: dict[int, tuple[int, int, int]] = {}  # By id: group, position, group's size.
 
@@ -45,12 +47,12 @@ class EarlyState:
             if is_blank(state[old]) and state[old].keys() <= SLOTS.keys():
                 del state[old]
             elif new is not None:
-                state[new] = _cut_for(new, old, state[old])
+                state[new] = _cut_for(new, old, state[old], self._offload)
                 del state[old]
         for param, entry in state.items():
-            own = local(param)
+            shape, home = local(param).shape, home_of(param, self._offload)
             unfit = any(
-                (it.numel(), it.device) != (math.prod(SLOTS[key].shape(own.shape)), own.device)
+                (it.numel(), it.device) != (math.prod(SLOTS[key].shape(shape)), home)
                 for key, it in entry.items()
                 if key in SLOTS and SLOTS[key].extent == "elements" and torch.is_tensor(it)
             )
@@ -62,19 +64,19 @@ class EarlyState:
         """Give the trained parameters every entry that they lack."""
         if self._filled != _outline(rules, state):
             self.catch_up(rules, state)
-            for param, slots in _trained(rules, state):
-                _fill_entry(param, slots, state)
+            for param, slots in trained_slots(rules, state):
+                _fill_entry(param, slots, state, self._offload)
             self._filled = _outline(rules, state)
 
     def shown(self, rules: Rules, state: State) -> State:
         """Return `state` with lazy zeros for what has not been asked for yet."""
         self.catch_up(rules, state)
         promised = {}
-        for param, slots in _trained(rules, state):
+        for param, slots in trained_slots(rules, state):
             if state.get(param) or spec_of(param) or not param.numel():
-                _fill_entry(param, slots, state)
+                _fill_entry(param, slots, state, self._offload)
             else:
-                promised[param] = _lazy_entry(param, slots, state)
+                promised[param] = _lazy_entry(param, slots, state, self._offload)
         return state | promised
 
     def _unlisted(self, rules: Rules, state: State) -> list[tuple[torch.Tensor, Any]]:
@@ -90,7 +92,9 @@ class EarlyState:
         return found
 
 
-def _fill_entry(param: torch.Tensor, slots: dict[str, Slot], state: State) -> None:
+def _fill_entry(
+    param: torch.Tensor, slots: dict[str, Slot], state: State, offload: Offload
+) -> None:
     entry = state.setdefault(param, {})
     for key in entry.keys() & SLOTS.keys():
         # A master for another dtype waits for the model to be cast.
@@ -99,29 +103,32 @@ def _fill_entry(param: torch.Tensor, slots: dict[str, Slot], state: State) -> No
             del entry[key]
     if isinstance(entry.get(STEP), int | torch.Tensor):
         entry[STEP] = torch.as_tensor(entry[STEP], dtype=torch.float64)
-    entry.update(new_state(param, {key: it for key, it in slots.items() if key not in entry}))
+    lacking = {key: it for key, it in slots.items() if key not in entry}
+    entry.update(new_state(param, lacking, home_of(param, offload)))
 
 
-def _lazy_entry(param: torch.Tensor, slots: dict[str, Slot], state: State) -> dict[str, Any]:
+def _lazy_entry(
+    param: torch.Tensor, slots: dict[str, Slot], state: State, offload: Offload
+) -> dict[str, Any]:
     held = weakref.ref(param)
 
     def live(key: str, allocate: bool) -> torch.Tensor | None:
         if (owner := held()) is not None and allocate and not state.get(owner):
-            _fill_entry(owner, slots, state)
+            _fill_entry(owner, slots, state, offload)
         return None if owner is None else state.get(owner, {}).get(key)
 
     return {
         key: lazy_zeros(
             slot.shape(param.shape),
             getattr(torch, slot.dtype),
-            param.device,
+            home_of(param, offload),
             functools.partial(live, key),
         )
         for key, slot in slots.items()
     }
 
 
-def _trained(rules: Rules, state: State) -> Iterator[tuple[torch.Tensor, dict[str, Slot]]]:
+def trained_slots(rules: Rules, state: State) -> Iterator[tuple[torch.Tensor, dict[str, Slot]]]:
     table = SlotTable("Optimizer", rules)
     for name, (param, group) in listed_once([group for _, group in rules]).items():
         if is_trained(param, state):
@@ -137,10 +144,12 @@ def _outline(rules: Rules, state: State) -> object:
     return structure, [*map(len, state.values())]
 
 
-def _cut_for(new: torch.Tensor, old: torch.Tensor, entry: dict[str, Any]) -> dict[str, Any]:
+def _cut_for(
+    new: torch.Tensor, old: torch.Tensor, entry: dict[str, Any], offload: Offload
+) -> dict[str, Any]:
     name, saved = "a parameter that was replaced", tensors_of("a parameter", entry)
     saved = {key: each for key, each in saved.items() if SLOTS[key].extent == "elements"}
     own, theirs = (region_of(name, each) or flat_region(shape_of(each)) for each in (new, old))
-    made = new_state(new, slots_in(saved), to_load=True)
+    made = new_state(new, slots_in(saved), home_of(new, offload), to_load=True)
     _core.fill_state("Optimizer", [Filling(name, made, own, saved, theirs, 0, local(new), own)])
     return entry | made

@@ -9,6 +9,7 @@ import torch
 from ..._core import BadTypeError
 from ..._state.record import Interval
 from ..._state.slots import SLOTS, STEP, Slot
+from ..._types import Offload
 from .._compat import local
 from .._dtensor import dtype_name, part_of
 
@@ -30,7 +31,7 @@ def is_plain(param: torch.Tensor) -> bool:
 
 def enlist(param: torch.Tensor, state: State) -> None:
     """Make a plain tensor count as trained."""
-    state[param].update(new_state(param, {STEP: SLOTS[STEP]}))
+    state[param].update(new_state(param, {STEP: SLOTS[STEP]}, local(param).device))
 
 
 def is_blank(entry: Mapping[str, Any]) -> bool:
@@ -72,10 +73,17 @@ def element_shape(param: torch.Tensor, interval: Interval | None = None) -> tupl
     return tuple(local(param).shape) if interval is None else (interval[1] - interval[0],)
 
 
+def home_of(param: torch.Tensor, offload: Offload) -> torch.device:
+    """Return where its state lies. A parameter on the meta device has none yet."""
+    device = local(param).device
+    return torch.device("cpu") if offload and device.type != "meta" else device
+
+
 @torch.inference_mode(False)
 def new_state(
     param: torch.Tensor,
     slots: Mapping[str, Slot],
+    home: torch.device,
     interval: Interval | None = None,
     *,
     to_load: bool = False,
@@ -83,7 +91,7 @@ def new_state(
     """Allocate state that no core holds yet, with its first values unless it is `to_load` into."""
     own, shape, made = local(param), element_shape(param, interval), {}
     for key, slot in slots.items():
-        device = "cpu" if own.is_meta and (to_load or key == STEP) else own.device
+        device = "cpu" if own.is_meta and (to_load or key == STEP) else home
         made[key] = torch.zeros(slot.shape(shape), dtype=getattr(torch, slot.dtype), device=device)
         if slot.starts_as_weight and not to_load:
             made[key].view(own.shape).copy_(own.detach())

@@ -46,10 +46,15 @@ class GroupedOptimizer(Guarded, torch.optim.Optimizer):
 
     @property  # type: ignore[override]
     def state(self) -> State:
-        """Each parameter's state. Before the first step, this is what allocates it."""
-        if (sync := getattr(self, "_sync", None)) and sync.early and not sync.bound:
+        """Each parameter's state. Before the first step, this is what allocates it.
+
+        Under `offload` it waits for the last step.
+        """
+        if sync := getattr(self, "_sync", None):
             with self._lock:
-                sync.early.fill(self._rules(), self._state)
+                sync.settle()
+                if sync.early and not sync.bound:
+                    sync.early.fill(self._rules(), self._state)
         return self._state
 
     @state.setter

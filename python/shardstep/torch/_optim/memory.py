@@ -80,7 +80,7 @@ class LentState:
     def used_on(self, stream: torch.cuda.Stream, state: State) -> None:
         if stream.cuda_stream not in self._streams:
             self._streams.add(stream.cuda_stream)
-            for tensor in self._tensors(state):
+            for tensor in (each for each in self._tensors(state) if each.is_cuda):
                 record_use(tensor, stream)
 
     def used_in_graph(self, state: State) -> None:

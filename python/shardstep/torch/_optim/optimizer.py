@@ -1,6 +1,6 @@
 """What the two torch optimizers share."""
 
-import textwrap
+import contextlib
 import threading
 import weakref
 from collections.abc import Callable
@@ -10,30 +10,32 @@ import torch
 from torch.optim.optimizer import ParamsT
 
 from ... import _core, _warnings
-from ..._arguments import flag
+from ..._arguments import flag, offload_number
 from ..._checkpointed import Checkpointed
 from ..._communicator import refusing
 from ..._core import BadTypeError, BadValueError, Report
 from ..._errors import retold
 from ..._guarded import flag_of, is_dynamic
-from ..._rules import LAYOUT_OPTIONS, plain_options
+from ..._rules import plain_options
 from ..._state import migrate
 from ..._state.guard import guard_of
 from ..._state.restore import restore
 from ..._state.snapshot import Parts
-from ..._types import LossScale, NonFinite, StreamLike
+from ..._types import LossScale, NonFinite, Offload, StreamLike
 from ..._window import count_of
 from .._communicator import Comm, is_distributed
 from .._compat import local, run_hooks
 from .._model import Model
-from .._names import listed_once, names_of
+from .._names import listed_once
 from .._surroundings import calling_slicer, ddps_that_have_run, fsdp1_among
 from .buffers import broadcast_buffers
 from .core_sync import CoreSync
 from .dict_snapshot import DictSnapshot
+from .host_gradients import GradientSender
 from .members import params_of
 from .model_view import ModelView
-from .ranks import choose_ranks, failing_together, has_stages
+from .printout import lines_of
+from .ranks import choose_ranks, failing_together, has_stages, refuse_offloading_all
 from .schedulers import refuse_captured_schedule
 from .state_dict import packed
 from .surrounded import SurroundedOptimizer
@@ -54,6 +56,7 @@ class GuardedOptimizer(Checkpointed, SurroundedOptimizer):
 
     # Lightning's wrapper takes on our class, and passes on only the attributes that it lacks.
     _itself: Callable[[], Any]
+    _sender: GradientSender | None
 
     @staticmethod
     def profile_hook_step(func: Any) -> Any:
@@ -65,6 +68,7 @@ class GuardedOptimizer(Checkpointed, SurroundedOptimizer):
         params: ParamsT,
         defaults: dict[str, Any],
         guard: tuple[float | None, NonFinite, LossScale, float | None, bool],
+        offload: Offload,
         zero: bool,
         comm: "Comm | Literal[False]",
     ) -> None:
@@ -72,17 +76,21 @@ class GuardedOptimizer(Checkpointed, SurroundedOptimizer):
         self.spike_sigmas, self.track_norms = guard[3:]
         self._itself, self._began_with_nan, self._earlier_ddps = weakref.ref(self), {}, set()
         self._lock, self._by_id, zero = threading.RLock(), {}, flag("Optimizer: zero", zero)
+        self._sender = None
         self._alone, comm = comm is False, None if comm is False else comm
         if is_distributed() and (slicer := calling_slicer()):
             slicer.check(self._guard(), has_muon=False)
         with failing_together(self._by_id.values(), zero, comm):
             super().__init__(params, plain_options(defaults))
+            offload_number(offload)
+            if offload == "all" and zero:
+                refuse_offloading_all("Optimizer", "zero=True")
         del self._by_id
         if not zero:
             with failing_together((p for g in self.param_groups for p in g["params"]), zero, comm):
                 rules = self._rules()
                 self._check_fsdp1(rules, zero)
-            self._start(comm)
+            self._start(comm, offload)
             self._check_alone(self._sync.ranks)
             if is_distributed() or self._sync.ranks.several:
                 self._earlier_ddps = ddps_that_have_run(named := params_of(rules))
@@ -96,7 +104,7 @@ class GuardedOptimizer(Checkpointed, SurroundedOptimizer):
             rules = self._rules()
             self._check_fsdp1(rules, zero)
             model = self._look().model if ranks.several else None
-        self._sync = CoreSync(ranks.comm)
+        self._sync = CoreSync(ranks.comm, offload)
         self._sync.early = None
         self._sync.start(self._call("Optimizer"), ranks)
         if ranks.comm and ranks.several:
@@ -123,30 +131,12 @@ class GuardedOptimizer(Checkpointed, SurroundedOptimizer):
         return made
 
     def __repr__(self) -> str:
-        lines = [f"{type(self).__name__}(max_grad_norm={self.max_grad_norm})"]
-        for index, names in enumerate(names_of(self.param_groups)):
-            group = self.param_groups[index]
-            layout = filter(group.get, LAYOUT_OPTIONS)
-            keys = [
-                "lr",
-                "weight_decay",
-                *layout,
-                *filter(group.__contains__, migrate.LATER_OPTIONS),
-            ]
-            shown = ", ".join(f"{key}={group[key]!r}" for key in keys)
-            shaped = (param for param in group["params"] if not torch.nn.parameter.is_lazy(param))
-            elements, algorithm = (
-                sum(map(torch.numel, shaped)),
-                group.get("algorithm", self._algorithms[0]),
-            )
-            lines.append(f"  group {index}: {algorithm}({shown}), {elements:,} elements")
-            listing = ", ".join(
-                (name if name.isprintable() else repr(name)) + " (frozen)" * _is_frozen(param)
-                for name, param in zip(names, group["params"], strict=True)
-            )
-            wrapped = textwrap.wrap(listing, 96, break_long_words=False, break_on_hyphens=False)
-            lines += ["    " + line for line in wrapped]
-        return "\n".join(lines)
+        return "\n".join(lines_of(self))
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        super().add_param_group(param_group)
+        if self._sender:
+            self._sender.follow()
 
     @property
     def report(self) -> Report | None:
@@ -194,7 +184,7 @@ class GuardedOptimizer(Checkpointed, SurroundedOptimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        with self._lock, _core.HeldInterrupt():
+        with self._lock, _core.HeldInterrupt(), self._lending():
             call = self._call("step", stream)
             skips = flag_of(local(skip) if isinstance(skip, torch.Tensor) else skip)
             sync = self._ready(call)
@@ -210,7 +200,7 @@ class GuardedOptimizer(Checkpointed, SurroundedOptimizer):
         Under ZeRO this is collective, and `count` is this rank's own.
         """
         own, counted = self._itself(), count_of(count)
-        with own._lock, _core.HeldInterrupt():
+        with own._lock, _core.HeldInterrupt(), own._lending():
             call = own._call("accumulate", stream)
             own._ready(call).accumulate(call, counted)
 
@@ -230,6 +220,7 @@ class GuardedOptimizer(Checkpointed, SurroundedOptimizer):
         given = run_hooks(own, "load_state_dict_pre", dict(state_dict))
         with own._lock, _core.HeldInterrupt():
             own._need_closed_window("load_state_dict")
+            own._sync.settle()
             own._sync.let_go_if_replaced(own._rules(), own._state)
             view = TorchView("load_state_dict", own, None, None)
             with retold("load_state_dict: "):
@@ -249,15 +240,16 @@ class GuardedOptimizer(Checkpointed, SurroundedOptimizer):
                 "an optimizer with a communicator cannot be copied or pickled; use state_dict"
             )
         with self._lock:
-            own = {key: getattr(self, key) for key in _PICKLED}
+            own = {key: getattr(self, key) for key in _PICKLED} | {"offload": self._sync.offload}
             return super().__getstate__() | own | migrate.to_pickle(guard_of(self))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         attributes, guard = migrate.from_pickle(state)
+        offload = attributes.pop("offload")
         super().__setstate__(attributes)
         self._lock, self._itself = threading.RLock(), weakref.ref(self)
         self._began_with_nan, self._earlier_ddps = {}, set()
-        self._start(None)
+        self._start(None, offload)
         self._sync.core.resume(self._rules(), self._guard(), guard, [], None)
         self._sync.has_state = True
 
@@ -269,10 +261,14 @@ class GuardedOptimizer(Checkpointed, SurroundedOptimizer):
         own._sync.bind(own._call(call, stream))
         return ModelView(call, own, around.model, stream)
 
-    def _start(self, comm: Comm) -> None:
-        sync = CoreSync(comm)
+    def _start(self, comm: Comm, offload: Offload) -> None:
+        sync = CoreSync(comm, offload)
         sync.rehearse(self._call("Optimizer"))
         self._sync = sync
+        self._sender = GradientSender(self) if offload == "all" else None
+
+    def _lending(self) -> contextlib.AbstractContextManager[None]:
+        return self._sender.lending() if self._sender else contextlib.nullcontext()
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _dynamic_scale(self) -> torch.Tensor:
@@ -287,7 +283,3 @@ class GuardedOptimizer(Checkpointed, SurroundedOptimizer):
                 f"{call}: a window is open, and its sums would be lost; "
                 "step first, or use save and load, which keep it"
             )
-
-
-def _is_frozen(param: torch.Tensor) -> bool:
-    return isinstance(param, torch.nn.Parameter) and not param.requires_grad

@@ -5,7 +5,7 @@ import hashlib
 import json
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
 import torch
 
@@ -75,6 +75,13 @@ def with_own_nccl(ranks: Ranks, params: Mapping[str, torch.Tensor]) -> Ranks:
     if all(ranks.comm._core.share("Optimizer", "free" * free)):
         return Ranks(resolve(group, device))
     return ranks
+
+
+def refuse_offloading_all(call: str, obstacle: str) -> NoReturn:
+    raise BadValueError(
+        f"{call}: offload='all' is for a model that one GPU holds, and cannot work with "
+        f"{obstacle}; use offload='state'"
+    )
 
 
 def has_stages(ranks: Ranks, params: Mapping[str, torch.Tensor]) -> bool:

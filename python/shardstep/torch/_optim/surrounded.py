@@ -16,7 +16,7 @@ from .groups import GroupedOptimizer
 from .members import params_of
 from .memory import outside_capture
 from .peers import Peers
-from .ranks import Ranks
+from .ranks import Ranks, refuse_offloading_all
 from .schedulers import follow_loaded_groups, separate_rates
 
 # By package or module: those that save rank 0's state dict alone.
@@ -90,9 +90,13 @@ class SurroundedOptimizer(GroupedOptimizer):
                 "of their state; leave comm out"
             )
 
+    def _check_offload(self, call: str, around: Surroundings) -> None:
+        if self._sync.offload == "all" and (around.ddp or around.slicer):
+            refuse_offloading_all(call, "DDP" if around.ddp else "a wrapper that shards the model")
+
     def _ready(self, call: Call) -> CoreSync:
         """Return the core for a step or an accumulation. Collective the first time."""
-        around = self._look()
+        self._check_offload(call.name, around := self._look())
         if around.slicer:
             self._check_slicer(around.slicer, call.rules)
         if self._around is None or self._sync.ranks.early:

@@ -16,7 +16,7 @@ from ..._types import StreamLike
 from .._compat import local
 from .._dtensor import dtype_name, region_of, shape_of
 from .._names import listed_once
-from .entries import is_trained, new_state, tensors_of
+from .entries import home_of, is_trained, new_state, tensors_of
 from .surrounded import SurroundedOptimizer
 
 
@@ -90,7 +90,8 @@ class TorchView(OptimizerView):
         # The core moves this part to its place when the weight thaws.
         if interval is None and ranks.zero and ranks.comm:
             interval = FlatLayout(live.shape, ranks.comm.world_size).range(ranks.comm.rank)
-        room = new_state(param, slots, interval, to_load=True) if slots else {}
+        home = home_of(param, self.sync.offload)
+        room = new_state(param, slots, home, interval, to_load=True) if slots else {}
         self._rooms[param] = room, interval if room and not live.shard else None
 
     def prepare(self, table: SlotTable) -> None:

@@ -1,0 +1,55 @@
+"""What `print` shows of a torch optimizer."""
+
+import math
+import textwrap
+from collections.abc import Iterator
+
+import torch
+
+from ..._core import size_text
+from ..._rules import LAYOUT_OPTIONS
+from ..._state import migrate
+from .._compat import local
+from .._names import names_of
+from .early_state import trained_slots
+from .entries import element_shape
+from .groups import GroupedOptimizer
+
+
+def lines_of(optimizer: GroupedOptimizer) -> Iterator[str]:
+    yield f"{type(optimizer).__name__}(max_grad_norm={optimizer.max_grad_norm})"
+    for index, names in enumerate(names_of(optimizer.param_groups)):
+        group = optimizer.param_groups[index]
+        layout = filter(group.get, LAYOUT_OPTIONS)
+        keys = ["lr", "weight_decay", *layout, *filter(group.__contains__, migrate.LATER_OPTIONS)]
+        shown = ", ".join(f"{key}={group[key]!r}" for key in keys)
+        shaped = (param for param in group["params"] if not torch.nn.parameter.is_lazy(param))
+        algorithm = group.get("algorithm", optimizer._algorithms[0])
+        yield f"  group {index}: {algorithm}({shown}), {sum(map(torch.numel, shaped)):,} elements"
+        listing = ", ".join(
+            (name if name.isprintable() else repr(name)) + " (frozen)" * _is_frozen(param)
+            for name, param in zip(names, group["params"], strict=True)
+        )
+        wrapped = textwrap.wrap(listing, 96, break_long_words=False, break_on_hyphens=False)
+        yield from ("    " + line for line in wrapped)
+    if optimizer._sync.offload:
+        yield _sides(optimizer)
+
+
+def _sides(optimizer: GroupedOptimizer) -> str:
+    """This rank's bytes for the trained parameters, without an accumulation window."""
+    sync, weights, state = optimizer._sync, 0, 0
+    for param, slots in trained_slots(optimizer._rules(), optimizer._state):
+        shape = element_shape(param, sync.intervals.get(param))
+        weights += local(param).nbytes
+        for slot in slots.values():
+            state += math.prod(slot.shape(shape)) * getattr(torch, slot.dtype).itemsize
+    leaving = weights if sync.offload == "all" else 0
+    return (
+        f"  offload={sync.offload!r}: {size_text(2 * weights - leaving)} on the GPU, "
+        f"{size_text(state + leaving)} on the host"
+    )
+
+
+def _is_frozen(param: torch.Tensor) -> bool:
+    return isinstance(param, torch.nn.Parameter) and not param.requires_grad
