@@ -1,10 +1,24 @@
-"""A Llama of 1.2 B parameters with a tied table, up to its last hidden state."""
+"""A Llama with a tied table, up to its last hidden state."""
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
-VOCABULARY, WIDTH, HIDDEN, LAYERS, HEAD, KEY_VALUE = 128256, 2048, 8192, 16, 64, 512
+VOCABULARY = 128256
+
+
+class Sizes(NamedTuple):
+    width: int
+    hidden: int
+    layers: int
+    head: int
+    key_value: int
+
+
+LLAMA_1B, LLAMA_3B = Sizes(2048, 8192, 16, 64, 512), Sizes(3072, 8192, 28, 128, 1024)
 
 
 def rotated(x: Tensor, angles: Tensor) -> Tensor:
@@ -14,18 +28,19 @@ def rotated(x: Tensor, angles: Tensor) -> Tensor:
 
 
 class Block(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, sizes: Sizes) -> None:
         super().__init__()
-        self.norm1, self.norm2 = nn.RMSNorm(WIDTH, 1e-5), nn.RMSNorm(WIDTH, 1e-5)
-        self.q, self.o = (nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(2))
-        self.k, self.v = (nn.Linear(WIDTH, KEY_VALUE, bias=False) for _ in range(2))
-        self.gate, self.up = (nn.Linear(WIDTH, HIDDEN, bias=False) for _ in range(2))
-        self.down = nn.Linear(HIDDEN, WIDTH, bias=False)
+        width, hidden, _, self.head, key_value = sizes
+        self.norm1, self.norm2 = nn.RMSNorm(width, 1e-5), nn.RMSNorm(width, 1e-5)
+        self.q, self.o = (nn.Linear(width, width, bias=False) for _ in range(2))
+        self.k, self.v = (nn.Linear(width, key_value, bias=False) for _ in range(2))
+        self.gate, self.up = (nn.Linear(width, hidden, bias=False) for _ in range(2))
+        self.down = nn.Linear(hidden, width, bias=False)
 
     def forward(self, x: Tensor, angles: Tensor) -> Tensor:
         normed = self.norm1(x)
         q, k, v = (
-            each(normed).unflatten(2, (-1, HEAD)).transpose(1, 2)
+            each(normed).unflatten(2, (-1, self.head)).transpose(1, 2)
             for each in (self.q, self.k, self.v)
         )
         attended = F.scaled_dot_product_attention(
@@ -37,20 +52,25 @@ class Block(nn.Module):
 
 
 class Llama(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, sizes: Sizes = LLAMA_1B, checkpointed: bool = False) -> None:
         super().__init__()
-        self.tokens = nn.Embedding(VOCABULARY, WIDTH)
-        self.blocks = nn.ModuleList(Block() for _ in range(LAYERS))
-        self.norm = nn.RMSNorm(WIDTH, 1e-5)
+        width, self.head, self.checkpointed = sizes.width, sizes.head, checkpointed
+        self.tokens = nn.Embedding(VOCABULARY, width)
+        self.blocks = nn.ModuleList(Block(sizes) for _ in range(sizes.layers))
+        self.norm = nn.RMSNorm(width, 1e-5)
         for param in self.parameters():
             if param.ndim == 2:
                 nn.init.normal_(param, std=0.02)
 
     def forward(self, ids: Tensor) -> Tensor:
-        rates = 500_000.0 ** (-torch.arange(0, HEAD, 2, device=ids.device) / HEAD)
+        rates = 500_000.0 ** (-torch.arange(0, self.head, 2, device=ids.device) / self.head)
         angles = torch.arange(ids.shape[1], device=ids.device)[:, None] * rates
         x = self.tokens(ids)
         for block in self.blocks:
-            x = block(x, angles)
+            x = (
+                checkpoint(block, x, angles, use_reentrant=False)
+                if self.checkpointed
+                else block(x, angles)
+            )
         hidden: Tensor = self.norm(x)
         return hidden

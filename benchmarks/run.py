@@ -12,6 +12,7 @@ import head
 import iteration
 import loss
 import muon
+import offload
 import quality
 import recipes
 import saving
@@ -37,6 +38,8 @@ def main() -> None:
     if gpu:
         tables = {
             "iteration": iteration.table,
+            "offload": offload.table,
+            "offload-steps": offload.steps_table,
             "adamw": adamw.gpu_table,
             "muon": muon.table,
             "recipes": recipes.table,
