@@ -8,6 +8,7 @@ import warnings
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
@@ -107,6 +108,32 @@ def state_dicts(comm, how):
 @pytest.mark.parametrize("how", ["zero", "fsdp"])
 def test_a_state_dict_loads_where_it_covers_this_rank(on_ranks, how):
     on_ranks(3, state_dicts, how)
+
+
+def loads_directly(comm, folder):
+    def trained(steps):
+        torch.manual_seed(0)
+        model = nn.Linear(4, 6)
+        opt = sst.Muon.for_model(model, zero=True)
+        for _ in range(steps):
+            model(torch.arange(4.0)).sum().backward()
+            opt.step()
+        return opt
+
+    saved, loaded = trained(3), trained(1)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*one rank's part")
+        dcp.save({"opt": saved}, checkpoint_id=folder)
+        dcp.load({"opt": loaded}, checkpoint_id=folder)
+    own, expected = (
+        [{key: bits(each) for key, each in entry.items()} for entry in opt.state.values()]
+        for opt in (loaded, saved)
+    )
+    assert own == expected
+
+
+def test_torchs_distributed_checkpoint_loads_into_zeros_own_state_dict(on_ranks, tmp_path):
+    on_ranks(2, loads_directly, tmp_path)
 
 
 def placements(comm):

@@ -137,6 +137,22 @@ def test_loading_copies_and_keeps_the_live_views(device):
     assert opt.state[params[0]]["exp_avg"] is view
 
 
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda it: it.pop("packed_moments"), "lacks 'packed_moments'"),
+        (lambda it: it.update(master_remainder=it["master_remainder"].long()), "int64"),
+    ],
+)
+def test_spoilt_compact_state_is_refused(spoil, message):
+    opt = sst.AdamW([nn.Parameter(torch.ones(3, dtype=torch.bfloat16))], moments="packed")
+    opt.step()
+    packed = opt.state_dict()
+    spoil(packed["state"][0])
+    with pytest.raises((ValueError, TypeError), match=message):
+        opt.load_state_dict(packed)
+
+
 def test_its_own_dict_loads_even_when_rearranged(device):
     a, b = nn.Parameter(torch.ones(1)), nn.Parameter(torch.ones(1))
     a.grad, b.grad = torch.tensor([1.0]), torch.tensor([2.0])
@@ -153,6 +169,10 @@ def test_its_own_dict_loads_even_when_rearranged(device):
     ("spoil", "message"),
     [
         (lambda d: d.pop("state"), "'state' and 'param_groups'"),
+        (lambda d: d.update(state=None), "'state' is None, expected a dict"),
+        (lambda d: d["state"].update({1: None}), r"state\[1\] is None, expected a dict"),
+        (lambda d: d["param_groups"][1].pop("params"), "params of group 1 is None"),
+        (lambda d: d["param_groups"][0].update(param_names=3), "param_names of group 0 is 3"),
         (lambda d: d["param_groups"].pop(), r"have \[1\] parameters, expected \[1, 1\]"),
         (lambda d: d["param_groups"].reverse(), "the rule adamw there, but muon here"),
         (lambda d: d["param_groups"][0].update(shardstep_format=3), "upgrade"),

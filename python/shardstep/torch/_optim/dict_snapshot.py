@@ -3,7 +3,8 @@
 import copy
 import json
 import math
-from collections.abc import Mapping, Sequence
+import reprlib
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
@@ -50,13 +51,15 @@ class _Saved:
 
 class DictSnapshot(Snapshot):
     def __init__(self, packed: Mapping[str, Any], view: TorchView) -> None:
-        if "state" not in packed or "param_groups" not in packed:
-            raise BadValueError("expected a dict with the keys 'state' and 'param_groups'")
+        _check_layout(packed)
         self._view, optimizer, own = view, view.optimizer, view.optimizer.param_groups
-        groups = dormant.put_back([dict(group) for group in packed["param_groups"]], own)
-        # `dcp_to_torch_save` makes text of the state's keys.
+        groups = dormant.put_back(
+            [{**group, "params": list(group["params"])} for group in packed["param_groups"]], own
+        )
+        # `dcp_to_torch_save` makes text of the state's keys, and `dcp.load` adds such keys to ours.
         keys = {str(key): key for group in groups for key in group["params"]}
         state = {keys.get(key, key): entry for key, entry in packed["state"].items()}
+        state |= {key: packed["state"][key] for key in state.keys() & packed["state"].keys()}
         version, self.guard = take_counters(groups, own)
         if optimizer.spike_sigmas is None:  # torch's broadcast would bring them to one rank alone.
             self.guard.recent_norms = []
@@ -150,7 +153,8 @@ class DictSnapshot(Snapshot):
             if slot.completes and own.dtype == torch.int32:  # See `gatherable`.
                 own = own.short()
             # A master that torch's loader has cast has lost its bits.
-            if not slot.completes or dtype_name(own.dtype) == slot.dtype:
+            cast = own.is_floating_point() and dtype_name(own.dtype) != slot.dtype
+            if not (slot.completes and cast):
                 saved.tensors[key] = own
                 record.arrays.update({key: slot.dtype} if slot.extent == "elements" else {})
         return record
@@ -186,7 +190,8 @@ class DictSnapshot(Snapshot):
             forms = SlotTable(_CALL, [(algorithm, {}), (algorithm, {**options, **(stated or {})})])
             replaced = {key for each in keys & SLOTS.keys() for key in SLOTS[each].replaces}
             for key in (key for key in forms.of(0, "float32") if key not in keys | replaced):
-                raise BadValueError(f"the state of {name} lacks {key!r}")
+                own = (it.key for it in forms.of(1, dtype).values() if key in it.replaces)
+                raise BadValueError(f"the state of {name} lacks {next(own, key)!r}")
             # torch's `set_state_dict` fills a full dict up with this optimizer's own entries, so
             # one that was saved in another format shows our zeros beside its step count.
             added = keys & self._table.of(group, dtype).keys() - forms.of(1, dtype).keys()
@@ -233,6 +238,23 @@ class DictSnapshot(Snapshot):
             saved[name].tensors = {key: from_dlpack(tensor) for key, tensor in moved.items()}
             shape = saved[name].region.spec[0]
             saved[name].region = flat_region(shape, self._view.core.state_interval(name))
+
+
+def _check_layout(packed: Mapping[str, Any]) -> None:
+    def need(subject: str, value: object, kind: type, expected: str) -> None:
+        if not isinstance(value, kind) or isinstance(value, str):
+            raise BadValueError(f"{subject} is {reprlib.repr(value)}, expected {expected}")
+
+    if "state" not in packed or "param_groups" not in packed:
+        raise BadValueError("expected a dict with the keys 'state' and 'param_groups'")
+    need("'state'", packed["state"], Mapping, "a dict")
+    need("'param_groups'", packed["param_groups"], Iterable, "a list")
+    for key, entry in packed["state"].items():
+        need(f"state[{key!r}]", entry, Mapping, "a dict")
+    for index, group in enumerate(packed["param_groups"]):
+        need(f"group {index}", group, Mapping, "a dict")
+        for key in "params", *(group.keys() & {"param_names", migrate.STORED}):
+            need(f"{key} of group {index}", group.get(key), Iterable, "a list")
 
 
 def _rule_of(group: Mapping[str, Any]) -> tuple[str | None, dict[str, Any]]:
