@@ -15,7 +15,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully
 import shardstep.torch as sst
 from llama import Llama, Sizes
 
-LR = 3e-4
+LR = 1e-5
 
 # Trains on some micro-batches and steps. Returns the last one's loss.
 Iteration = Callable[[Sequence[Tensor]], Tensor]

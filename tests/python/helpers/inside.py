@@ -18,6 +18,7 @@ from shardstep._state.guard import guard_of
 from shardstep.torch import _communicator as process_groups
 from shardstep.torch._compat import local
 from shardstep.torch._dtensor import region_of
+from shardstep.torch._optim import host_gradients
 from shardstep.torch._optim.memory import Allocator
 
 __all__ = [
@@ -31,6 +32,7 @@ __all__ = [
     "core",
     "describe",
     "host_copy",
+    "host_gradients",
     "local",
     "nonfinite",
     "parse",

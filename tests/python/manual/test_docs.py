@@ -279,11 +279,12 @@ def test_the_memory_page():
     opt = run("memory", model=(model := nn.Linear(4, 4)))["opt"]
     model(torch.ones(4).bfloat16()).sum().backward()
     opt.step()
-    run("memory", 1, opt=opt)
+    run("memory", 2, opt=opt)
     opt.step()
     for param, entry in opt.state.items():
         assert sum(each.nbytes for each in entry.values()) == 5 * param.numel() + 8
         assert entry["step"] == 2
+    assert "offload='all'" in repr(run("memory", 1, model=model)["opt"])
 
 
 def test_warnings_can_be_made_errors():

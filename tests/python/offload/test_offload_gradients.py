@@ -34,6 +34,17 @@ def test_a_gradient_is_a_tensor_on_the_weights_device(device):
     same_as_resident(program)
 
 
+def test_small_gradients_stay_beside_those_that_leave(device, monkeypatch):
+    def program(run):
+        run.backward(0)
+        run.backward(1)
+        assert [type(it.grad) is torch.Tensor for it in run.params] == [1, not run.offload, 1]
+        run.step()
+
+    monkeypatch.undo()
+    same_as_resident(program, specs=[((size,), BF16) for size in (100, 32768, 32767)])
+
+
 def test_an_unused_gradient_is_measured_only_on_its_way(device):
     run = Run("all", [((9000,), torch.float32)])
     for _ in range(2):

@@ -95,7 +95,7 @@ def draw(rng):
 
 
 class Life:
-    """One rank's parameters and optimizer. Each start lists the names in another order."""
+    """One rank's parameters and optimizer. Each start shuffles the names, and may offload."""
 
     def __init__(self, comm, specs, placement):
         self.comm, self.specs, self.zero = comm, specs, placement == "zero"
@@ -116,7 +116,8 @@ class Life:
             {"params": [(n, p) for n, p in named if self.specs[int(n)].group == group], **options}
             for group, options in enumerate(GROUPS)
         ]
-        self.opt = sst.Muon(groups, zero=self.zero, comm=None if self.mesh else self.comm)
+        comm, offload = None if self.mesh else self.comm, [None, "state"][seed % 2]
+        self.opt = sst.Muon(groups, offload=offload, zero=self.zero, comm=comm)
 
     def restart(self, way, seed, folder):
         params, old = self.params, self.opt

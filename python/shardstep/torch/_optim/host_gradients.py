@@ -24,6 +24,9 @@ from .._compat import (
 from .members import Members, params_of
 from .surrounded import SurroundedOptimizer
 
+# Smaller gradients stay on the GPU, since sending one takes the host about 0.1 ms.
+LEAST_BYTES = 64 << 10
+
 Hooks = dict[int, tuple["weakref.ref[torch.Tensor]", list[RemovableHandle]]]  # By parameter's id.
 
 
@@ -58,12 +61,14 @@ class GradientSender:
 
     def follow(self) -> None:
         """Hook the parameters that the optimizer lists now, frozen ones too, and no others."""
-        params = list(filter(_can_be_hooked, params_of(self._optimizer._rules()).values()))
+        params = list(filter(_is_worth_hooking, params_of(self._optimizer._rules()).values()))
         _unhook(self._hooks, params)
         for param in (param for param in params if id(param) not in self._hooks):
+            set_aside = self._hook(GradientSender._set_aside, param)
+            watch = self._hook(lambda _, it, __, hook=set_aside: _watch_node(it, hook), param)
             with _requiring_grad(param):
                 handles = [
-                    param.register_hook(self._hook(GradientSender._watch_node, param)),  # type: ignore[no-untyped-call]
+                    param.register_hook(watch),  # type: ignore[no-untyped-call]
                     hook_first_after_accumulation(param, self._hook(GradientSender._send, param)),
                 ]
             self._hooks[id(param)] = weakref.ref(param), handles
@@ -98,13 +103,6 @@ class GradientSender:
                 method(own, hooked, given)
 
         return unserializable_hook(torch.compiler.disable(hook))  # type: ignore[no-any-return, no-untyped-call]
-
-    def _watch_node(self, param: torch.Tensor, _: object) -> None:
-        """This also runs under `autograd.grad`, where the node that writes `.grad` does not."""
-        node = torch.autograd.graph.get_gradient_edge(param).node
-        if (key := weakref.ref(self)) not in node.metadata:  # type: ignore[operator]
-            hook = self._hook(GradientSender._set_aside, param)
-            node.metadata[key] = node.register_prehook(hook)  # type: ignore[index]
 
     def _set_aside(self, param: torch.Tensor, incoming: tuple[torch.Tensor | None]) -> None:
         """torch would add to an earlier gradient over the link, while the backward pass waits."""
@@ -168,6 +166,13 @@ class GradientSender:
             self._optimizer._sync.core.land_gradients()
 
 
+def _watch_node(param: torch.Tensor, hook: Callable[[Any], None]) -> None:
+    """Hook the node that writes `.grad`. A tensor's own hook runs under `autograd.grad` too."""
+    node: Any = torch.autograd.graph.get_gradient_edge(param).node
+    if hook not in node.metadata:
+        node.metadata[hook] = node.register_prehook(hook)
+
+
 def _is_unused(gradient: torch.Tensor, param: torch.Tensor) -> bool:
     return type(gradient) is HostGradient and gradient.stamp == (id(param), version_of(gradient))
 
@@ -178,9 +183,10 @@ def _make_plain(gradient: torch.Tensor | None) -> None:
         vars(gradient).clear()
 
 
-def _can_be_hooked(param: torch.Tensor) -> bool:
+def _is_worth_hooking(param: torch.Tensor) -> bool:
     shaped = not torch.nn.parameter.is_lazy(param)
-    return shaped and param.is_floating_point() and not param.is_inference()
+    large = shaped and param.numel() * param.element_size() >= LEAST_BYTES
+    return large and param.is_floating_point() and not param.is_inference()
 
 
 def _unhook(hooks: Hooks, kept: Iterable[torch.Tensor]) -> None:
