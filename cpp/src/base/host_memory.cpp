@@ -56,15 +56,20 @@ std::int64_t room_in(const Path& group, const Controller& controller) {
   return room;
 }
 
-// The offloaded blocks that exist, each from its first address to its end.
+// The offloaded blocks that exist, by their first addresses.
 struct Blocks {
+  struct Block {
+    const void* end;
+    Device device;
+  };
+
   static Blocks& get() {
     static auto* const blocks = new Blocks;
     return *blocks;
   }
 
   std::mutex mutex;
-  std::map<const void*, const void*, std::greater<>> ends;
+  std::map<const void*, Block, std::greater<>> all;
 };
 
 [[noreturn]] void refuse(std::string_view call, std::int64_t bytes, const std::string& obstacle) {
@@ -132,18 +137,19 @@ Buffer allocate_offloaded(std::string_view call, Device device, std::int64_t byt
   Buffer block(data, [pages = std::move(pages), reached = std::move(reached)](void* held) mutable {
     reached.reset();
     const std::scoped_lock lock(Blocks::get().mutex);
-    Blocks::get().ends.erase(held);
+    Blocks::get().all.erase(held);
   });
   const std::scoped_lock lock(Blocks::get().mutex);
-  Blocks::get().ends[data] = advance(data, bytes);
+  Blocks::get().all.insert_or_assign(data, Blocks::Block{advance(data, bytes), device});
   return block;
 }
 
-bool is_offloaded(const void* address) {
+bool is_offloaded(const void* address, Device device) {
   Blocks& blocks = Blocks::get();
   const std::scoped_lock lock(blocks.mutex);
-  const auto found = blocks.ends.lower_bound(address);
-  return found != blocks.ends.end() && std::less{}(address, found->second);
+  const auto found = blocks.all.lower_bound(address);
+  return found != blocks.all.end() && std::less{}(address, found->second.end) &&
+         found->second.device == device;
 }
 
 }  // namespace shardstep

@@ -25,7 +25,7 @@ void check_host_room(std::string_view call, std::int64_t bytes);
 // another directly. Freeing one waits for the device.
 Buffer allocate_offloaded(std::string_view call, Device device, std::int64_t bytes);
 
-// Whether the address lies in such a block.
-bool is_offloaded(const void* address);
+// Whether the address lies in such a block of this device's. Another may be out of its reach.
+bool is_offloaded(const void* address, Device device);
 
 }  // namespace shardstep

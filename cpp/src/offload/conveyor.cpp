@@ -67,7 +67,7 @@ Conveyor::Widths Conveyor::widths_of(const Reach& reach, Cargo cargo) const {
   Widths widths{};
   if (cargo != Cargo::kMaster) {
     widths = widths_[reach.row];
-    if (gradient.contiguous() && is_offloaded(gradient.data))
+    if (gradient.contiguous() && is_offloaded(gradient.data, params_->device()))
       widths[kGradientArray] = scalar_bytes(gradient.scalar);
   }
   widths[kMasterArray] = cargo == Cargo::kMoments ? 0 : widths_[reach.row][kMasterArray];

@@ -26,8 +26,8 @@ std::optional<Tensor> Engine::send_gradient(const detail::Outgoing& outgoing,
   const Scalar scalar = scalar_of(view.dtype).value_or(Scalar::kFloat64);
   const bool fits = view.device == params().device() && scalar != Scalar::kFloat64 &&
                     std::ranges::equal(view.shape, param.shape()) && view.size() > 0 &&
-                    is_dense(view) && !is_offloaded(view.data);
-  if (!fits || (onto && !(is_offloaded(onto->data) && laid_out_alike(view, *onto))))
+                    is_dense(view) && !is_offloaded(view.data, view.device);
+  if (!fits || (onto && !(is_offloaded(onto->data, view.device) && laid_out_alike(view, *onto))))
     return std::nullopt;
 
   const Buffer taken =

@@ -27,7 +27,7 @@ bool usable_in_place(const TensorView& given, const StateSlot& slot, const Memor
   const std::int64_t alignment = memory.offloads() ? kHostAlignment : slot.bytes();
   return given.device == memory.home(device) && given.dtype == slot.dtype && !given.read_only &&
          is_row_major(given) && reinterpret_cast<std::intptr_t>(given.data) % alignment == 0 &&
-         (!memory.offloads() || given.size() == 0 || is_offloaded(given.data));
+         (!memory.offloads() || given.size() == 0 || is_offloaded(given.data, device));
 }
 
 // A slot that takes new memory.

@@ -4,5 +4,6 @@ from inside import host_gradients
 
 
 @pytest.fixture(autouse=True)
-def small_gradients_leave(monkeypatch):
+def all_gradients_leave(monkeypatch):
     monkeypatch.setattr(host_gradients, "LEAST_BYTES", 0)
+    monkeypatch.setattr(host_gradients, "DEVICE_TYPES", {"cpu", "cuda"})

@@ -2,6 +2,9 @@
 
 import copy
 import io
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pytest
 import torch
@@ -9,6 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import shardstep.torch as sst
+from inside import host_gradients
 from twins import BF16, Run, assert_same, assert_twins, everything, report_of
 
 
@@ -42,7 +46,49 @@ def test_small_gradients_stay_beside_those_that_leave(device, monkeypatch):
         run.step()
 
     monkeypatch.undo()
+    monkeypatch.setattr(host_gradients, "DEVICE_TYPES", {"cpu", "cuda"})
     same_as_resident(program, specs=[((size,), BF16) for size in (100, 32768, 32767)])
+
+
+def test_backward_passes_of_two_threads_all_count(device, monkeypatch):
+    monkeypatch.undo()
+    (param,) = (run := Run("all", [((1 << 16,), torch.float32)])).params
+    for _ in range(8):
+        with ThreadPoolExecutor(2) as pool:
+            list(pool.map(lambda _: param.sum().backward(), range(60)))
+        assert param.grad.unique().tolist() == [60]
+        run.opt.zero_grad()
+
+
+def test_ctrl_c_in_a_backward_pass_loses_no_earlier_gradient(device, monkeypatch):
+    """It comes in the hook that runs last before torch adds, if Python could raise it there."""
+
+    def interrupt(_):
+        if threading.current_thread() is threading.main_thread():
+            raise KeyboardInterrupt
+
+    if device == "cpu":
+        monkeypatch.undo()
+    for threads in True, False:
+        (param,) = (run := Run("all", [((1 << 16,), torch.float32)])).params
+        param.sum().backward()
+        loss, node = param.sum(), torch.autograd.graph.get_gradient_edge(param).node
+        param.register_hook(lambda _, node=node: node.register_prehook(interrupt) and None)
+        with torch.autograd.set_multithreading_enabled(threads), suppress(KeyboardInterrupt):
+            loss.backward()
+        assert param.grad.unique().tolist() == [1 + (threads and device != "cpu")]
+        del run
+
+
+def test_clearing_a_parameters_hooks_loses_no_gradient(device):
+    def program(run):
+        run.backward(0)
+        (run.params[0]._post_accumulate_grad_hooks or {}).clear()
+        run.backward(1)
+        run.backward(2)
+        run.step()
+
+    same_as_resident(program)
 
 
 def test_an_unused_gradient_is_measured_only_on_its_way(device):

@@ -1,5 +1,7 @@
 """Offloaded state on several ranks."""
 
+from unittest.mock import patch
+
 import pytest
 import torch
 from torch import nn
@@ -14,6 +16,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.nn.parallel import DistributedDataParallel
 
 import shardstep.torch as sst
+from inside import host_gradients
 from twins import BF16, assert_same, everything, report_of
 
 
@@ -73,6 +76,7 @@ def test_ranks_get_the_bits_of_resident_state(on_ranks, tmp_path, layout):
     on_ranks(2, twins, layout, tmp_path)
 
 
+@patch.object(host_gradients, "DEVICE_TYPES", {"cpu", "cuda"})
 def refusals(comm):
     cure = "offload='all' is for a model that one GPU holds.*use offload='state'"
     for layout, options in ("zero", {"zero": True}), ("fsdp", {}), ("stage", {"comm": comm}):
@@ -90,6 +94,7 @@ def test_offloading_gradients_is_refused(on_ranks):
     on_ranks(2, refusals)
 
 
+@patch.object(host_gradients, "DEVICE_TYPES", {"cpu", "cuda"})
 def wrapped_alone(comm):
     results = []
     for offload in "all", None:

@@ -257,6 +257,34 @@ def test_a_wrong_value_is_refused(value):
         Run(value)
 
 
+def test_a_group_cannot_have_its_own():
+    with pytest.raises(ValueError, match="offload, which is the whole optimizer's"):
+        sst.AdamW([{"params": [torch.nn.Parameter(torch.ones(3))], "offload": "all"}])
+
+
+def test_a_new_optimizer_loads_a_dict_into_the_memory_that_it_steps_in(device):
+    first, second = Run(None), Run("state")
+    first.train()
+    second.opt.load_state_dict(first.opt.state_dict())
+    loaded = [second.opt.state[it]["exp_avg"].data_ptr() for it in second.params]
+    second.train()
+    assert [second.opt.state[it]["exp_avg"].data_ptr() for it in second.params] == loaded
+
+
+@pytest.mark.gpu
+@OFFLOADS
+def test_a_model_moves_to_the_gpu_and_back(cuda, offload):
+    def program(run):
+        for seed, device in enumerate(["cpu", cuda, "cpu", cuda]):
+            torch.nn.ParameterList(run.params).to(device)
+            for entry in run.opt.state.values() if not run.offload else ():
+                entry.update({key: each.to(device) for key, each in entry.items()})
+            sum((seed + 1) * it.float().sum() for it in run.params).backward()
+            run.step()
+
+    assert_twins(offload, program)
+
+
 def test_the_core_api_has_no_gradients_to_offload():
     with pytest.raises(ValueError, match=r"offload is 'all', expected None or 'state'$"):
         ss.Optimizer([ss.Group({"w": torch.ones(1)}, ss.AdamW())], offload="all")

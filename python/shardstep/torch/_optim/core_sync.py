@@ -81,8 +81,9 @@ class CoreSync:
         self.core.regroup([(rule, []) for rule in rules], False, None)
 
     def is_alone(self, rules: Rules) -> bool:
-        """Whether `bind` would involve no other rank."""
-        return self._comm is None and not any(map(spec_of, params_of(rules).values()))
+        """Whether `bind` would involve no other rank, and the parameters have memory."""
+        params = params_of(rules).values()
+        return self._comm is None and not any(spec_of(it) or it.is_meta for it in params)
 
     def let_go_if_replaced(self, rules: Rules, state: State) -> None:
         """Undo `bind` if the parameters have been replaced since, and there has been no step."""

@@ -240,6 +240,13 @@ class DictSnapshot(Snapshot):
             saved[name].region = flat_region(shape, self._view.core.state_interval(name))
 
 
+def brings_state(packed: Mapping[str, Any]) -> bool:
+    """Whether it is more than the dict of a new optimizer, which Accelerate loads back."""
+    with retold(f"{_CALL}: "):
+        _check_layout(packed)
+    return not all(is_unused(each) for entry in packed["state"].values() for each in entry.values())
+
+
 def _check_layout(packed: Mapping[str, Any]) -> None:
     def need(subject: str, value: object, kind: type, expected: str) -> None:
         if not isinstance(value, kind) or isinstance(value, str):

@@ -99,7 +99,7 @@ class GroupedOptimizer(Guarded, torch.optim.Optimizer):
                     f"add_param_group: a group has {key}, which would be ignored; "
                     f"here that is {_OUR_SPELLING[key]}"
                 )
-            if misplaced := sorted(group.keys() & self._guard().keys()):
+            if misplaced := sorted(group.keys() & {*self._guard(), "offload"}):
                 raise BadValueError(
                     f"add_param_group: a group has {misplaced[0]}, which is the whole optimizer's; "
                     "give it to the constructor"

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
+from torch.autograd import is_multithreading_enabled
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from .._communicator import is_distributed
@@ -26,6 +27,10 @@ from .surrounded import SurroundedOptimizer
 
 # Smaller gradients stay on the GPU, since sending one takes the host about 0.1 ms.
 LEAST_BYTES = 64 << 10
+
+# A gradient changes hands between two hooks. torch runs a GPU's hooks on one thread of its own, so
+# neither Ctrl-C nor another backward pass comes between them, as they would on the CPU.
+DEVICE_TYPES = {"cuda"}
 
 Hooks = dict[int, tuple["weakref.ref[torch.Tensor]", list[RemovableHandle]]]  # By parameter's id.
 
@@ -109,10 +114,17 @@ class GradientSender:
         (new,), held = incoming, param.grad
         self._expected.pop(id(param), None)
         plain = type(new) is torch.Tensor and new.layout == torch.strided
-        if plain and not torch.is_grad_enabled() and (held is None or _is_unused(held, param)):
+        if plain and not torch.is_grad_enabled() and self._may_send(param, held):
             self._expected[id(param)], param.grad = held, None  # type: ignore[assignment]
         elif new is not None and type(held) is HostGradient:
             self.reveal()
+
+    def _may_send(self, param: torch.Tensor, held: torch.Tensor | None) -> bool:
+        handles = self._hooks[id(param)][1] if id(param) in self._hooks else []
+        hooked = handles and all(it.id in (it.hooks_dict_ref() or ()) for it in handles)
+        if not hooked or param.device.type not in DEVICE_TYPES:
+            return False
+        return held is None or (_is_unused(held, param) and is_multithreading_enabled())
 
     def _send(self, param: torch.Tensor, _: object) -> None:
         if id(param) not in self._expected:

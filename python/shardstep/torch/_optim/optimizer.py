@@ -30,7 +30,7 @@ from .._names import listed_once
 from .._surroundings import calling_slicer, ddps_that_have_run, fsdp1_among
 from .buffers import broadcast_buffers
 from .core_sync import CoreSync
-from .dict_snapshot import DictSnapshot
+from .dict_snapshot import DictSnapshot, brings_state
 from .host_gradients import GradientSender
 from .members import params_of
 from .model_view import ModelView
@@ -222,6 +222,8 @@ class GuardedOptimizer(Checkpointed, SurroundedOptimizer):
             own._need_closed_window("load_state_dict")
             own._sync.settle()
             own._sync.let_go_if_replaced(own._rules(), own._state)
+            if own._sync.offload and brings_state(given):
+                own._bind_early("load_state_dict")  # Else it is held twice on its way to be pinned.
             view = TorchView("load_state_dict", own, None, None)
             with retold("load_state_dict: "):
                 saved = DictSnapshot(given, view)
@@ -267,14 +269,18 @@ class GuardedOptimizer(Checkpointed, SurroundedOptimizer):
         self._sync = sync
         self._sender = GradientSender(self) if offload == "all" else None
 
+    def _bind_early(self, call: str) -> None:
+        """Give the core the parameters before the first step, if that involves no other rank."""
+        if not self._sync.bound and self._sync.is_alone(self._rules()):
+            self._sync.bind(self._call(call))
+
     def _lending(self) -> contextlib.AbstractContextManager[None]:
         return self._sender.lending() if self._sender else contextlib.nullcontext()
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _dynamic_scale(self) -> torch.Tensor:
         with self._lock:
-            if not self._sync.bound and self._sync.is_alone(self._rules()):
-                self._sync.bind(self._call("scale"))
+            self._bind_early("scale")
             return torch.utils.dlpack.from_dlpack(self._sync.core.dynamic_scale_view())
 
     def _need_closed_window(self, call: str) -> None:
