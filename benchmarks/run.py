@@ -1,6 +1,7 @@
 """Print shardstep's time, torch's and the hardware's floor. docs/benchmarks.md has the method."""
 
 import argparse
+import importlib
 
 import torch
 
@@ -23,7 +24,7 @@ import training
 import vocab
 from timing import Call, bytes_per_ms, operations_per_ms
 
-SLOW = "loss", "quality"
+SLOW = "loss", "quality", "trainer", "trainer-8b"
 
 
 def main() -> None:
@@ -40,6 +41,8 @@ def main() -> None:
             "iteration": iteration.table,
             "offload": offload.table,
             "offload-steps": offload.steps_table,
+            "trainer": lambda: importlib.import_module("trainer").table(),  # Needs transformers.
+            "trainer-8b": lambda: importlib.import_module("trainer").large_table(),
             "adamw": adamw.gpu_table,
             "muon": muon.table,
             "recipes": recipes.table,
@@ -58,7 +61,7 @@ def main() -> None:
         "tables",
         nargs="*",
         metavar="TABLE",
-        help=f"of {', '.join(tables)} (default: all but {' and '.join(SLOW)})",
+        help=f"of {', '.join(tables)} (default: all but {', '.join(SLOW)})",
     )
     wanted = parser.parse_args().tables or [name for name in tables if name not in SLOW]
     if unknown := [name for name in wanted if name not in tables]:

@@ -1,5 +1,6 @@
 """Reads a text in any encoding, and numbers its characters."""
 
+import json
 import unicodedata
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -41,3 +42,22 @@ def encode(text: str) -> tuple[list[str], Tensor]:
     letters = sorted(set(text))
     index = {letter: i for i, letter in enumerate(letters)}
     return letters, torch.tensor([index[letter] for letter in text])
+
+
+def read_documents(path: Path | None, encoding: str | None, field: str) -> list[str]:
+    """A JSON Lines file has one in each line's `field`. Any other file is one."""
+    text = read_text(path, encoding)
+    if path is None or path.suffix.lower() not in (".jsonl", ".ndjson", ".json"):
+        return [text]
+    documents = []
+    for number, line in enumerate(text.split("\n"), 1):
+        try:
+            record = json.loads(line, strict=False) if line.strip() else {field: ""}
+        except (ValueError, RecursionError) as error:
+            raise SystemExit(f"line {number} of {str(path)!r} is not JSON: {error}") from None
+        if not isinstance(record, dict) or not isinstance(record.get(field), str):
+            raise SystemExit(
+                f"line {number} of {str(path)!r} has no text in {field!r}; try --field"
+            )
+        documents.append(record[field].encode(errors="replace").decode())  # Half an emoji.
+    return list(filter(None, documents))

@@ -1,6 +1,7 @@
-"""Fine-tune a pretrained language model in bfloat16, with Trainer, Muon and a fused head."""
+"""Fine-tune a pretrained language model in bfloat16, with Trainer and `sst.attach`."""
 
 import argparse
+import resource
 from pathlib import Path
 
 import torch
@@ -15,20 +16,33 @@ from transformers.trainer_utils import get_last_checkpoint
 
 import shardstep as ss
 import shardstep.torch as sst
-from corpus import read_text
+from corpus import read_documents
 
 
 def arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a name or a folder")
     parser.add_argument(
-        "--text", type=Path, metavar="FILE", help="up to 64 MiB (default: Python's reference)"
+        "--text",
+        type=Path,
+        metavar="FILE",
+        help="text or JSON Lines, up to 64 MiB (default: Python's reference)",
     )
+    parser.add_argument("--field", default="text", help="of each JSON line (default: text)")
     parser.add_argument("--encoding", help="of the text, if the guess is wrong")
     parser.add_argument("--steps", type=int, default=100)
     parser.add_argument("--batch", type=int, default=4)
     parser.add_argument("--context", type=int, default=64, metavar="TOKENS")
     parser.add_argument("--lr", type=float, default=2e-4)
+    parser.add_argument("--algorithm", choices=["muon", "adamw"], default="muon")
+    parser.add_argument("--compact", action="store_true", help="3 bytes of state a parameter")
+    parser.add_argument(
+        "--offload",
+        nargs="?",
+        const="all",
+        choices=["all", "state"],
+        help="to the host's memory; activations are then recomputed",
+    )
     parser.add_argument(
         "--output", default="runs/finetune", metavar="DIR", help="save there, and resume from there"
     )
@@ -49,14 +63,16 @@ def main() -> None:
     last = get_last_checkpoint(args.output) if Path(args.output).is_dir() else None
     if last and int(last.rpartition("-")[2]) >= args.steps:
         raise SystemExit(f"{last!r} is already there: give more --steps, or another --output")
-    text = read_text(args.text, args.encoding)
+    documents = read_documents(args.text, args.encoding, args.field)
     try:
         tokenizer = AutoTokenizer.from_pretrained(args.model)
         model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.bfloat16)
     except (OSError, ValueError) as error:
         raise SystemExit(f"cannot load the model {args.model!r}: {error}") from None
     longest = getattr(model.config, "max_position_embeddings", args.context)
-    ids = torch.tensor(tokenizer(text, verbose=False)["input_ids"])
+    ids = torch.tensor(
+        tokenizer((tokenizer.eos_token or "\n").join(documents), verbose=False)["input_ids"]
+    )
     if args.context > min(longest, len(ids) // 2):
         raise SystemExit(
             f"--context is {args.context}, but the model takes {longest} tokens, "
@@ -67,16 +83,12 @@ def main() -> None:
     ]
     held_out = min(32, len(samples) // 10 + 1)
 
-    if args.fuse:
-        try:
-            sst.fuse_head(model)
-        except ValueError as error:
-            raise SystemExit(f"{error}; here, give --no-fuse") from None
-    # This scale gives Muon's updates the size of AdamW's, so one rate serves both.
-    opt = sst.Muon.for_model(model, lr=args.lr, adjust_lr_fn="match_rms_adamw", max_grad_norm=1.0)
     settings = TrainingArguments(
         args.output,
-        max_grad_norm=0,  # The optimizer clips.
+        learning_rate=args.lr,
+        weight_decay=0.1,
+        gradient_checkpointing=bool(args.offload),
+        per_device_eval_batch_size=args.batch,
         max_steps=args.steps,
         warmup_steps=args.steps // 10,
         per_device_train_batch_size=args.batch,
@@ -92,19 +104,19 @@ def main() -> None:
         eval_dataset=samples[-held_out:],
         processing_class=tokenizer,
         data_collator=default_data_collator,
-        optimizers=(opt, None),
     )
+    compact = {"moments": "packed", "master_bits": 24} if args.compact else {}
+    sst.attach(trainer, args.algorithm, fuse_head=args.fuse, offload=args.offload, **compact)
+
     before = trainer.evaluate()["eval_loss"]
-    on_gpu = model.device.type == "cuda"
-    if on_gpu:
-        torch.cuda.reset_peak_memory_stats()
     trainer.train(last)
-    if on_gpu:
-        print(f"peak memory in training: {torch.cuda.max_memory_allocated() / 2**30:.2f} GiB")
     after = trainer.evaluate()["eval_loss"]
     trainer.save_model()
     print(f"held-out loss: {before:.3f} pretrained, {after:.3f} tuned")
-    print(f"skipped steps: {opt.skipped_steps}")
+    host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+    gpu = torch.cuda.max_memory_allocated() / 2**30
+    print(f"peak memory: {gpu:.2f} GiB on the GPU, {host:.2f} GiB on the host")
+    print(f"the model is in {args.output!r}, for from_pretrained")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """The guarded AdamW for torch."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal, TypeVar
 
 import torch
@@ -71,13 +71,15 @@ class AdamW(GuardedOptimizer):
         lr: float | torch.Tensor = 1e-3,
         *,
         overrides: Mapping[str, Mapping[str, Any]] | None = None,
+        decayed: Iterable[torch.Tensor] | None = None,
         **options: Any,
     ) -> Self:
         """Train all of a model, with no decay for vectors, biases and norms.
 
         `lr` and `options` are the constructor's. `overrides` maps shell-style name patterns to
         options for the parameters that match. Frozen parameters are saved, and train once thawed.
+        With `decayed`, those parameters get decay, and no others.
         """
         return cls._for_model(
-            model, lambda: groups_for(model, None, overrides or {}, "basic"), lr, options
+            model, lambda: groups_for(model, None, overrides or {}, "basic", decayed), lr, options
         )

@@ -1,6 +1,6 @@
 """The guarded Muon for torch, with AdamW for the groups that ask for it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from numbers import Real
 from typing import Any, Literal, TypeVar
 
@@ -80,6 +80,7 @@ class Muon(GuardedOptimizer):
         adamw: Mapping[str, Any] | None = None,
         overrides: Mapping[str, Mapping[str, Any]] | None = None,
         routing: Literal["careful", "basic"] = "careful",
+        decayed: Iterable[torch.Tensor] | None = None,
         **options: Any,
     ) -> Self:
         """Give hidden matrices to Muon, and embeddings, heads, input layers and vectors to AdamW.
@@ -91,7 +92,7 @@ class Muon(GuardedOptimizer):
 
         `overrides` maps shell-style name patterns to options for the parameters that match,
         "algorithm" among them. Print the result to see the routing. `routing="basic"` is for runs
-        that were stored with it.
+        that were stored with it. With `decayed`, those parameters get decay, and no others.
         """
         shared = {key: options[key] for key in FORMAT_OPTIONS if key in options}
         if shared.get("moments") == "packed":
@@ -104,7 +105,9 @@ class Muon(GuardedOptimizer):
             shared[key] = value if same_scale or (comparable and value <= default) else default
         return cls._for_model(
             model,
-            lambda: groups_for(model, {**shared, **(adamw or {})}, overrides or {}, routing),
+            lambda: groups_for(
+                model, {**shared, **(adamw or {})}, overrides or {}, routing, decayed
+            ),
             lr,
             options,
         )

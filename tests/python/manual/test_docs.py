@@ -376,7 +376,7 @@ def trainer_block_for_fsdp(comm, device, folder):
         mock.patch.dict(os.environ, ACCELERATE_USE_CPU=str(device == "cpu")),
     ):
         trainer = run(
-            "frameworks", 1, transformers=transformers, model=tiny_llama(), dataset=dataset
+            "frameworks", 2, transformers=transformers, model=tiny_llama(), dataset=dataset
         )["trainer"]
         assert trainer.is_fsdp_enabled
         assert stepped(trainer.optimizer.optimizer)
@@ -406,19 +406,22 @@ def test_a_graph(cuda):
     assert names["opt"].state[model.weight]["step"] == 6
 
 
-@pytest.mark.parametrize("framework", ["trainer", "accelerate", "lightning"])
+@pytest.mark.parametrize("framework", ["attach", "trainer", "accelerate", "lightning"])
 def test_the_frameworks(tmp_path, monkeypatch, framework):
     monkeypatch.chdir(tmp_path)
     model, dataset = tiny_gpt2(), [{"input_ids": ids, "labels": ids} for ids in TOKENS]
     before, loader = copy.deepcopy(model), torch.utils.data.DataLoader(dataset, batch_size=4)
     names = {"model": model, "dataset": dataset, "loader": loader}
     with launched(None):
-        if framework == "trainer":
-            opt = run("frameworks", transformers=transformers, **names)["opt"]
+        if framework == "attach":
+            trainer = run("frameworks", transformers=transformers, **names)["trainer"]
+            opt = trainer.optimizer.optimizer
+        elif framework == "trainer":
+            opt = run("frameworks", 1, transformers=transformers, **names)["opt"]
         elif framework == "accelerate":
-            opt = run("frameworks", 2, accelerate=accelerate, **names)["opt"].optimizer
+            opt = run("frameworks", 3, accelerate=accelerate, **names)["opt"].optimizer
         else:
-            opt = run("frameworks", 3, lightning=lightning, **names)["trainer"].optimizers[0]
+            opt = run("frameworks", 4, lightning=lightning, **names)["trainer"].optimizers[0]
     assert stepped(opt)
     assert model.cpu()(TOKENS, labels=TOKENS).loss < before(TOKENS, labels=TOKENS).loss
 

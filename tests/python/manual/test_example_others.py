@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file
 
 from frameworks import tiny_gpt2
 from support import run_example
@@ -29,29 +28,43 @@ def test_spirals_are_learnt_and_resumed_without_torch(device, tmp_path):
 
 
 @pytest.mark.slow
-def test_fine_tuning_learns_and_resumes_to_the_same_bits(device, tmp_path):
+@pytest.mark.parametrize(
+    ("name", "content", "more"),
+    [
+        ("text", "Three blind mice, see how they run. " * 60, []),
+        (
+            "text.jsonl",
+            '{"text": "Three blind mice, see how they run."}\n\n' * 60,
+            ["--offload", "--compact", "--algorithm=adamw"],
+        ),
+    ],
+    ids=["text", "lines"],
+)
+def test_fine_tuning_learns_and_resumes_to_the_same_bits(device, tmp_path, name, content, more):
     tiny_gpt2(vocabulary=384).save_pretrained(tmp_path / "model")
     transformers.ByT5Tokenizer().save_pretrained(tmp_path / "model")
-    (tmp_path / "text").write_text("Three blind mice, see how they run. " * 60)
+    (tmp_path / name).write_text(content, encoding="utf-8-sig", newline="\r\n")
     env = {
         **os.environ,
         "HF_HUB_OFFLINE": "1",
         **({"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}),
     }
-    flags = ["--model", tmp_path / "model", "--text", tmp_path / "text", "--output", tmp_path]
-    flags += ["--steps=20", "--save-every=10", "--context=16", "--lr=0.01"]
+    flags = ["--model", tmp_path / "model", "--text", tmp_path / name, "--output", tmp_path]
+    flags += ["--steps=20", "--save-every=10", "--context=16", "--lr=0.01", *more]
 
     def tuned():
         printed = run_example(EXAMPLES / "finetune.py", *flags, env=env)
         before, after = map(float, re.search(r"(\S+) pretrained, (\S+) tuned", printed).groups())
         assert after < 0.7 * before
-        assert ("peak memory" in printed) == (device == "cuda")
-        return load_file(tmp_path / "model.safetensors"), printed.count("'loss'")
+        assert re.search(r"peak memory: \S+ GiB on the GPU, \S+ GiB on the host", printed)
+        return transformers.AutoModelForCausalLM.from_pretrained(
+            tmp_path
+        ).state_dict(), printed.count("'loss'")
 
     whole, logged = tuned()
     shutil.rmtree(tmp_path / "checkpoint-20")
     resumed, logged_again = tuned()
     assert (logged, logged_again) == (2, 1)
-    for name, weight in whole.items():
+    for key, weight in whole.items():
         assert weight.dtype == torch.bfloat16
-        assert torch.equal(resumed[name], weight)
+        assert torch.equal(resumed[key], weight)

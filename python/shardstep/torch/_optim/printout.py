@@ -33,10 +33,10 @@ def lines_of(optimizer: GroupedOptimizer) -> Iterator[str]:
         wrapped = textwrap.wrap(listing, 96, break_long_words=False, break_on_hyphens=False)
         yield from ("    " + line for line in wrapped)
     if optimizer._sync.offload:
-        yield _sides(optimizer)
+        yield f"  {sides_of(optimizer)}"
 
 
-def _sides(optimizer: GroupedOptimizer) -> str:
+def sides_of(optimizer: GroupedOptimizer) -> str:
     """This rank's bytes for the trained parameters, without an accumulation window."""
     sync, weights, state = optimizer._sync, 0, 0
     for param, slots in trained_slots(optimizer._rules(), optimizer._state):
@@ -45,9 +45,10 @@ def _sides(optimizer: GroupedOptimizer) -> str:
         for slot in slots.values():
             state += math.prod(slot.shape(shape)) * getattr(torch, slot.dtype).itemsize
     leaving = weights if sync.offload == "all" else 0
+    leaving += state if sync.offload else 0
     return (
-        f"  offload={sync.offload!r}: {size_text(2 * weights - leaving)} on the GPU, "
-        f"{size_text(state + leaving)} on the host"
+        f"offload={sync.offload!r}: {size_text(2 * weights + state - leaving)} on the GPU, "
+        f"{size_text(leaving)} on the host"
     )
 
 

@@ -2,7 +2,7 @@
 
 import glob
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
@@ -50,6 +50,7 @@ def groups_for(
     adamw: Mapping[str, Any] | None,
     overrides: Mapping[str, Mapping[str, Any]],
     routing: str,
+    decayed: Iterable[torch.Tensor] | None,
 ) -> list[dict[str, Any]]:
     """Return the groups of `Muon.for_model`, or without `adamw` those of `AdamW.for_model`.
 
@@ -66,11 +67,15 @@ def groups_for(
     matches = {pattern: _matching(pattern, names) for pattern in overrides}
 
     routes, borrowed = _routes(model, routing), from_elsewhere(model)
-    groups: dict[tuple[bool, str, Role, tuple[int, ...], str], dict[str, Any]] = {}
+    usual = (param for param, route in routes.items() if route.role != Role.VECTOR)
+    decaying = set(usual if decayed is None else decayed)
+    if decayed is not None and not decaying <= names.keys():
+        raise BadValueError("for_model: decayed holds something that is no parameter of the model")
+    groups: dict[tuple[bool, str, bool, Role, tuple[int, ...], str], dict[str, Any]] = {}
     for param in (param for param in names if param not in borrowed):
         role, base = routes[param]
-        if adamw is None and role != Role.VECTOR:
-            role = Role.EMBEDDING
+        if adamw is None or role == Role.VECTOR:
+            role = Role.EMBEDDING if param in decaying else Role.VECTOR
         chosen: dict[str, Any] = {}
         applied = [pattern for pattern in overrides if param in matches[pattern]]
         for pattern in applied:
@@ -82,11 +87,12 @@ def groups_for(
         layout = str(base) if algorithm == "muon" else ""
         if algorithm != "muon":
             base = dict(adamw or {}) if algorithm == "adamw" else {}
-            if role == Role.VECTOR:
-                base["weight_decay"] = 0.0
+        if param not in decaying and (algorithm != "muon" or decayed is not None):
+            base = {**base, "weight_decay": 0.0}
         key = (
             algorithm != "muon",
             algorithm,
+            param not in decaying,
             role,
             tuple(map(list(overrides).index, applied)),
             layout,

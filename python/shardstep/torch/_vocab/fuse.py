@@ -1,15 +1,16 @@
 """Puts `linear_cross_entropy` into a Hugging Face model, which keeps its own `forward`."""
 
+import contextlib
 import functools
 import inspect
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import nn
 
-from ..._core import BadTypeError, BadValueError
+from ..._core import BadTypeError, BadValueError, Error
 from .._compat import forward_hooks, has_backward_hooks, is_fsdp_module, is_tensor_parallel
 from .deferred import HeadInput, Logits, refuse
 from .trial import compare_losses
@@ -28,6 +29,45 @@ def fuse_head(model: Model) -> Model:
     linear head, scaled or capped, is refused with a `ValueError`: here if it can be tried on a few
     tokens, and otherwise by its first training call.
     """
+    if not _is_fused((inner := _inner_of(model)).forward):
+        # Not a hook, since PEFT calls `forward` directly.
+        inner.forward = _Method(_tried(model, inner), inner)
+    return model
+
+
+class Fusion:
+    """Fuses a model's head within `active` alone. `obstacle` says why it cannot."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model, self.obstacle = model, ""
+        self._made: tuple[object, _Method] | None = None  # With the `forward` that it wraps.
+        try:
+            self._inner = _inner_of(model)
+            _tried(model, self._inner)
+            if _head_of(self._inner).watched:
+                self.obstacle = "a hook on the head expects the logits"
+        except Error as error:
+            self.obstacle = _reason(error)
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        """A call with labels returns no logits, in evaluation too."""
+        before = (own := vars(self._inner)).get("forward")
+        if self._made is None or self._made[0] is not before:  # Compiled code guards on it.
+            self._made = before, _Method(_Attempt(self._inner.forward, self), self._inner)
+        own["forward"] = self._made[1]
+        try:
+            yield
+        finally:
+            del own["forward"]
+            own.update({} if before is None else {"forward": before})
+
+
+def _reason(error: Exception) -> str:
+    return str(error).removeprefix("fuse_head: ").partition(", expected")[0]
+
+
+def _inner_of(model: nn.Module) -> nn.Module:
     modules = model.modules() if isinstance(model, nn.Module) else ()
     inner = next((each for each in modules if hasattr(type(each), "get_output_embeddings")), None)
     if inner is None:
@@ -35,14 +75,14 @@ def fuse_head(model: Model) -> Model:
             f"fuse_head: got a {type(model).__name__}, expected a Hugging Face causal language "
             "model; in a model of your own, call linear_cross_entropy"
         )
-    if not _is_fused(inner.forward):
-        forward = _FusedForward(inner.forward)
-        head = _head_of(inner).module
-        if not any(is_fsdp_module(each) for each in model.modules()):
-            compare_losses(inner, head, functools.partial(forward.fused, inner))
-        # Not a hook, since PEFT calls `forward` directly.
-        inner.forward = _Method(forward, inner)
-    return model
+    return inner
+
+
+def _tried(model: nn.Module, inner: nn.Module) -> "_FusedForward":
+    forward, head = _FusedForward(inner.forward), _head_of(inner).module
+    if not any(is_fsdp_module(each) for each in model.modules()):
+        compare_losses(inner, head, functools.partial(forward.fused, inner))
+    return forward
 
 
 def _is_fused(forward: Any) -> bool:
@@ -85,10 +125,12 @@ class _FusedForward:
         functools.update_wrapper(self, function, updated=())
 
     def __call__(self, model: Any, /, *args: Any, **kwargs: Any) -> Any:
-        labels = args[self._position] if len(args) > self._position else kwargs.get("labels")
-        if labels is None or not model.training or not torch.is_grad_enabled():
+        if self.labels(args, kwargs) is None or not model.training or not torch.is_grad_enabled():
             return self.__wrapped__(model, *args, **kwargs)
         return self.fused(model, *args, **kwargs)
+
+    def labels(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return args[self._position] if len(args) > self._position else kwargs.get("labels")
 
     def fused(self, model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if kwargs.get("fused_lm_head"):
@@ -96,7 +138,7 @@ class _FusedForward:
                 "fuse_head: TRL has fused this model's head already, so leave fuse_head out"
             )
         head, copies, watched = _head_of(model)
-        if watched:
+        if watched or getattr(head, _DEFERRED, None):  # The latter is within a `Fusion`.
             return self.__wrapped__(model, *args, **kwargs)
         deferred = _begin(head, copies)
         try:
@@ -111,6 +153,25 @@ class _FusedForward:
         if isinstance(output, tuple):
             return tuple(None if isinstance(each, Logits) else each for each in output)
         return type(output)(**{k: v for k, v in output.items() if not isinstance(v, Logits)})
+
+
+class _Attempt(_FusedForward):
+    """A model that cannot be tried beforehand, as under FSDP2, meets its obstacle in a call."""
+
+    def __init__(self, forward: Callable[..., Any], fusion: Fusion) -> None:
+        super().__init__(forward)
+        self._fusion = weakref.proxy(fusion)
+
+    def __call__(self, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if self.labels(args, kwargs) is None:
+            return self.__wrapped__(model, *args, **kwargs)
+        try:
+            return self.fused(model, *args, **kwargs)
+        except (Error, TypeError, AttributeError) as error:
+            obstacle = _reason(error)
+        output = self.__wrapped__(model, *args, **kwargs)
+        self._fusion.obstacle = obstacle
+        return output
 
 
 class _Unbound:
