@@ -87,7 +87,7 @@ def main() -> None:
         args.output,
         learning_rate=args.lr,
         weight_decay=0.1,
-        gradient_checkpointing=bool(args.offload),
+        gradient_checkpointing=True if args.offload else None,
         per_device_eval_batch_size=args.batch,
         max_steps=args.steps,
         warmup_steps=args.steps // 10,

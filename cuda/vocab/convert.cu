@@ -27,7 +27,7 @@ __global__ __launch_bounds__(kThreads) void convert_kernel(Conversion job) {
       for (int j = 0; j < kCount; ++j) packs[i].values[j] = present ? widen(pack.values[j]) : 1;
     }
   });
-  const Factor scale = args.scale();
+  const ConvertArgs::Scale scale = args.scale();
   dispatch(args.scalar, [&]<class T>(T) {
     T* to = static_cast<T*>(args.to) + row * args.pitch;
 #pragma unroll

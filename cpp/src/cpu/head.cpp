@@ -7,7 +7,7 @@ namespace shardstep::cpu {
 namespace {
 
 SHARDSTEP_VECTORISED void convert_span(const ConvertArgs& args, std::int64_t row, Span span) {
-  const Factor scale = args.scale();
+  const ConvertArgs::Scale scale = args.scale();
   Block buffer;
   if (args.from.data == nullptr) buffer.fill(1);
   const float* values =

@@ -2,6 +2,7 @@
 // can hand a new tensor to a kernel without a copy or a wait.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 
 #include "kernels/view.hpp"
@@ -47,9 +48,21 @@ struct ConvertArgs {
   const float* times = nullptr;  // A further factor, on the device.
   const float* over = nullptr;   // A count to divide by, on the device, unless it is zero.
 
-  SHARDSTEP_INLINE Factor scale() const {
+  // A loss of no tokens that is divided by their count has an infinite gradient, and passes on
+  // zeros.
+  struct Scale {
+    Factor factor;
+    bool infinite;
+
+    SHARDSTEP_INLINE float times(float value) const {
+      return infinite && value == 0 ? 0 : factor.times(value);
+    }
+  };
+
+  SHARDSTEP_INLINE Scale scale() const {
     const double count = over != nullptr && *over != 0 ? *over : 1;
-    return Factor::of(factor * (times != nullptr ? *times : 1) / count);
+    const float further = times != nullptr ? *times : 1;
+    return {Factor::of(factor * further / count), fabsf(further) == HUGE_VALF};
   }
 };
 

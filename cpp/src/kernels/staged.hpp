@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <cstring>
 
 #include "kernels/tables.hpp"
 
@@ -35,13 +36,14 @@ SHARDSTEP_INLINE void retarget_row(const RetargetArgs& args, std::int64_t index)
     // NOLINTNEXTLINE(performance-no-int-to-ptr)
     data = reinterpret_cast<void*>(reinterpret_cast<std::intptr_t>(data) + staged.shifts[array]);
   };
-  TensorRow row = args.tensors[staged.row];
-  View gradient = args.gradients[staged.row];
+  TensorRow& row = args.staged_tensors[staged.row];
+  View& gradient = args.staged_gradients[staged.row];
+  // Kernels load the padding with the rest, so it is copied too.
+  memcpy(&row, &args.tensors[staged.row], sizeof row);
+  memcpy(&gradient, &args.gradients[staged.row], sizeof gradient);
   for (int array = 0; array < kMostMoments; ++array) shift(row.moments[array], array);
   shift(row.extra, kMasterArray);
   shift(gradient.data, kGradientArray);
-  args.staged_tensors[staged.row] = row;
-  args.staged_gradients[staged.row] = gradient;
 }
 
 }  // namespace shardstep

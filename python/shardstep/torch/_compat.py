@@ -157,6 +157,11 @@ def kept_in_float32(module: torch.nn.Module) -> list[str]:
     return [each for key in keys for each in getattr(module, key, None) or ()]
 
 
+def forward_pre_hooks(module: Any) -> dict[int, Callable[..., Any]]:
+    """The module's own table, by the handles' ids."""
+    return module._forward_pre_hooks  # type: ignore[no-any-return]
+
+
 def forward_hooks(module: torch.nn.Module) -> list[Any]:
     """Return all that run before or after its `forward`, the global ones too."""
     shared = torch.nn.modules.module

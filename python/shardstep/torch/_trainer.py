@@ -24,6 +24,7 @@ _OPTIMIZERS: dict[str, type[AdamW] | type[Muon]] = {"adamw": AdamW, "muon": Muon
 
 # Trainer has no hook for its clipping, its norm, or where it loads the state to.
 _PRIVATE = "_clip_grad_norm", "_get_grad_norm", "_load_optimizer_and_scheduler"
+_CALLBACKS = "transformers.trainer_callback"  # Where those that do nothing are defined.
 
 
 def attach(
@@ -80,13 +81,17 @@ def _check_trainer(trainer: Any, options: dict[str, Any]) -> None:
         )
     if trainer.is_fsdp_enabled and trainer.accelerator.state.fsdp_plugin.fsdp_version != 2:
         _refuse("FSDP1 flattens the parameters", 'use FSDP2, with fsdp_config={"version": 2}')
-    if (optim := trainer.args.optim) not in ("adamw_torch", "adamw_torch_fused"):
+    _check_optim(trainer.args)
+    if options.get("offload") == "all" and (trainer.args.world_size > 1 or trainer.is_fsdp_enabled):
+        refuse_offloading_all("attach", "FSDP2" if trainer.is_fsdp_enabled else "DDP")
+
+
+def _check_optim(args: Any) -> None:
+    if (optim := args.optim) not in ("adamw_torch", "adamw_torch_fused"):
         _refuse(
             f"args.optim is {getattr(optim, 'value', optim)!r}, which would be ignored",
             'leave it out; moments="packed" and offload save memory here',
         )
-    if options.get("offload") == "all" and (trainer.args.world_size > 1 or trainer.is_fsdp_enabled):
-        refuse_offloading_all("attach", "FSDP2" if trainer.is_fsdp_enabled else "DDP")
 
 
 class _Attachment:
@@ -122,11 +127,12 @@ class _Attachment:
 
     def _make(self, model: nn.Module) -> AdamW | Muon:
         args, names = self._trainer.args, set(self._trainer.get_decay_parameter_names(model))
+        _check_optim(args)
         adamw = {"betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
         rates = {"lr": args.learning_rate, "weight_decay": args.weight_decay}
         given: dict[str, Any] = {
             **rates,
-            "max_grad_norm": args.max_grad_norm if (args.max_grad_norm or 0) > 0 else None,
+            "max_grad_norm": self._limit(),
             "decayed": [param for name, param in model.named_parameters() if name in names],
         }
         if self._algorithm == "adamw":
@@ -147,9 +153,17 @@ class _Attachment:
             )
         return self._made
 
-    def _before_step(self, own: object, *args: object, **kwargs: object) -> None:
-        """The step clips and measures."""
-        optimizer = self._optimizer()
+    def _limit(self) -> float | None:
+        limit: float = self._trainer.args.max_grad_norm or 0
+        return limit if limit > 0 else None
+
+    def _before_step(self, own: Callable[..., Any], *args: object, **kwargs: object) -> Any:
+        """The step clips and measures, unless a callback expects that to have been done."""
+        optimizer, callbacks = self._optimizer(), self._trainer.callback_handler.callbacks
+        hooks = (getattr(each, "on_pre_optimizer_step", None) for each in callbacks)
+        watched = any(getattr(it, "__module__", _CALLBACKS) != _CALLBACKS for it in hooks)
+        if "max_grad_norm" not in self._options:
+            optimizer.max_grad_norm = None if watched else self._limit()
         if not self._has_told and self._trainer.is_world_process_zero():
             self._has_told, obstacle = True, self._obstacle()
             logging.getLogger("transformers.trainer").warning(
@@ -158,13 +172,14 @@ class _Attachment:
                 sides_of(optimizer),
                 f"not fused: {obstacle}" if obstacle else "fused",
             )
+        return own(*args, **kwargs) if watched and "max_grad_norm" not in self._options else None
 
     def _log(self, own: Callable[..., None], logs: dict[str, Any], *args: Any, **kw: Any) -> None:
         """The trainer has just waited for the loss."""
         if "loss" in logs and (optimizer := self._made):
             withheld = self._trainer.accelerator.optimizer_step_was_skipped  # By GradScaler.
             report = None if withheld else optimizer.report
-            logs["grad_norm"] = report.grad_norm if report else float("nan")
+            logs.setdefault("grad_norm", report.grad_norm if report else float("nan"))
             if optimizer.skipped_steps:
                 logs["skipped_steps"] = optimizer.skipped_steps
         own(logs, *args, **kw)
@@ -214,4 +229,4 @@ class _Attachment:
             ):
                 return "the model is not one of Hugging Face's"
             self._fusion = Fusion(trainer.model)
-        return self._fusion.obstacle
+        return self._fusion.obstacle()

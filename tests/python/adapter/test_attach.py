@@ -2,6 +2,7 @@
 
 import logging
 import math
+import pickle
 import subprocess
 import sys
 from unittest import mock
@@ -55,9 +56,14 @@ def told():
 
 
 def with_logits(trainer):
-    """Whether each call of the model has returned logits."""
-    seen = []
-    trainer.model.register_forward_hook(lambda *call: seen.append(call[2].logits is not None))
+    """Whether each loss of the model's has come from real logits."""
+    seen, own = [], trainer.model.loss_function
+
+    def loss(logits, **more):
+        seen.append(torch.is_tensor(logits))
+        return own(logits, **more)
+
+    trainer.model.loss_function = loss
     return seen
 
 
@@ -133,13 +139,58 @@ def test_logits_are_left_out_only_where_nobody_wants_them(runs, fused_before):
     trainer, stock = runs()(), runs()("stock")
     if fused_before:
         sst.fuse_head(trainer.model)
-    seen = with_logits(sst.attach(trainer))
+    sst.attach(trainer).evaluate()
+    seen = with_logits(trainer)
     assert trainer.evaluate()["eval_loss"] == pytest.approx(stock.evaluate()["eval_loss"], 1e-5)
     trainer.train()
-    assert not any(seen)
+    assert set(seen) == {False}
     assert trainer.predict(SAMPLES[:4]).predictions.shape == (4, 9, 50)
     ids = TOKENS.to(trainer.model.device)
     assert (trainer.model.train()(ids, labels=ids).logits is None) == fused_before
+
+
+def test_a_trained_model_pickles_without_us(runs):
+    trained(trainer := runs()(), {})
+    assert b"shardstep." not in pickle.dumps(trainer.model)
+
+
+class TightensTheLimit(transformers.TrainerCallback):
+    def on_step_end(self, args, *_, **__):
+        args.max_grad_norm /= 10
+
+
+class ScalesGradients(transformers.TrainerCallback):
+    def on_pre_optimizer_step(self, *_, model, **__):
+        next(model.parameters()).grad.mul_(0.01)
+
+
+@pytest.mark.parametrize("callback", [TightensTheLimit, ScalesGradients])
+def test_callbacks_have_the_effect_that_they_have_on_the_stock_trainer(runs, callback):
+    assert_follows_stock(lambda name: runs()(name, callbacks=[callback]))
+
+
+def test_a_step_with_no_labelled_token_is_taken(runs):
+    def make(name):
+        trainer = runs()(name)
+        trainer.train_dataset = [
+            {**each, "labels": each["labels"] if at < 3 else torch.full_like(each["labels"], -100)}
+            for at, each in enumerate(SAMPLES[:24])
+        ]
+        return trainer
+
+    assert_follows_stock(make)
+
+
+def test_an_optim_that_is_set_later_is_refused(runs):
+    sst.attach(trainer := runs()()).args.optim = "sgd"
+    with pytest.raises(ValueError, match=r"args\.optim is 'sgd'"):
+        trainer.train()
+
+
+def hooked(dtype):
+    model = tiny_llama(dtype)
+    model.register_forward_hook(lambda *call: [call[2].logits.argmax(), None][1])
+    return model
 
 
 class OwnLoss(transformers.Trainer):
@@ -168,6 +219,7 @@ def refusing_late(dtype):
     [
         ({}, {"kind": OwnLoss}, "the trainer computes its own loss"),
         ({"label_smoothing_factor": 0.1}, {}, "the trainer computes its own loss"),
+        ({"model": hooked}, {}, "a hook of yours may expect the logits"),
         ({"model": squared_logits}, {}, "the model applies `square` to its logits"),
         ({"model": refusing_late}, {}, "the model applies `abs` to its logits"),
     ],

@@ -257,6 +257,12 @@ def test_a_wrong_value_is_refused(value):
         Run(value)
 
 
+def test_empty_state_has_no_address_that_torch_could_find_twice(device):
+    run = Run("state", [((33, 0), BF16), ((5,), BF16)]).train()
+    entry = run.opt.state[run.params[0]]
+    assert {it.untyped_storage().data_ptr() for it in entry.values() if not it.numel()} == {0}
+
+
 def test_a_group_cannot_have_its_own():
     with pytest.raises(ValueError, match="offload, which is the whole optimizer's"):
         sst.AdamW([{"params": [torch.nn.Parameter(torch.ones(3))], "offload": "all"}])

@@ -160,15 +160,15 @@ def test_a_second_backward_pass_gives_the_same(products, reduction):
 
 
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
-@pytest.mark.parametrize("tokens", [0, 4])
-def test_nothing_to_count_gives_what_torch_gives(products, reduction, tokens):
+@pytest.mark.parametrize(("tokens", "count"), [(0, 1), (4, 1), (4, 0)])
+def test_nothing_to_count_gives_what_torch_gives(products, reduction, tokens, count):
     tensors, _ = problem((tokens,), 5, 8, torch.bfloat16)
     target, results = torch.full((tokens,), -100), []
     for loss in (
         ours(tensors, target, reduction=reduction),
         F.cross_entropy(F.linear(*tensors).float(), target, reduction=reduction),
     ):
-        results.append([loss, *torch.autograd.grad(loss.sum(), tensors)])
+        results.append([loss, *torch.autograd.grad(loss.sum() / count, tensors)])
     torch.testing.assert_close(*results, rtol=0, atol=0, equal_nan=True)
 
 

@@ -47,13 +47,15 @@ class Allocator:
                 f"a {key} of shape {tuple(held.shape)} starts afresh, since its group's "
                 f"options now give it the shape {own.shape}"
             )
+        made = torch.empty(0, dtype=getattr(torch, own.dtype), device=_device(own.device))
+        if not all(own.shape):  # With no address, since torch.save refuses two dtypes at one.
+            return made.view(own.shape)
         storage, offset = self._lent.get(address := _core.address_of(own)), 0
         if torch.is_tensor(held) and (held := local(held)).data_ptr() == address:
             storage, offset = held.untyped_storage(), int(held.storage_offset())
         elif storage is None or storage.data_ptr() != address:
             return torch.utils.dlpack.from_dlpack(own)  # The core has allocated it.
-        made = torch.empty(0, dtype=getattr(torch, own.dtype), device=_device(own.device))
-        return made.set_(storage, offset, own.shape, ()) if all(own.shape) else made.view(own.shape)
+        return made.set_(storage, offset, own.shape, ())
 
 
 class LentState:

@@ -11,7 +11,13 @@ import torch
 from torch import nn
 
 from ..._core import BadTypeError, BadValueError, Error
-from .._compat import forward_hooks, has_backward_hooks, is_fsdp_module, is_tensor_parallel
+from .._compat import (
+    forward_hooks,
+    forward_pre_hooks,
+    has_backward_hooks,
+    is_fsdp_module,
+    is_tensor_parallel,
+)
 from .deferred import HeadInput, Logits, refuse
 from .trial import compare_losses
 
@@ -36,18 +42,24 @@ def fuse_head(model: Model) -> Model:
 
 
 class Fusion:
-    """Fuses a model's head within `active` alone. `obstacle` says why it cannot."""
+    """Fuses a model's head within `active` alone, and leaves nothing of ours on the model."""
 
     def __init__(self, model: nn.Module) -> None:
-        self.model, self.obstacle = model, ""
+        self.model, self.refusal = model, ""
         self._made: tuple[object, _Method] | None = None  # With the `forward` that it wraps.
+        self._hooks: dict[int, Callable[..., Any]] = {}  # Compiled code guards on their ids too.
         try:
             self._inner = _inner_of(model)
-            _tried(model, self._inner)
-            if _head_of(self._inner).watched:
-                self.obstacle = "a hook on the head expects the logits"
+            self._head = _head_of(self._inner).module
+            with self._hooked():
+                _tried(model, self._inner)
         except Error as error:
-            self.obstacle = _reason(error)
+            self.refusal = _reason(error)
+
+    def obstacle(self) -> str:
+        """Why it cannot be fused now, if it cannot."""
+        watched = not self.refusal and _is_watched([self.model, self._inner, self._head])
+        return "a hook of yours may expect the logits" if watched else self.refusal
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
@@ -57,10 +69,25 @@ class Fusion:
             self._made = before, _Method(_Attempt(self._inner.forward, self), self._inner)
         own["forward"] = self._made[1]
         try:
-            yield
+            with self._hooked():
+                yield
         finally:
             del own["forward"]
             own.update({} if before is None else {"forward": before})
+
+    @contextlib.contextmanager
+    def _hooked(self) -> Iterator[None]:
+        own, hooks = vars(self._head), forward_pre_hooks(self._head)
+        if _DEFERRED in own:  # By `fuse_head`.
+            yield
+            return
+        hooks.update(self._hooks)
+        own.update({_DEFERRED: None} if self._hooks else {})
+        try:
+            yield
+        finally:
+            self._hooks = {key: hooks.pop(key) for key in [*hooks] if hooks[key] is _defer}
+            own.pop(_DEFERRED, None)
 
 
 def _reason(error: Exception) -> str:
@@ -168,9 +195,9 @@ class _Attempt(_FusedForward):
         try:
             return self.fused(model, *args, **kwargs)
         except (Error, TypeError, AttributeError) as error:
-            obstacle = _reason(error)
+            refusal = _reason(error)
         output = self.__wrapped__(model, *args, **kwargs)
-        self._fusion.obstacle = obstacle
+        self._fusion.refusal = refusal
         return output
 
 
@@ -216,10 +243,13 @@ def _head_of(model: Any) -> _Head:
     parts = next(name for name, each in model.named_modules() if each is head).split(".")
     around = [model.get_submodule(".".join(parts[:end])) for end in range(1, len(parts))]
     passed = [*around, *head.modules()]
-    hooks = (hook for module in passed for hook in forward_hooks(module))
+    return _Head(head, any(map(is_fsdp_module, passed)), _is_watched(passed))
+
+
+def _is_watched(modules: list[nn.Module]) -> bool:
+    hooks = (hook for module in modules for hook in forward_hooks(module))
     makers = (getattr(getattr(hook, "func", hook), "__module__", None) or "" for hook in hooks)
-    watched = any(not each.startswith(("torch.", "shardstep.")) for each in makers)
-    return _Head(head, any(map(is_fsdp_module, passed)), watched)
+    return any(not each.startswith(("torch.", "shardstep.")) for each in makers)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
