@@ -88,6 +88,7 @@ struct Problem {
   std::int64_t batch;
   cublasComputeType_t arithmetic;
   std::size_t workspace_bytes;
+  cublasLtPointerMode_t factors = CUBLASLT_POINTER_MODE_HOST;  // Where alpha and beta lie.
 };
 
 // cuBLASLt is column-major, so it is asked for d^T = op(b)^T op(a)^T.
@@ -96,10 +97,10 @@ class Algorithm {
   struct Arguments {
     const void* a;
     const void* b;
-    const void* c;
+    const void* c;  // Null when beta is zero.
     void* d;
-    float alpha;
-    float beta;
+    const float* alpha;
+    const float* beta;
     void* workspace;
   };
 
@@ -112,6 +113,8 @@ class Algorithm {
         problem.b.transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
     set(blas_->MatmulDescSetAttribute, operation_, CUBLASLT_MATMUL_DESC_TRANSB,
         problem.a.transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
+    set(blas_->MatmulDescSetAttribute, operation_, CUBLASLT_MATMUL_DESC_POINTER_MODE,
+        problem.factors);
     a_ = describe(problem.a);
     b_ = describe(problem.b);
     d_ = describe(problem.d);
@@ -120,8 +123,8 @@ class Algorithm {
 
   void run(const Arguments& given, Stream stream) const {
     const DeviceScope scope(index_);
-    check(blas_->Matmul(handle_, operation_.get(), &given.alpha, given.b, b_.get(), given.a,
-                        a_.get(), &given.beta, given.beta != 0 ? given.c : given.d, d_.get(),
+    check(blas_->Matmul(handle_, operation_.get(), given.alpha, given.b, b_.get(), given.a,
+                        a_.get(), given.beta, given.c != nullptr ? given.c : given.d, d_.get(),
                         given.d, d_.get(), &choice_.algo, given.workspace, problem_.workspace_bytes,
                         native(stream)));
   }
@@ -198,7 +201,7 @@ class LtProduct final : public PlannedProduct {
       const std::int64_t in_a = bytes_of<Float16>(all.a.transposed ? row : row * all.k);
       const std::int64_t in_d = bytes_of<Float16>(row * all.n);
       band.run({shifted(all.a.data, in_a), all.b.data, shifted(all.c, in_d), shifted(all.d, in_d),
-                all.alpha, all.beta, workspace_},
+                &all.alpha, &all.beta, workspace_},
                stream);
       row += height_;
     }
@@ -241,21 +244,28 @@ std::unique_ptr<PlannedProduct> plan_with_blas(int index, const Product& product
 
 void multiply_with_blas(int index, const Multiplication& product, const Flat& workspace,
                         Stream stream) {
-  const auto& [a, b, scalar, d, pitch, m, n, k, adds, tf32] = product;
+  const auto& [a, b, scalar, d, pitch, m, n, k, adds, tf32, result, factor] = product;
   const auto operand = [&](const Multiplication::Operand& of, std::int64_t rows,
                            std::int64_t cols) {
     if (of.transposed) std::swap(rows, cols);
     return Matrices{type_of(product.scalar), rows, cols, of.pitch, 16, of.transposed};
   };
-  const bool aligned = reinterpret_cast<std::uintptr_t>(d) % 16 == 0 && pitch % 4 == 0;
+  const auto bytes = static_cast<std::uint32_t>(scalar_bytes(result));
+  const bool aligned = reinterpret_cast<std::uintptr_t>(d) % 16 == 0 && pitch * bytes % 16 == 0;
   const bool rounds = tf32 && scalar == Scalar::kFloat32;
-  const Algorithm algorithm(index, {operand(a, m, k),
-                                    operand(b, k, n),
-                                    {CUDA_R_32F, m, n, pitch, aligned ? 16U : 4U},
-                                    1,
-                                    rounds ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F,
-                                    static_cast<std::size_t>(workspace.bytes())});
-  algorithm.run({a.data, b.data, d, d, 1, adds ? 1.0F : 0.0F, workspace.data}, stream);
+  const Algorithm algorithm(
+      index, {operand(a, m, k),
+              operand(b, k, n),
+              {type_of(result), m, n, pitch, aligned ? 16U : bytes},
+              1,
+              rounds ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F,
+              static_cast<std::size_t>(workspace.bytes()),
+              factor != nullptr ? CUBLASLT_POINTER_MODE_DEVICE : CUBLASLT_POINTER_MODE_HOST});
+  const float alpha = 1;
+  const float beta = adds ? 1 : 0;
+  algorithm.run({a.data, b.data, d, d, factor != nullptr ? factor : &alpha,
+                 factor != nullptr ? factor + Multiplication::kZeroAt : &beta, workspace.data},
+                stream);
 }
 
 std::string blas_path() { return Blas::get().library.path_of("cublasLtMatmul"); }

@@ -41,25 +41,29 @@ std::int64_t band_height(const Product& product) {
   return std::min(product.m, round_up(product.m, 4 * kTile) / 4);
 }
 
-// cuBLAS's fast kernels want sides that are multiples of 8. So a long side that is none gives up
-// its last few, which this returns as a product of their own.
+// cuBLAS's fast kernels want each matrix's rows to have a multiple of 8 elements, however many rows
+// there are. So a long row that has none gives up its last few, which this returns as a product of
+// their own.
 std::optional<Multiplication> split_ragged(Multiplication& body) {
   constexpr std::int64_t kLong = 1024;
   const auto skip = [&](Multiplication::Operand& operand, bool rows, std::int64_t count) {
     const std::int64_t elements = count * (rows != operand.transposed ? operand.pitch : 1);
     operand.data = shifted(operand.data, elements * scalar_bytes(body.scalar));
   };
-  for (const auto side : {&Multiplication::m, &Multiplication::n, &Multiplication::k}) {
-    if (body.*side < kLong || body.*side % 8 == 0) continue;
+  const int result_bytes = scalar_bytes(body.result);
+  for (const auto& [side, along_rows] :
+       {std::pair{&Multiplication::m, body.a.transposed}, std::pair{&Multiplication::n, true},
+        std::pair{&Multiplication::k, !body.a.transposed || body.b.transposed}}) {
+    if (!along_rows || body.*side < kLong || body.*side % 8 == 0) continue;
     Multiplication rest = body;
     rest.*side %= 8;
     const std::int64_t done = body.*side -= rest.*side;
     if (side == &Multiplication::m) {
       skip(rest.a, true, done);
-      rest.d += done * rest.pitch;
+      rest.d = shifted(rest.d, done * rest.pitch * result_bytes);
     } else if (side == &Multiplication::n) {
       skip(rest.b, false, done);
-      rest.d += done;
+      rest.d = shifted(rest.d, done * result_bytes);
     } else {
       skip(rest.a, false, done);
       skip(rest.b, true, done);

@@ -85,7 +85,7 @@ class CudaBackend final : public Backend {
   void fused_logits(const FusedLogits& args, Stream stream) override;
   void summarise_block(const LogitBlock& block, Stream stream) override;
   void differentiate_block(const LogitBlock& block, Stream stream) override;
-  void count_targets(const CountTargetsArgs& args, Stream stream) override;
+  void select_tokens(const SelectArgs& args, Stream stream) override;
   void conclude_tokens(const ConcludeArgs& args, Stream stream) override;
   void reduce_loss(const ReduceLossArgs& args, Stream stream) override;
   void find_slopes(const SlopeArgs& args, Stream stream) override;

@@ -16,15 +16,18 @@ __global__ __launch_bounds__(kThreads) void convert_kernel(Conversion job) {
   if (row >= args.rows) return;
   const auto unit = [&](int i) { return job.tiling.unit(blockIdx.x % job.tiling.tiles, i); };
   Pack<float, kCount> packs[Tiling::kUnits];
+  const std::int64_t source = args.source(row);
+  const float filler = source < 0 ? 0 : 1;
   dispatch(args.from.scalar, [&]<class T>(T) {
-    const T* from = args.from.row<const T>(args.first + row);
+    const T* from = args.from.row<const T>(source < 0 ? 0 : source);
 #pragma unroll
     for (int i = 0; i < Tiling::kUnits; ++i) {
-      const bool present = args.from.data != nullptr && unit(i) < job.tiling.units;
+      const bool present = args.from.data != nullptr && source >= 0 && unit(i) < job.tiling.units;
       const auto pack = present ? Pack<T, kCount>::at(from + unit(i) * kCount * args.from.step)
                                 : Pack<T, kCount>{};
 #pragma unroll
-      for (int j = 0; j < kCount; ++j) packs[i].values[j] = present ? widen(pack.values[j]) : 1;
+      for (int j = 0; j < kCount; ++j)
+        packs[i].values[j] = present ? widen(pack.values[j]) : filler;
     }
   });
   const ConvertArgs::Scale scale = args.scale();

@@ -1,5 +1,5 @@
-// Summarises a block of logits, and turns it into their gradient where it lies. A row is padded to
-// whole packs, which may hold anything.
+// Summarises a block of logits, and turns it into their gradient. A row is padded to whole packs,
+// which may hold anything.
 #include <cub/block/block_reduce.cuh>
 #include <cub/warp/warp_reduce.cuh>
 
@@ -128,7 +128,7 @@ __global__ __launch_bounds__(kThreads) void differentiate_kernel(LogitBlock bloc
   for (int turn = 0; turn < block.columns; turn += kTurnColumns) {
     Stored stored[kPacksPerTurn];
     load_turn(block, turn, stored);
-    // A narrower gradient overwrites what other threads read.
+    // A narrower gradient may overwrite what other threads read.
     if (std::is_same_v<Stored, Plain> && sizeof(T) < sizeof(float)) __syncthreads();
 #pragma unroll
     for (int i = 0; i < kPacksPerTurn; ++i) {
@@ -142,7 +142,7 @@ __global__ __launch_bounds__(kThreads) void differentiate_kernel(LogitBlock bloc
       } else {
         for (float& value : pack.values) value = slope.plain(value);
       }
-      Pack<T, kPackSize>::at(block.row<T>(blockIdx.x) + column) = narrowed<T>(pack);
+      Pack<T, kPackSize>::at(block.gradient_row<T>(blockIdx.x) + column) = narrowed<T>(pack);
     }
   }
 }

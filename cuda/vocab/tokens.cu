@@ -1,5 +1,6 @@
 // The kernels that take a few numbers for each token. One block makes each sum, in a fixed order.
 #include <cub/block/block_reduce.cuh>
+#include <cub/block/block_scan.cuh>
 
 #include "vocab/rows.cuh"
 
@@ -28,14 +29,36 @@ __global__ __launch_bounds__(kThreads) void fingerprint_kernel(FingerprintArgs a
   if (threadIdx.x == 0) args.conclude(sum);
 }
 
-__global__ __launch_bounds__(kThreads) void count_targets_kernel(CountTargetsArgs args) {
-  const HeadTokens& tokens = args.tokens;
-  const int count = sum_tokens<int>(tokens.target.count, [&](std::int64_t token) {
-    const std::int64_t id = tokens.target[token];
-    if (id != tokens.ignore_index && !tokens.range.knows(id)) sound(args.alarm, id);
-    return id != tokens.ignore_index ? 1 : 0;
-  });
-  if (threadIdx.x == 0) *tokens.divisor = tokens.mean ? static_cast<float>(count) : 1;
+__global__ __launch_bounds__(kThreads) void select_kernel(SelectArgs args) {
+  constexpr int kEach = 8;
+  using Scan = cub::BlockScan<int, kThreads>;
+  __shared__ Scan::TempStorage storage;
+  const std::int64_t count = args.target.count;
+  int labelled = 0;
+  for (std::int64_t turn = 0; turn < count; turn += kThreads * kEach) {
+    const std::int64_t first = turn + threadIdx.x * kEach;
+    std::int64_t ids[kEach];
+    int own = 0;
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) {
+      ids[i] = first + i < count ? args.target[first + i] : args.ignore_index;
+      own += ids[i] != args.ignore_index ? 1 : 0;
+    }
+    int before = 0;
+    int in_turn = 0;
+    Scan(storage).ExclusiveSum(own, before, in_turn);
+    __syncthreads();  // The next turn uses the storage again.
+    before += labelled;
+    labelled += in_turn;
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) {
+      if (first + i < count) args.place(first + i, ids[i], before);
+      if (ids[i] == args.ignore_index) continue;
+      ++before;
+      if (!args.tokens.range.knows(ids[i])) sound(args.alarm, ids[i]);
+    }
+  }
+  if (threadIdx.x == 0) args.conclude(labelled);
 }
 
 __global__ __launch_bounds__(kThreads) void conclude_kernel(ConcludeArgs args) {
@@ -43,10 +66,9 @@ __global__ __launch_bounds__(kThreads) void conclude_kernel(ConcludeArgs args) {
 }
 
 __global__ __launch_bounds__(kThreads) void reduce_loss_kernel(ReduceLossArgs args) {
-  const auto sum = sum_tokens<double>(args.tokens.target.count, [&](std::int64_t token) {
-    return args.tokens.softmax[token].loss;
-  });
-  if (threadIdx.x == 0) *args.loss = static_cast<float>(sum / *args.tokens.divisor);
+  const auto sum = sum_tokens<double>(
+      args.rows, [&](std::int64_t row) { return args.tokens.softmax[row].loss; });
+  if (threadIdx.x == 0) *args.loss = static_cast<float>(sum / args.tokens.totals->divisor);
 }
 
 __global__ __launch_bounds__(kThreads) void largest_kernel(SlopeArgs args) {
@@ -66,8 +88,8 @@ void CudaBackend::fingerprint(const FingerprintArgs& args, Stream stream) {
   launch(fingerprint_kernel, 1, args, stream);
 }
 
-void CudaBackend::count_targets(const CountTargetsArgs& args, Stream stream) {
-  launch(count_targets_kernel, 1, args, stream);
+void CudaBackend::select_tokens(const SelectArgs& args, Stream stream) {
+  launch(select_kernel, 1, args, stream);
 }
 
 void CudaBackend::conclude_tokens(const ConcludeArgs& args, Stream stream) {

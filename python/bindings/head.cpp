@@ -14,8 +14,9 @@ using OptionsSpec =
     std::tuple<int, std::int64_t, double, std::optional<double>, double, double, bool>;
 using ResultsSpec = std::array<py::object, 2>;
 using GradientsSpec = std::array<py::object, 3>;
-// The inputs, the options, what is saved, the divisor, and a function from a size to as many bytes.
-using CallSpec = std::tuple<InputsSpec, OptionsSpec, py::object, py::object, py::object>;
+// The options, what is saved, the rows if they are known, and a function from a size to as many
+// bytes.
+using ContextSpec = std::tuple<OptionsSpec, py::object, std::optional<std::int64_t>, py::object>;
 
 LossOptions loss_options(const OptionsSpec& spec) {
   const auto& [reduction, ignore_index, smoothing, softcap, z_loss, temperature, tf32] = spec;
@@ -47,70 +48,90 @@ class HeadImporter {
     return {one(0), one(1), one(2)};
   }
 
-  // Calls `body(call)` without the GIL.
-  void run(const CallSpec& spec, const auto& body) {
-    const auto& [inputs, options, saved, divisor, allocate] = spec;
-    detail::HeadCall call{
-        {borrow(inputs[0], "the input", Use::kRead), borrow(inputs[1], "the weight", Use::kRead),
-         borrow(inputs[2], "the target", Use::kRead), optional(inputs[3], "the bias", Use::kRead)},
+  HeadInputs inputs(const InputsSpec& spec) {
+    return {borrow(spec[0], "the input", Use::kRead), borrow(spec[1], "the weight", Use::kRead),
+            borrow(spec[2], "the target", Use::kRead), optional(spec[3], "the bias", Use::kRead)};
+  }
+
+  // The memory of the tensor that a function returns, which is called with the GIL.
+  void* memory_from(const py::object& source, auto... arguments) {
+    const py::gil_scoped_acquire locked;
+    return borrow(taken_.emplace_back(source(arguments...)), "memory", Use::kPeek).data;
+  }
+
+  // Calls `body(context)` without the GIL.
+  auto run(const ContextSpec& spec, const auto& body) {
+    const auto& [options, saved, rows, allocate] = spec;
+    detail::HeadContext context{
         loss_options(options),
         borrow(saved, "saved", Use::kPeek),
-        borrow(divisor, "the divisor", Use::kPeek),
-        [&, &source = allocate](std::int64_t bytes) {
-          const py::gil_scoped_acquire locked;
-          scratch_ = source(bytes);
-          return borrow(scratch_, "scratch", Use::kPeek).data;
-        },
+        rows,
+        [&, &source = allocate](std::int64_t bytes) { return memory_from(source, bytes); },
         {}};
-    importer_.run([&](Stream on) {
-      call.stream = on;
-      body(call);
+    return importer_.run([&](Stream on) {
+      context.stream = on;
+      return body(context);
     });
   }
 
-  void run(const auto& body) const { importer_.run(body); }
-
  private:
   Importer importer_{"linear_cross_entropy", py::none()};
-  py::object scratch_;
+  std::vector<py::object> taken_;
 };
 
-void head_forward(VocabRows& rows, const CallSpec& spec, const ResultsSpec& results,
-                  const GradientsSpec& sums) {
+// `memory` is a function from the place of a wanted gradient and a size to at least as many bytes.
+std::int64_t head_forward(VocabRows& rows, const ContextSpec& spec, const InputsSpec& given,
+                          const ResultsSpec& results, const py::object& memory,
+                          const std::array<bool, 3>& wanted) {
   HeadImporter importer;
+  const HeadInputs inputs = importer.inputs(given);
   const HeadResults written = importer.results(results, Use::kPeek);
-  const HeadGradients summed = importer.gradients(sums);
-  importer.run(spec, [&](const detail::HeadCall& call) { rows.head(call, written, summed); });
+  detail::HeadPreparation preparation{{}, [&](detail::HeadPart part, std::int64_t bytes) {
+                                        return importer.memory_from(memory, static_cast<int>(part),
+                                                                    bytes);
+                                      }};
+  if (wanted[0]) preparation.wanted[0] = inputs.input.dtype;
+  if (wanted[1]) preparation.wanted[1] = inputs.weight.dtype;
+  if (wanted[2] && inputs.bias) preparation.wanted[2] = inputs.bias->dtype;
+  return importer.run(spec, [&](const detail::HeadContext& context) {
+    return rows.head({context, inputs}, written, preparation);
+  });
 }
 
-void head_backward(const VocabRows& rows, const CallSpec& spec, const ResultsSpec& incoming,
-                   const GradientsSpec& gradients) {
+void head_backward(const VocabRows& rows, const ContextSpec& spec, const InputsSpec& given,
+                   const ResultsSpec& incoming, const GradientsSpec& gradients) {
   HeadImporter importer;
+  const HeadInputs inputs = importer.inputs(given);
   const HeadResults read = importer.results(incoming, Use::kRead);
   const HeadGradients written = importer.gradients(gradients);
-  importer.run(spec,
-               [&](const detail::HeadCall& call) { rows.head_backward(call, read, written); });
+  importer.run(spec, [&](const detail::HeadContext& context) {
+    rows.head_backward({context, inputs}, read, written);
+  });
 }
 
-void scale_head_sums(const OptionsSpec& options, const py::object& divisor,
-                     const py::object& grad_loss, const py::object& sums, const py::object& out) {
+void finish_head_gradient(const ContextSpec& spec, int part, const py::object& prepared,
+                          const std::string& input_dtype, const py::object& grad_loss,
+                          const py::object& out) {
   HeadImporter importer;
-  const TensorView count = importer.borrow(divisor, "the divisor", Use::kPeek);
   const TensorView incoming = importer.borrow(grad_loss, "the loss's gradient", Use::kRead);
-  const TensorView from = importer.borrow(sums, "the sums", Use::kRead);
+  const TensorView from = importer.borrow(prepared, "what is prepared", Use::kRead);
   const TensorView to = importer.borrow(out, "the gradient", Use::kPeek);
-  importer.run([&](Stream on) {
-    detail::scale_head_sums(loss_options(options), count, incoming, from, to, on);
+  const detail::PreparedGradient source{static_cast<detail::HeadPart>(part),
+                                        {from.data, from.size(), from.dtype, from.device},
+                                        parse_dtype(input_dtype)};
+  importer.run(spec, [&](const detail::HeadContext& context) {
+    detail::finish_head_gradient(context, source, incoming, to);
   });
 }
 
 }  // namespace
 
 void bind_head(py::module_& module) {
-  module.attr("HEAD_SAVED_PER_TOKEN") = detail::HeadCall::kSavedPerToken;
+  module.attr("HEAD_SAVED_TOTALS") = detail::HeadContext::kSavedTotals;
+  module.attr("HEAD_SAVED_PER_TOKEN") = detail::HeadContext::kSavedPerToken;
   module.def("head_forward", head_forward);
   module.def("head_backward", head_backward);
-  module.def("scale_head_sums", scale_head_sums);
+  module.def("finish_head_gradient", finish_head_gradient);
 }
 
 }  // namespace shardstep::python

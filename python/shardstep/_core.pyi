@@ -20,9 +20,7 @@ _Table: TypeAlias = tuple[Sequence[int], str, str, int, int]
 _Loss: TypeAlias = tuple[TensorLike, TensorLike, int, int, float, TensorLike]
 _Tensors: TypeAlias = Sequence[TensorLike | None]
 _LossOptions: TypeAlias = tuple[float | None, ...]  # The fields of the C++ struct.
-_HeadCall: TypeAlias = tuple[
-    _Tensors, _LossOptions, TensorLike, TensorLike, Callable[[int], TensorLike]
-]
+_HeadContext: TypeAlias = tuple[_LossOptions, TensorLike, int | None, Callable[[int], TensorLike]]
 _InUse: TypeAlias = tuple[Callable[[], None], list[object]] | None
 # From a device, a size in bytes and a stream: an address, and what holds the memory there.
 _Allocate: TypeAlias = Callable[[str, int, int], tuple[int, object]]
@@ -243,12 +241,27 @@ class VocabRows:
     def cross_entropy(self, inputs: _Loss, loss: TensorLike) -> None: ...
     def logit_gradient(self, inputs: _Loss, grad_loss: TensorLike, out: TensorLike) -> None: ...
 
+HEAD_SAVED_TOTALS: int
 HEAD_SAVED_PER_TOKEN: int
 
-def head_forward(rows: VocabRows, call: _HeadCall, results: _Tensors, sums: _Tensors) -> None: ...
-def head_backward(rows: VocabRows, call: _HeadCall, incoming: _Tensors, out: _Tensors) -> None: ...
-def scale_head_sums(
-    options: _LossOptions, divisor: TensorLike, grad: TensorLike, sums: TensorLike, out: TensorLike
+def head_forward(
+    rows: VocabRows,
+    context: _HeadContext,
+    inputs: _Tensors,
+    results: _Tensors,
+    memory: Callable[[int, int], TensorLike],
+    wanted: Sequence[bool],
+) -> int: ...
+def head_backward(
+    rows: VocabRows, context: _HeadContext, inputs: _Tensors, incoming: _Tensors, out: _Tensors
+) -> None: ...
+def finish_head_gradient(
+    context: _HeadContext,
+    part: int,
+    prepared: TensorLike,
+    input_dtype: str,
+    grad_loss: TensorLike,
+    out: TensorLike,
 ) -> None: ...
 def agree_on_vocab(table: _Table, comm: Communicator | None, padding_idx: int | None) -> None: ...
 def vocab_shard(weight: TensorLike, stream: StreamLike) -> Tensor: ...

@@ -94,6 +94,24 @@ TEST_P(VocabTest, TheHeadGivesTheSameGradientsInThreeProductsOrFour) {
   }
 }
 
+TEST_P(VocabTest, TheHeadOfFewTokensGivesAGradientOfAnyDtype) {
+  constexpr std::int64_t kVocab = 256;
+  constexpr std::int64_t kWidth = 8;
+  const Tensor target = ids_on(GetParam(), {-100, 5, -100});
+  const Tensor loss = Tensor::empty({}, kFloat32, GetParam());
+  const Tensor input = make(std::vector<float>(3 * kWidth, 2), {3, kWidth}).to(GetParam(), kBFloat16);
+  const Tensor weight = Tensor::zeros({kVocab, kWidth}, kBFloat16, GetParam());
+  LinearCrossEntropy head;
+  for (const DType dtype : {kFloat32, kBFloat16, kFloat16}) {
+    const Tensor by_weight = Tensor::empty({kVocab, kWidth}, dtype, GetParam());
+    head.forward({input.view(), weight.view(), target.view()}, {loss.view()},
+                 {.weight = by_weight.view()});
+    EXPECT_NEAR(read(loss)[0], std::log(kVocab), 1e-5);
+    EXPECT_NEAR(read(by_weight).back(), 2.0 / kVocab, 1e-7);
+    EXPECT_NEAR(read(by_weight)[5 * kWidth], 2.0 / kVocab - 2, 1e-5);
+  }
+}
+
 TEST_P(VocabTest, TheHeadRefusesWhatItCannotDo) {
   const Tensor ones = make({1, 1}, {2, 1});
   const Tensor losses = make({0, 0}, {2});

@@ -45,7 +45,9 @@ struct HeadGradients {
 };
 
 // Work is queued on the stream, and memory must stay valid in stream order. The object keeps its
-// scratch from call to call, and waits for a GPU only when that must grow.
+// scratch from call to call. `forward` waits for the stream, to count the labelled tokens and
+// compute no others. In a CUDA graph it computes them all, so give a graph an object of its own,
+// after one call in which no token is ignored.
 //
 // A target outside the vocabulary is an IndexError. The CPU throws it at once. A GPU makes the loss
 // and the gradients NaN, and throws it from `check`, or the second `forward` after it.

@@ -2,6 +2,7 @@
 // serves VocabEmbedding and the Python package, and is not part of the lasting API.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <functional>
 #include <memory>
@@ -55,24 +56,46 @@ struct LossInputs {
   Flat saved;  // saved_floats, written by the loss and read by its gradient.
 };
 
-// The head and its loss, over this rank's rows of the weight and the bias.
-struct HeadCall {
-  static constexpr std::int64_t kSavedPerToken = 4;
+// What both passes of the head and its loss are given.
+struct HeadContext {
+  static constexpr std::int64_t kSavedTotals = 5;
+  static constexpr std::int64_t kSavedPerToken = 7;
 
-  HeadInputs inputs;
   LossOptions options;
-  // Float32 that the forward pass writes for the backward pass: kSavedPerToken, and one number.
+  // One axis of int32 that the forward pass writes: kSavedTotals, and kSavedPerToken for each.
   TensorView saved;
-  TensorView divisor;
-  // Called once, for so many bytes on the inputs' device that are aligned to 256.
+  // For the backward pass, what VocabRows::head returned. Without it, the host waits to read it.
+  std::optional<std::int64_t> rows;
+  // Called at most once, for so many bytes on the inputs' device that are aligned to 256.
   std::function<void*(std::int64_t)> scratch;
   Stream stream;
 };
 
-// Turns float32 sums that VocabRows::head left into the gradient. Without `grad_loss` it is one.
-void scale_head_sums(const LossOptions& options, const TensorView& divisor,
-                     const std::optional<TensorView>& grad_loss, const TensorView& sums,
-                     const TensorView& gradient, Stream stream);
+// `inputs` has this rank's rows of the weight and the bias.
+struct HeadCall : HeadContext {
+  HeadInputs inputs;
+};
+
+enum class HeadPart : std::uint8_t { kInput, kWeight, kBias };
+
+// Asks the forward pass of a mean or a sum to prepare gradients, which finish_head_gradient scales.
+struct HeadPreparation {
+  std::array<std::optional<DType>, 3> wanted;  // The gradients' dtypes, by HeadPart.
+  // Called once for each that is wanted, as `scratch` is. The memory must last until the gradient
+  // is finished. It is at most four bytes an element, and with so many it may be a float32 gradient
+  // itself.
+  std::function<void*(HeadPart, std::int64_t)> memory;
+};
+
+struct PreparedGradient {
+  HeadPart part;
+  Flat memory;
+  DType input_dtype;
+};
+
+// Without `grad_loss`, that is one. `gradient` is row-major.
+void finish_head_gradient(const HeadContext& context, const PreparedGradient& prepared,
+                          const std::optional<TensorView>& grad_loss, const TensorView& gradient);
 
 class VocabRows {
  public:
@@ -99,9 +122,11 @@ class VocabRows {
                               const TensorView& gradient, Stream stream) const;
   std::int64_t saved_floats(std::int64_t tokens) const;
 
-  // Both are collective. The first also fills those of the `sums` that are given, for
-  // scale_head_sums, and then the second is not needed.
-  void head(const HeadCall& call, const HeadResults& results, const HeadGradients& sums);
+  // Both are collective. The first waits for the target and returns the number of tokens that it
+  // computed: the labelled ones, or all in a CUDA graph. If it prepares the gradients, the second
+  // is not needed.
+  std::int64_t head(const HeadCall& call, const HeadResults& results,
+                    const HeadPreparation& preparation);
   void head_backward(const HeadCall& call, const HeadResults& incoming,
                      const HeadGradients& gradients) const;
 

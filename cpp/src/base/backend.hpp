@@ -113,7 +113,7 @@ class PlannedProduct : NonCopyable {
 };
 
 // d = op(a) op(b), plus d if `adds`, for one set of row-major matrices whose rows lie a pitch
-// apart. d and the sums are float32.
+// apart. The sums are float32.
 struct Multiplication {
   struct Operand {
     const void* data;  // Aligned to 16 bytes, as is each row.
@@ -124,13 +124,20 @@ struct Multiplication {
   Operand a;
   Operand b;
   Scalar scalar;  // Of a and b. The CPU takes only float32.
-  float* d;
+  void* d;
   std::int64_t pitch;
   std::int64_t m;  // None of the three is zero.
   std::int64_t n;
   std::int64_t k;
   bool adds = false;
   bool tf32 = false;  // A GPU may round float32 operands for its tensor cores.
+
+  // For a product that does not add: d's type, and a factor on the sums before they are rounded to
+  // it. A GPU takes float32 or the operands' type. The factor is on the device, aligned to 16
+  // bytes, with a zero kZeroAt floats behind it.
+  static constexpr int kZeroAt = 4;
+  Scalar result = Scalar::kFloat32;
+  const float* factor = nullptr;
 };
 
 // The product of a block's tokens with its rows of the weight, which also makes the logits. It then
@@ -215,7 +222,7 @@ class Backend : NonCopyable {
   virtual void fused_logits(const FusedLogits& /*args*/, Stream /*stream*/) {}
   virtual void summarise_block(const LogitBlock& block, Stream stream) = 0;
   virtual void differentiate_block(const LogitBlock& block, Stream stream) = 0;
-  virtual void count_targets(const CountTargetsArgs& args, Stream stream) = 0;
+  virtual void select_tokens(const SelectArgs& args, Stream stream) = 0;
   virtual void conclude_tokens(const ConcludeArgs& args, Stream stream) = 0;
   virtual void reduce_loss(const ReduceLossArgs& args, Stream stream) = 0;
   virtual void find_slopes(const SlopeArgs& args, Stream stream) = 0;

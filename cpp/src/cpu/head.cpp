@@ -9,11 +9,11 @@ namespace {
 SHARDSTEP_VECTORISED void convert_span(const ConvertArgs& args, std::int64_t row, Span span) {
   const ConvertArgs::Scale scale = args.scale();
   Block buffer;
-  if (args.from.data == nullptr) buffer.fill(1);
+  const std::int64_t source = args.source(row);
+  const bool present = args.from.data != nullptr && source >= 0;
+  if (!present) buffer.fill(source < 0 ? 0 : 1);
   const float* values =
-      args.from.data != nullptr
-          ? read(RowView(args.from, args.first + row, args.width).get(), span, buffer)
-          : buffer.data();
+      present ? read(RowView(args.from, source, args.width).get(), span, buffer) : buffer.data();
   dispatch(args.through, [&]<class T>(T) {
     for (int i = 0; i < span.count; ++i) buffer[i] = widen(narrow<T>(scale.times(values[i])));
   });
@@ -60,7 +60,7 @@ SHARDSTEP_VECTORISED void differentiate_row(const LogitBlock& block, std::int64_
   for (std::int64_t begin = 0; begin < block.columns; begin += kBlockSize) {
     const Span span = block_at(begin, block.columns);
     read_logits(block, row, span, logits);
-    float* out = block.row<float>(row) + begin;
+    float* out = block.gradient_row<float>(row) + begin;
     const auto target = static_cast<int>(block.target_column(row) - begin);
     for (int i = 0; i < span.count; ++i) out[i] = slope.at(logits[i], i == target, map);
   }
@@ -85,12 +85,14 @@ void CpuBackend::differentiate_block(const LogitBlock& block, Stream /*stream*/)
                [&](std::int64_t row) { differentiate_row(block, row); });
 }
 
-void CpuBackend::count_targets(const CountTargetsArgs& args, Stream /*stream*/) {
-  const HeadTokens& tokens = args.tokens;
-  std::int64_t count = 0;
-  for (std::int64_t token = 0; token < tokens.target.count; ++token)
-    count += tokens.counts(token) ? 1 : 0;
-  *tokens.divisor = tokens.mean ? static_cast<float>(count) : 1;
+void CpuBackend::select_tokens(const SelectArgs& args, Stream /*stream*/) {
+  std::int64_t labelled = 0;
+  for (std::int64_t token = 0; token < args.target.count; ++token) {
+    const std::int64_t id = args.target[token];
+    args.place(token, id, labelled);
+    labelled += id != args.ignore_index ? 1 : 0;
+  }
+  args.conclude(labelled);
 }
 
 void CpuBackend::conclude_tokens(const ConcludeArgs& args, Stream /*stream*/) {
@@ -99,9 +101,8 @@ void CpuBackend::conclude_tokens(const ConcludeArgs& args, Stream /*stream*/) {
 
 void CpuBackend::reduce_loss(const ReduceLossArgs& args, Stream /*stream*/) {
   double sum = 0;
-  for (std::int64_t token = 0; token < args.tokens.target.count; ++token)
-    sum += args.tokens.softmax[token].loss;
-  *args.loss = static_cast<float>(sum / *args.tokens.divisor);
+  for (std::int64_t row = 0; row < args.rows; ++row) sum += args.tokens.softmax[row].loss;
+  *args.loss = static_cast<float>(sum / args.tokens.totals->divisor);
 }
 
 void CpuBackend::find_slopes(const SlopeArgs& args, Stream /*stream*/) {

@@ -9,6 +9,7 @@
 
 #include "base/library.hpp"
 #include "base/text.hpp"
+#include "cpu/access.hpp"
 #include "cpu/cpu_backend.hpp"
 #include "cpu/threads.hpp"
 #include "shardstep/error.hpp"
@@ -94,7 +95,7 @@ void each_tile(const std::vector<Tile>& tiles, std::int64_t batch, std::int64_t 
   blas.set_threads(threads);
 }
 
-// That tile of d = alpha op(a) op(b) + beta d.
+// That tile of d = alpha op(a) op(b) + beta d, where the product's d is the tile's first float.
 void multiply_tile(const Multiplication& product, const Tile& tile, float alpha, float beta) {
   const auto& a = product.a;
   const auto& b = product.b;
@@ -104,9 +105,22 @@ void multiply_tile(const Multiplication& product, const Tile& tile, float alpha,
                     static_cast<const float*>(a.data) + tile.row * (a.transposed ? 1 : a.pitch),
                     static_cast<int>(a.pitch),
                     static_cast<const float*>(b.data) + tile.col * (b.transposed ? b.pitch : 1),
-                    static_cast<int>(b.pitch), beta,
-                    product.d + tile.row * product.pitch + tile.col,
+                    static_cast<int>(b.pitch), beta, static_cast<float*>(product.d),
                     static_cast<int>(product.pitch));
+}
+
+void multiply_and_round(const Multiplication& product, const Tile& tile) {
+  std::vector<float> sums(tile.rows * tile.cols);
+  Multiplication part = product;
+  part.d = sums.data();
+  part.pitch = tile.cols;
+  multiply_tile(part, tile, 1, 0);
+  for (float& sum : sums) sum *= *product.factor;
+  for (std::int64_t i = 0; i < tile.rows; ++i) {
+    write({.data = product.d, .scalar = product.result},
+          {(tile.row + i) * product.pitch + tile.col, static_cast<int>(tile.cols)},
+          &sums[i * tile.cols]);
+  }
 }
 
 void check_sides(std::initializer_list<std::int64_t> sides) {
@@ -142,7 +156,7 @@ class TiledProduct final : public PlannedProduct {
     multiply_tile({{left, a.transposed ? m : k, a.transposed},
                    {right, b.transposed ? k : n, b.transposed},
                    Scalar::kFloat32,
-                   whole,
+                   whole + corner,
                    n,
                    m,
                    n,
@@ -180,7 +194,10 @@ void CpuBackend::multiply(const Multiplication& product, const Flat& /*workspace
   check_sides({product.m, product.k, product.a.pitch, product.b.pitch, product.pitch});
   each_tile(tiles_of(product.m, product.n, false), 1, product.k,
             [&](std::int64_t /*matrix*/, const Tile& tile) {
-              multiply_tile(product, tile, 1, product.adds ? 1 : 0);
+              if (product.factor != nullptr) return multiply_and_round(product, tile);
+              Multiplication part = product;
+              part.d = static_cast<float*>(product.d) + tile.row * product.pitch + tile.col;
+              multiply_tile(part, tile, 1, product.adds ? 1 : 0);
             });
 }
 

@@ -47,6 +47,12 @@ struct ConvertArgs {
   double factor = 1;
   const float* times = nullptr;  // A further factor, on the device.
   const float* over = nullptr;   // A count to divide by, on the device, unless it is zero.
+  // If given, on the device: the row of `from` for each from `first` on. A negative one is zeros.
+  const std::int32_t* order = nullptr;
+
+  SHARDSTEP_INLINE std::int64_t source(std::int64_t row) const {
+    return order != nullptr ? order[first + row] : first + row;
+  }
 
   // A loss of no tokens that is divided by their count has an infinite gradient, and passes on
   // zeros.

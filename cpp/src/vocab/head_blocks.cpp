@@ -12,36 +12,35 @@ constexpr std::int64_t kMostTokens = 4096;
 // Any other block has this many columns, and this share of the budget.
 constexpr std::int64_t kBlockColumns = 4096;
 constexpr std::int64_t kBudgetShare = 8;
-constexpr std::int64_t kMostWorkspace = 16 << 20;
-
-std::int64_t padded_columns(std::int64_t columns) {
-  return round_up(std::max<std::int64_t>(columns, 1), LogitBlock::kPartColumns);
-}
+// To save less than this would not be worth more blocks.
+constexpr std::int64_t kLeastBlockBytes = 16 << 20;
 
 }  // namespace
 
-HeadBlocks::HeadBlocks(const HeadProblem& problem, Pass pass, int ranks, Scratch& scratch,
+HeadBlocks::HeadBlocks(const HeadProblem& problem, const Plan& plan, Scratch& scratch,
                        Stream stream)
     : problem_(&problem),
       backend_(&backend_for(problem.device)),
       stream_(stream),
-      pass_(pass),
-      scalar_(problem.device.is_cuda() ? problem.input.scalar : Scalar::kFloat32),
+      plan_(plan),
+      scalar_(problem.scalar),
       fused_(problem.width > 0 && problem.tokens.range.size < 1 << 23 &&
              backend_->fuses_logits(scalar_)),
       copy_pitch_(round_up(problem.width, 8)),
-      input_{&problem.input},
+      input_{&problem.input, problem.order()},
       weight_{&problem.weight},
-      workspace_bytes_(std::min(backend_->traits().workspace_bytes, kMostWorkspace)) {
-  choose_sizes(ranks);
+      workspace_bytes_(head_workspace_bytes(*backend_)) {
+  choose_sizes();
   const std::int64_t padded = padded_columns(most_columns_);
   const int bytes = scalar_bytes(scalar_);
   row_bytes_ = padded * (fused_ ? 2 : 4);
   scratch.reserve(workspace_, workspace_bytes_);
-  if (!fused_ || pass != Pass::kLoss) scratch.reserve(rows_, most_tokens_ * row_bytes_);
-  if (fused_ && pass != Pass::kGradient)
+  if (!fused_ || (plan.pass != Pass::kLoss && !plan.factors))
+    scratch.reserve(rows_, most_tokens_ * row_bytes_);
+  if (fused_ && plan.pass != Pass::kGradient)
     scratch.reserve(parts_, most_tokens_ * padded / LogitBlock::kPartColumns);
-  if (!usable(problem.input)) scratch.reserve(input_.copy, most_tokens_ * copy_pitch_ * bytes);
+  if (!plan.factors && (input_.order != nullptr || !usable(problem.input)))
+    scratch.reserve(input_.copy, most_tokens_ * copy_pitch_ * bytes);
   if (!usable(problem.weight)) scratch.reserve(weight_.copy, most_columns_ * copy_pitch_ * bytes);
   if (problem.bias) {
     scratch.reserve(bias_, padded_columns(problem.columns()));
@@ -49,23 +48,39 @@ HeadBlocks::HeadBlocks(const HeadProblem& problem, Pass pass, int ranks, Scratch
   }
 }
 
-void HeadBlocks::choose_sizes(int ranks) {
+// A block of whole rows leaves the call no larger than all the logits and the weight's gradient.
+std::int64_t HeadBlocks::block_budget() const {
   const std::int64_t budget = backend_->traits().logit_budget;
-  if (pass_ == Pass::kBoth) {
+  if (plan_.ranks > 1) return budget;
+  const std::int64_t bytes = scalar_bytes(scalar_);
+  const std::int64_t width = problem_->width;
+  const std::int64_t each_column =
+      plan_.factors ? width * bytes
+                    : problem_->rows * bytes - (plan_.weight_sums ? width * (4 - bytes) : 0);
+  return std::clamp(each_column * padded_columns(problem_->columns()), kLeastBlockBytes, budget);
+}
+
+void HeadBlocks::choose_sizes() {
+  const int ranks = plan_.ranks;
+  if (plan_.pass == Pass::kBoth) {
     // Ranks must agree, whatever their shards and their GPUs.
     const std::int64_t columns = (problem_->tokens.range.size + ranks - 1) / ranks;
-    const std::int64_t fitting =
-        budget / (padded_columns(columns) * (fused_ && ranks == 1 ? 2 : 4));
+    const bool narrow = fused_ && ranks == 1;
+    const std::int64_t fitting = block_budget() / (padded_columns(columns) * (narrow ? 2 : 4));
     // Float32 logits take twice the room. Several ranks keep the most, for fewer collectives.
     const std::int64_t most = fused_ || ranks > 1 ? kMostTokens : kMostTokens / 2;
-    most_tokens_ = std::clamp(fitting - fitting % kLeastTokens, kLeastTokens, most);
+    // A fused product writes straight into the factors.
+    const bool all_fit = fitting >= problem_->rows || (narrow && plan_.factors);
+    most_tokens_ =
+        all_fit ? most : std::clamp(fitting - fitting % kLeastTokens, kLeastTokens, most);
     most_columns_ = problem_->columns();
   } else {
-    most_tokens_ = budget / kBudgetShare / (kBlockColumns * (fused_ ? 2 : 4));
+    most_tokens_ =
+        backend_->traits().logit_budget / kBudgetShare / (kBlockColumns * (fused_ ? 2 : 4));
     // Logits that are not stored take no room.
-    most_columns_ = kBlockColumns * (fused_ && pass_ == Pass::kLoss ? 4 : 1);
+    most_columns_ = kBlockColumns * (fused_ && plan_.pass == Pass::kLoss ? 4 : 1);
   }
-  most_tokens_ = std::min(most_tokens_, problem_->token_count());
+  most_tokens_ = std::min(most_tokens_, problem_->rows);
   most_columns_ = std::min(most_columns_, problem_->columns());
 }
 
@@ -100,7 +115,8 @@ void HeadBlocks::stage(Staged& matrix, Interval range) {
                      .pitch = copy_pitch_,
                      .rows = range.size(),
                      .width = problem_->width,
-                     .through = problem_->input.scalar},
+                     .through = problem_->input.scalar,
+                     .order = matrix.order},
                     stream_);
 }
 
@@ -114,9 +130,12 @@ void HeadBlocks::stage_bias() {
 
 void HeadBlocks::select(Interval tokens, Interval columns) {
   if (tokens.start == 0 && columns.start == 0) stage_bias();
+  const std::optional<WeightFactors>& factors = plan_.factors;
+  if (factors) input_.copy = static_cast<char*>(factors->input(tokens.start));
+  void* gradient = factors ? factors->by_logits(tokens.start) : rows_;
   stage(input_, tokens);
   stage(weight_, columns);
-  block_ = {.target = problem_->tokens.target,
+  block_ = {.ids = problem_->tokens.ids + tokens.start,
             .first_token = tokens.start,
             .first_column = columns.start,
             .first_id = problem_->tokens.range.start + columns.start,
@@ -126,10 +145,12 @@ void HeadBlocks::select(Interval tokens, Interval columns) {
             .map = problem_->map,
             .with_moment = false,
             .with_total = problem_->tokens.smoothing > 0,
-            .rows = rows_,
+            .rows = fused_ ? gradient : rows_,
             .row_bytes = row_bytes_,
-            .scalar = scalar_,
             .parts = parts_,
+            .gradient = gradient,
+            .gradient_row_bytes = factors ? factors->pitch() * scalar_bytes(scalar_) : row_bytes_,
+            .scalar = scalar_,
             .sums = nullptr,
             .slopes = nullptr};
 }
@@ -168,15 +189,15 @@ void HeadBlocks::summarise(LogitSums* sums, bool with_moment) {
 
 void HeadBlocks::differentiate(const LogitSlope* slopes, const Sums& sums) {
   block_.slopes = slopes;
-  if (pass_ == Pass::kGradient) make_logits();
-  if (pass_ == Pass::kBoth || !fused_) backend_->differentiate_block(block_, stream_);
+  if (plan_.pass == Pass::kGradient) make_logits();
+  if (plan_.pass == Pass::kBoth || !fused_) backend_->differentiate_block(block_, stream_);
 
-  const std::int64_t pitch = row_bytes_ / scalar_bytes(scalar_);
+  const std::int64_t pitch = block_.gradient_row_bytes / scalar_bytes(scalar_);
   const std::int64_t width = problem_->width;
   const std::int64_t tokens = block_.tokens;
   const std::int64_t columns = block_.columns;
   if (sums.input != nullptr) {
-    multiply({{rows_, pitch},
+    multiply({{block_.gradient, pitch},
               weight_.operand,
               scalar_,
               sums.input,
@@ -187,7 +208,7 @@ void HeadBlocks::differentiate(const LogitSlope* slopes, const Sums& sums) {
               block_.first_column > 0});
   }
   if (sums.weight != nullptr) {
-    multiply({{rows_, pitch, true},
+    multiply({{block_.gradient, pitch, true},
               input_.operand,
               scalar_,
               sums.weight,
@@ -199,7 +220,7 @@ void HeadBlocks::differentiate(const LogitSlope* slopes, const Sums& sums) {
   }
   if (sums.bias != nullptr) {
     multiply({{ones_, round_up(most_tokens_, 8)},
-              {rows_, pitch},
+              {block_.gradient, pitch},
               scalar_,
               sums.bias,
               columns,

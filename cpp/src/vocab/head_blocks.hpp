@@ -5,7 +5,7 @@
 
 #include "base/backend.hpp"
 #include "base/layout.hpp"
-#include "vocab/head_problem.hpp"
+#include "vocab/head_gradient.hpp"
 
 namespace shardstep {
 
@@ -44,12 +44,20 @@ class HeadBlocks : NonCopyable {
     float* bias;
   };
 
+  struct Plan {
+    Pass pass;
+    int ranks = 1;
+    // Only for kBoth: where to keep the blocks' factors, or whether there are sums for the weight.
+    std::optional<WeightFactors> factors{};
+    bool weight_sums = false;
+  };
+
   // `scratch` must be allocated before any other call.
-  HeadBlocks(const HeadProblem& problem, Pass pass, int ranks, Scratch& scratch, Stream stream);
+  HeadBlocks(const HeadProblem& problem, const Plan& plan, Scratch& scratch, Stream stream);
 
   // The blocks' ranges. There is at least one of each, which may be empty. In kBoth, all ranks have
   // the same runs of tokens.
-  std::vector<Interval> token_runs() const { return runs(problem_->token_count(), most_tokens_); }
+  std::vector<Interval> token_runs() const { return runs(problem_->rows, most_tokens_); }
   std::vector<Interval> column_runs() const { return runs(problem_->columns(), most_columns_); }
   std::int64_t most_tokens() const { return most_tokens_; }
   std::int64_t most_columns() const { return most_columns_; }
@@ -64,13 +72,15 @@ class HeadBlocks : NonCopyable {
   // A matrix as the products read it: where it lies, or through a copy of some of its rows.
   struct Staged {
     const Rows* rows;
+    const std::int32_t* order = nullptr;
     char* copy = nullptr;
     Interval held{};
     Multiplication::Operand operand{};
   };
 
   static std::vector<Interval> runs(std::int64_t count, std::int64_t most);
-  void choose_sizes(int ranks);
+  std::int64_t block_budget() const;
+  void choose_sizes();
   bool usable(const Rows& rows) const;
   void stage(Staged& matrix, Interval range);
   void stage_bias();
@@ -80,8 +90,8 @@ class HeadBlocks : NonCopyable {
   const HeadProblem* problem_;
   Backend* backend_;
   Stream stream_;
-  Pass pass_;
-  Scalar scalar_;  // Of the products' operands.
+  Plan plan_;
+  Scalar scalar_;
   bool fused_;
   std::int64_t most_tokens_ = 0;
   std::int64_t most_columns_ = 0;

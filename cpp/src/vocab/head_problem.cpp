@@ -47,10 +47,52 @@ detail::VocabTable whole_table(const TensorView& weight) {
       {weight.shape.begin(), weight.shape.end()}, weight.dtype, weight.device, weight.shape[0], 0};
 }
 
+Scalar operand_scalar(DType input, Device device) {
+  return device.is_cuda() ? scalar_of(input).value_or(Scalar::kFloat32) : Scalar::kFloat32;
+}
+
+std::int64_t padded_columns(std::int64_t columns) {
+  return round_up(std::max<std::int64_t>(columns, 1), LogitBlock::kPartColumns);
+}
+
+std::int64_t head_workspace_bytes(const Backend& backend) {
+  return std::min<std::int64_t>(backend.traits().workspace_bytes, 16 << 20);
+}
+
 float gain_of(const LossOptions& options) {
   // The entropy's slope is below 32 times its incoming gradient, and logsumexp is taken to be
   // below 2^16, as with logits in float16.
   return static_cast<float>(std::exp2(15 - std::ceil(std::log2(32 + options.z_loss * 0x1p17))));
+}
+
+std::int64_t saved_tokens(const TensorView& saved) {
+  return (saved.size() - detail::HeadCall::kSavedTotals) / detail::HeadCall::kSavedPerToken;
+}
+
+HeadSaved head_saved(const TensorView& saved, Device device, std::int64_t tokens) {
+  constexpr std::int64_t kTotals = detail::HeadCall::kSavedTotals;
+  constexpr std::int64_t kEach = detail::HeadCall::kSavedPerToken;
+  static_assert(sizeof(HeadTotals) == 4 * kTotals && sizeof(Softmax) == 4 * (kEach - 3));
+  const ErrorLabel label{kHeadCall, "what is saved"};
+  check_memory(label, saved);
+  check_device(label, saved, device);
+  check_shape(label, saved, std::array{kTotals + kEach * std::max<std::int64_t>(tokens, 0)});
+  check_output(label, saved, kInt32);
+  auto* words = static_cast<std::int32_t*>(saved.data) + kTotals;
+  return {static_cast<HeadTotals*>(saved.data), reinterpret_cast<Softmax*>(words + 3 * tokens),
+          words, words + tokens, words + 2 * tokens};
+}
+
+SavedRows saved_rows(const detail::HeadContext& context) {
+  const auto* totals = static_cast<const HeadTotals*>(context.saved.data);
+  if (context.rows) return {*context.rows, &totals->divisor};
+  Backend& backend = backend_for(context.saved.device);
+  if (backend.capturing(context.stream))
+    return {saved_tokens(context.saved), &totals->divisor_of_all};
+  std::int32_t rows = 0;
+  backend.transfer(&rows, &totals->rows, sizeof rows, context.stream);
+  backend.synchronize(context.stream);
+  return {rows, &totals->divisor};
 }
 
 HeadProblem head_problem(const detail::HeadCall& call, const VocabRange& range, Device device) {
@@ -72,28 +114,23 @@ HeadProblem head_problem(const detail::HeadCall& call, const VocabRange& range, 
     throw TypeError(cat(kHeadWeight, " has dtype ", to_string(weight.dtype),
                         ", expected float32 or the input's, ", to_string(input.dtype)));
   }
-  float* saved = floats_of({kHeadCall, "what is saved"}, call.saved, device,
-                           std::array{ids.count, detail::HeadCall::kSavedPerToken});
-  static_assert(sizeof(Softmax) == detail::HeadCall::kSavedPerToken * sizeof(float));
   const double cap = options.softcap.value_or(0);
-  return {.input = tokens,
-          .weight = rows,
-          .bias = bias ? std::optional(rows_of({kHeadCall, "the bias"}, *bias, device, {}, columns))
-                       : std::nullopt,
-          .width = width,
-          .tokens = {.target = ids,
-                     .range = range,
-                     .ignore_index = options.ignore_index,
-                     .smoothing = static_cast<float>(options.label_smoothing),
-                     .z_loss = static_cast<float>(options.z_loss),
-                     .mean = options.reduction == LossReduction::kMean,
-                     .softmax = reinterpret_cast<Softmax*>(saved),
-                     .divisor = floats_of({kHeadCall, "the divisor"}, call.divisor, device, {})},
-          .map = {static_cast<float>(1 / options.temperature), static_cast<float>(cap),
-                  cap != 0 ? static_cast<float>(1 / cap) : 0},
-          .gain = gain_of(options),
-          .tf32 = options.allow_tf32,
-          .device = device};
+  return {
+      .input = tokens,
+      .weight = rows,
+      .bias = bias ? std::optional(rows_of({kHeadCall, "the bias"}, *bias, device, {}, columns))
+                   : std::nullopt,
+      .width = width,
+      .scalar = operand_scalar(input.dtype, device),
+      .target = ids,
+      .tokens = {head_saved(call.saved, device, ids.count), range,
+                 static_cast<float>(options.label_smoothing), static_cast<float>(options.z_loss)},
+      .rows = ids.count,
+      .map = {static_cast<float>(1 / options.temperature), static_cast<float>(cap),
+              cap != 0 ? static_cast<float>(1 / cap) : 0},
+      .gain = gain_of(options),
+      .tf32 = options.allow_tf32,
+      .device = device};
 }
 
 void check_results(const detail::HeadCall& call, const HeadResults& results) {
@@ -114,7 +151,7 @@ Rows incoming_rows(const detail::HeadCall& call, const std::optional<TensorView>
   return scalars_of(label, *incoming, call.inputs.weight.device, result_shape(call, of_loss));
 }
 
-void check_gradients(const HeadInputs& inputs, const HeadGradients& gradients, bool sums) {
+void check_gradients(const HeadInputs& inputs, const HeadGradients& gradients) {
   const auto check = [&](const char* role, const std::optional<TensorView>& gradient,
                          const std::optional<TensorView>& of) {
     if (!gradient) return;
@@ -123,7 +160,7 @@ void check_gradients(const HeadInputs& inputs, const HeadGradients& gradients, b
     check_operand(label, *gradient);
     check_device(label, *gradient, inputs.weight.device);
     check_shape(label, *gradient, of->shape);
-    check_output(label, *gradient, sums ? kFloat32 : gradient->dtype);
+    check_output(label, *gradient, gradient->dtype);
     check_apart_from(label, *gradient, inputs);
   };
   check("the input's gradient", gradients.input, inputs.input);

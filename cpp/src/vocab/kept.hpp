@@ -22,12 +22,6 @@ class Kept {
     return memory_->data();
   }
 
-  TensorView floats(std::span<const std::int64_t> shape, Device device, Stream stream) {
-    TensorView view{nullptr, kFloat32, device, shape};
-    view.data = take(view.size() * kFloat32.bytes(), device, stream);
-    return view;
-  }
-
   void used(Device device, Stream stream) const {
     if (memory_ && memory_->device() == device) memory_->record_write(stream);
   }

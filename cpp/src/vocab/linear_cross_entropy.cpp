@@ -12,34 +12,38 @@ namespace {
 constexpr std::array kGradients{&HeadGradients::input, &HeadGradients::weight,
                                 &HeadGradients::bias};
 
+Shape saved_shape_of(const TensorView& target) {
+  return {detail::HeadCall::kSavedTotals + detail::HeadCall::kSavedPerToken * target.size()};
+}
+
 }  // namespace
 
 struct LinearCrossEntropy::State {
   detail::HeadCall call(const HeadInputs& inputs, Stream stream) {
     const Device device = inputs.weight.device;
-    return {inputs,
-            options,
-            saved.floats(saved_shape, device, stream),
-            divisor.floats({}, device, stream),
-            [=, this](std::int64_t bytes) { return scratch.take(bytes, device, stream); },
-            stream};
+    void* words = saved.take(bytes_of<std::int32_t>(saved_shape.front()), device, stream);
+    return {{options,
+             {words, kInt32, device, saved_shape},
+             computed,
+             [=, this](std::int64_t bytes) { return scratch.take(bytes, device, stream); },
+             stream},
+            inputs};
   }
 
   void used(Device device, Stream stream) const {
-    for (const Kept* each : {&saved, &divisor, &scratch}) each->used(device, stream);
-    for (const Kept& each : sums) each.used(device, stream);
+    for (const Kept* each : {&saved, &scratch}) each->used(device, stream);
+    for (const Kept& each : prepared) each.used(device, stream);
   }
 
   LossOptions options;
   std::unique_ptr<detail::VocabRows> rows;
   detail::VocabTable table{};
   Shape saved_shape;
-  bool forwarded = false;
+  std::optional<std::int64_t> computed;  // The tokens of the last `forward`, if that succeeded.
   bool with_entropy = false;
   Kept saved;
-  Kept divisor;
   Kept scratch;
-  std::array<Kept, kGradients.size()> sums;
+  std::array<Kept, kGradients.size()> prepared;
 };
 
 LinearCrossEntropy::LinearCrossEntropy(const LossOptions& options)
@@ -55,39 +59,49 @@ LinearCrossEntropy::~LinearCrossEntropy() = default;
 void LinearCrossEntropy::forward(const HeadInputs& inputs, const HeadResults& results,
                                  const HeadGradients& gradients, Stream stream) {
   State& state = *state_;
-  state.forwarded = false;
+  state.computed.reset();
   const detail::VocabTable table = whole_table(inputs.weight);
-  const Ids target = ids_of({kHeadCall, "the target"}, inputs.target, table.device);
-  check_gradients(inputs, gradients, false);
+  ids_of({kHeadCall, "the target"}, inputs.target, table.device);
+  check_gradients(inputs, gradients);
   if (table.shape != state.table.shape || table.device != state.table.device) {
     check();
     state.rows = std::make_unique<detail::VocabRows>(table, VocabOptions{});
     state.table = table;
   }
-  state.saved_shape = {target.count, detail::HeadCall::kSavedPerToken};
+  state.saved_shape = saved_shape_of(inputs.target);
 
-  HeadGradients sums = gradients;
+  std::array<Flat, kGradients.size()> taken{};
+  detail::HeadPreparation preparation{
+      .wanted = {}, .memory = [&](auto part, std::int64_t bytes) {
+        const auto i = static_cast<std::size_t>(part);
+        const TensorView gradient = (gradients.*kGradients.at(i)).value_or(TensorView{});
+        const bool itself = gradient.dtype == kFloat32 && bytes == bytes_of<float>(gradient.size());
+        void* memory =
+            itself ? gradient.data : state.prepared.at(i).take(bytes, table.device, stream);
+        taken.at(i) = {memory, bytes, kUInt8, table.device};
+        return memory;
+      }};
   for (std::size_t i = 0; i < kGradients.size(); ++i) {
-    if (auto& each = sums.*kGradients.at(i); each && each->dtype != kFloat32)
-      each = state.sums.at(i).floats(each->shape, table.device, stream);
+    if (const auto& each = gradients.*kGradients.at(i)) preparation.wanted.at(i) = each->dtype;
   }
-  const detail::HeadCall call = state.call(inputs, stream);
-  state.rows->head(call, results, sums);
-  for (const auto which : kGradients) {
-    const auto& from = sums.*which;
-    const auto& to = gradients.*which;
-    if (from && to) detail::scale_head_sums(state.options, call.divisor, {}, *from, *to, stream);
+  detail::HeadCall call = state.call(inputs, stream);
+  call.rows = state.rows->head(call, results, preparation);
+  for (std::size_t i = 0; i < kGradients.size(); ++i) {
+    const detail::PreparedGradient prepared{static_cast<detail::HeadPart>(i), taken.at(i),
+                                            inputs.input.dtype};
+    if (const auto& each = gradients.*kGradients.at(i))
+      detail::finish_head_gradient(call, prepared, {}, *each);
   }
   state.used(table.device, stream);
-  state.forwarded = true;
+  state.computed = call.rows;
   state.with_entropy = results.entropy.has_value();
 }
 
 void LinearCrossEntropy::backward(const HeadInputs& inputs, const HeadResults& incoming,
                                   const HeadGradients& gradients, Stream stream) {
   State& state = *state_;
-  if (!state.forwarded || inputs.weight.device != state.table.device ||
-      inputs.target.size() != state.saved_shape.front())
+  if (!state.computed || inputs.weight.device != state.table.device ||
+      saved_shape_of(inputs.target) != state.saved_shape)
     throw ValueError(cat(kHeadCall, ": backward expected the inputs of the last forward"));
   if (incoming.entropy && !state.with_entropy)
     throw ValueError(cat(kHeadCall, ": the entropy has a gradient, and forward did not give it"));

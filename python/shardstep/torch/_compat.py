@@ -121,6 +121,18 @@ def is_tracing() -> bool:
     return torch._C._is_tracing() or torch._C._get_dispatch_mode(_PROXY) is not None
 
 
+def needs_dispatcher(*tensors: torch.Tensor | None) -> bool:
+    """Whether a compiler, a mode, a transform or a subclass must see each operator on these."""
+    plain = torch.Tensor, torch.nn.Parameter
+    return (
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+        or any(each is not None and (type(each) not in plain or each.is_meta) for each in tensors)
+    )
+
+
 def timeout_of(group: Any, device: torch.device) -> float | None:
     """Return a process group's, in seconds, if its backend tells."""
     options = getattr(group._get_backend(device), "options", None)

@@ -43,8 +43,10 @@ def test_ten_times_the_tokens_take_one_float32_gradient_more(reduction):
 
 @REDUCTIONS
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
-def test_no_result_depends_on_what_the_scratch_held(reduction, dtype):
-    hidden, weight, target = problem(301, 5001, 60)
+@pytest.mark.parametrize(("width", "ignored"), [(60, 0), (64, 250)])
+def test_no_result_depends_on_what_the_scratch_held(reduction, dtype, width, ignored):
+    hidden, weight, target = problem(301, 5001, width)
+    target[:ignored] = -100
     results, sizes = [], [1 << 26] + [1 << 19] * 16  # torch keeps small blocks apart.
     for byte in 0, 0xFF:  # All ones are NaN in every floating type.
         inputs = hidden.to(dtype), weight.to(dtype), target
@@ -57,39 +59,79 @@ def test_no_result_depends_on_what_the_scratch_held(reduction, dtype):
     torch.testing.assert_close(*results, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("choice", ["auto", "cublas"])
+@pytest.mark.parametrize("labelled", [256, 1000, 1100, 2048])
+def test_a_mean_is_no_larger_than_the_labelled_tokens_logits(choice, labelled, monkeypatch):
+    monkeypatch.setenv("SHARDSTEP_PRODUCTS", choice)
+    hidden, weight, target = problem(2048, 60_000, 512)
+    target[labelled:] = -100
+    assert peak_of(hidden, weight, target) <= 2 * labelled * 60_000 + (32 << 20)
+
+
 def test_a_frozen_weight_takes_no_memory_for_its_gradient():
     hidden, weight, target = problem(16, 100_000, 512)
     assert peak_of(hidden, weight.detach(), target) < weight.nbytes / 3
 
 
 @REDUCTIONS
-def test_no_call_waits_for_the_device_and_all_follow_the_stream(reduction):
+def test_only_the_forward_pass_waits_for_the_device_and_all_follow_the_stream(reduction):
     (hidden, weight, target), side = problem(300, 5001, 64), torch.cuda.Stream()
+    target[::3] = -100
     expected = both_ways(hidden, weight, target, reduction=reduction)
     late = torch.zeros_like(target)
     side.wait_stream(torch.cuda.default_stream())
     with torch.cuda.stream(side):
         both_ways(hidden, weight, late, reduction=reduction)
         torch.cuda.synchronize()
+        torch.cuda._sleep(300_000_000)
+        loss = sst.linear_cross_entropy(hidden, weight, late.copy_(target), reduction=reduction)
         torch.cuda._sleep(1_000_000_000)
-        found = both_ways(hidden, weight, late.copy_(target), reduction=reduction)
+        found = loss.detach().sum(), *torch.autograd.grad(loss.sum(), [hidden, weight])
         assert not side.query()
     side.synchronize()
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
 @REDUCTIONS
-def test_a_cuda_graph_replays_it(reduction):
+@pytest.mark.parametrize("tokens", [30, 300])
+def test_a_cuda_graph_replays_it_under_any_mask(reduction, tokens):
     graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream()
     with torch.cuda.stream(side):
-        hidden, weight, target = problem(300, 5001, 64)
+        hidden, weight, target = problem(tokens, 5001, 64)
+        target[1:] = -100
         both_ways(hidden, weight, target, reduction=reduction)
         with torch.cuda.graph(graph, stream=side):
             found = both_ways(hidden, weight, target, reduction=reduction)
-        target.random_(5001)[::2] = -100
+        target.random_(5001)
         graph.replay()
         expected = both_ways(hidden, weight, target, reduction=reduction)
         torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+        # The graph sums over the ignored tokens too, so in another order than an eager call.
+        target[::2] = -100
+        graph.replay()
+        exact = [each.detach().double().requires_grad_() for each in (hidden, weight)]
+        loss = F.cross_entropy(F.linear(*exact), target, reduction=reduction).sum()
+        assert_close(found[0], loss)
+        assert not found[1][::2].any()
+        for each, right in zip(found[1:], torch.autograd.grad(loss, exact), strict=True):
+            assert relative_error(each, right) < torch.finfo(each.dtype).eps
+
+
+@REDUCTIONS
+def test_a_captured_backward_pass_cannot_misread_a_compiled_forward_pass(reduction):
+    """It cannot ask how many tokens that computed, and gives NaN rather than a wrong gradient."""
+    graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    with torch.cuda.stream(side):
+        hidden, weight, target = problem(300, 5001, 64)
+        target[20:] = -100
+        both_ways(hidden, weight, target, reduction=reduction)
+        compiled = torch.compile(sst.linear_cross_entropy, backend="eager", fullgraph=True)
+        loss = compiled(hidden, weight, target, reduction=reduction).sum()
+        with torch.cuda.graph(graph, stream=side):
+            (found,) = torch.autograd.grad(loss, weight, retain_graph=True)
+        graph.replay()
+        assert found.isnan().all()
 
 
 @REDUCTIONS

@@ -28,11 +28,14 @@ def follows_float64(comm):
         (70, 4100, torch.bfloat16, ALL),
         (1003, 40, torch.float16, {"reduction": "none", "return_entropy": True, **ALL}),
         (1003, 40, torch.float32, {"return_entropy": True}),
+        (1003, 9, torch.bfloat16, ALL),
+        (513, 18, torch.float32, {}),  # Of two ranks, one keeps factors and the other sums.
     ]:
         given = [torch.randn(tokens, 24), torch.randn(vocab, 24) / 4, torch.randn(vocab)]
         hidden, table, bias = (each.to(dtype).requires_grad_() for each in given)
         exact = [each.detach().double().requires_grad_() for each in (hidden, table, bias)]
-        target = torch.randint(-1, vocab, (tokens,))
+        target = torch.randint(vocab, (tokens,))
+        target[1:14:4] = -1
         module = Embedding.from_full(table)
         own = slice(module.vocab_start, module.vocab_end)
         before = inside.bytes_sent(module)
@@ -47,7 +50,8 @@ def follows_float64(comm):
         torch.autograd.backward(found, incoming)
         torch.autograd.backward(expected, [each.double() for each in incoming])
         sent = inside.bytes_sent(module) - before
-        assert sent <= 20 * tokens * (comm.world_size - 1) + 2 * 4 * hidden.numel() + 32
+        labelled = int((target >= 0).sum())
+        assert sent <= labelled * (20 * (comm.world_size - 1) + 2 * 4 * 24) + 32
         for each, right in zip(found, expected, strict=True):
             assert_close(each, right, atol=1e-5)
         gradients = hidden.grad, whole(module.weight.grad), bias.grad[own]

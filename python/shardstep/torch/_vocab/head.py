@@ -64,8 +64,10 @@ def head_loss(
     weight = weight.to(autocast_dtype(weight)) if weight.dtype in _NARROW else weight
     with_entropy = bool(given.return_entropy)
     at_once = torch.is_grad_enabled() and given.reduction != "none" and not with_entropy
-    sums = [at_once and each is not None and each.requires_grad for each in (input, weight, bias)]
-    results: list[Tensor] = head(input, weight, target, bias, key, with_entropy, sums, *options)
+    prepares = [
+        at_once and each is not None and each.requires_grad for each in (input, weight, bias)
+    ]
+    results = head(input, weight, target, bias, key, with_entropy, prepares, *options)
     return (results[0], results[1]) if with_entropy else results[0]
 
 
