@@ -1,4 +1,4 @@
-"""Fail unless every source file has a layer, and uses only what docs/architecture.md allows it."""
+"""Fail unless every source file has a layer, and uses only what docs/contributing.md allows it."""
 
 import ast
 import graphlib

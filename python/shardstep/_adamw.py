@@ -16,6 +16,10 @@ class AdamW(Rule):
     weight is kept. These two cannot change. What they narrow is rounded stochastically.
 
     `cautious_decay` decays only the elements that the update does not move away from zero.
+
+    With `eps=0`, an element whose second moment is zero only decays, where torch gives NaN. With
+    narrow moments a GPU agrees with the CPU to rounding only. Packed moments hold `m / sqrt(v)` up
+    to 13, and refuse betas for which `(1 - b1) / sqrt((1 - b2) * (1 - b1**2 / b2))` is more.
     """
 
     _algorithm = "adamw"

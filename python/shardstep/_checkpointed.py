@@ -42,6 +42,11 @@ class Checkpointed(Guarded):
 
         With `wait=False` it copies all that to the host, and returns a future while threads write
         it. A failure that no rank has read from the future is raised by the next `save` or `load`.
+        At exit it gives status 1. The host's copy is kept for the next save.
+
+        A frozen weight that the optimizer was not given is saved too, if one of our optimizers has
+        trained it. A run with an infinity is saved to a new directory, with a warning. New files
+        get no wider a mode than those that they replace.
         """
         from ._checkpoint.saving.save import save
 
@@ -63,6 +68,12 @@ class Checkpointed(Guarded):
         `parts` chooses among the weights with their masters; the state, with the guard's counters
         and any window; and the groups' and the guard's options. `strict=False` leaves alone, and
         warns of, parameters that either side lacks or that have another shape.
+
+        Without "state", the rules, the groups, what is frozen and the weights' dtypes may differ.
+        With "options", a group's parameters must all have been saved with the same ones. Parameters
+        without names go by position, and are refused if the model now has another order. Tensors in
+        `extra` come back on the optimizer's device if they were on a GPU. A pipeline stage gets the
+        `extra` that it saved, or else rank 0's.
         """
         from ._checkpoint.load import load
 

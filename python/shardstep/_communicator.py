@@ -18,6 +18,10 @@ class Communicator:
     """The ranks of a job. All make the same calls in the same order.
 
     Get one from `NcclCommunicator`, `shardstep.torch.communicator` or `bounded`.
+
+    Only `broadcast` checks that the ranks' arguments agree. A floating-point "max" or "min" may
+    drop a NaN. Under NCCL, no collective can be captured in a CUDA graph, and a call's two tensors
+    may overlap only if the smaller is this rank's part of the larger.
     """
 
     def __init__(self, core: _core.Communicator, inner: "Communicator | None" = None) -> None:
@@ -83,6 +87,7 @@ class Communicator:
         """Copy the root's bits into one tensor, a list or a dict of them, and wait for it.
 
         If the ranks' names, shapes, dtypes, roots or limits differ, all raise and nothing is sent.
+        Any dtype and strides work, but an expanded view cannot receive.
         """
         with refusing(self):
             if isinstance(tensors, Mapping):
@@ -107,6 +112,8 @@ class NcclCommunicator(Communicator):
     """A communicator over NCCL. Every rank makes one with the same `nccl_unique_id()`.
 
     Work that is not done `timeout` seconds after it was queued ends in a `CommunicationError`.
+    After Ctrl-C or an uncaught exception, queued collectives get 3 seconds, and NCCL is then
+    aborted. If you set a `SIGINT` handler of your own, Ctrl-C does not abort it.
     """
 
     def __init__(

@@ -33,7 +33,14 @@ class Muon(Rule):
 
     `normuon_beta` turns on NorMuon: each line of the update is divided by the root of a running
     mean of its squares, and the update keeps its norm. A line is an output neuron, or under
-    `normuon_axis="longer"` an index of the longer side.
+    `normuon_axis="longer"` an index of the longer side. With `O` the orthogonalised matrix:
+
+        v = normuon_beta * v + (1 - normuon_beta) * mean(O**2)    for each line
+        P = O / (sqrt(v) + 1e-10)
+        O = P * norm(O) / norm(P)
+
+    `v` is the state `neuron_variance`. It starts afresh if an option changes its shape. Every rank
+    keeps all of it, which on shards takes one more small all-reduce.
     """
 
     _algorithm = "muon"
@@ -68,6 +75,15 @@ def orthogonalize(
     """Run Muon's iteration on each matrix in the last two axes of `x`, and wait for it.
 
     The result is a new tensor with the shape, dtype and device of `x`.
+
+    A GPU multiplies in float16 with float32 sums, and the CPU in float32. The relative Frobenius
+    error is at most the larger of 0.005 (0.03 below 64 rows or columns) and that of torch's
+    bfloat16 iteration. Long schedules can miss that on a matrix of exactly low rank, such as a
+    constant one. With the default coefficients, no singular value exceeds 1.25.
+
+    `ns_steps` is at most 99. Coefficients are refused if float16 could not hold the result: if they
+    take a singular value above 8, or multiply one by over 64 or so in a step. "polar_express" has
+    five steps, and a safety factor of 1.05.
     """
     options = {"ns_coefficients": ns_coefficients, "ns_steps": ns_steps, "eps": eps}
     return _core.orthogonalize(x, options, stream)

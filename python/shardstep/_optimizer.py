@@ -43,6 +43,14 @@ class Optimizer(Checkpointed):
     state.
 
     `offload="state"` keeps the state in pinned host memory, and changes no bit of any result.
+
+    A tensor that is listed twice is stepped once, under its first name. Parameters may not partly
+    overlap, or hold another's gradient, and their storage may not move. Frozen ones may have any
+    dtype. Shards need a `comm`, and do not combine with `zero=True`.
+
+    Every step checks the options: they are finite in float32 and not negative, and betas and
+    momentum are below 1. A step waits for the GPU if an option is a tensor there, if a structural
+    option has changed, and under `nonfinite="error"`.
     """
 
     __slots__ = (
@@ -137,6 +145,7 @@ class Optimizer(Checkpointed):
     def state(self, name: str) -> dict[str, _core.Tensor]:
         """Return live views of a weight's state, under torch's keys. A frozen weight has none.
 
+        They are flat under `zero=True` and for a `Shard`, and cover only this rank's elements.
         Under `offload` they are CPU tensors, and exporting one waits for the last step.
         """
         with self._lock:

@@ -20,6 +20,9 @@ class VocabEmbedding:
 
     The constructor and `forward` are collective, and every rank gives the same ids. The ranks' rows
     must tile the vocabulary. `weight_shard` is contiguous, and is used where it lies.
+
+    The ranks' ids are not compared. Allocating a result waits for the GPU, so to avoid that give
+    `forward` an `out` and `backward` an `into`.
     """
 
     def __init__(

@@ -1,6 +1,11 @@
 // Takes a pass of a rule's kernels over state wherever that lies. Offloaded state is cut into
 // pieces of whole chunks, and each piece is worked on in staging memory. Kernels also reach it
 // where it lies, only more slowly, so whatever is not staged is still right.
+//
+// Each byte crosses the link once each way, except for what kernels reach in place: a Muon matrix
+// with gaps between its rows, a gradient that is not row-major, a window's sums as they are added
+// and measured, and Muon's momentum when a second pass packs it, as on shards or for a matrix of
+// over 240 MiB without Hopper's kernel.
 #pragma once
 
 #include <array>

@@ -1,1 +1,1 @@
-"""Checkpoints. docs/checkpoint-format.md specifies the files."""
+"""Checkpoints. docs/formats.md specifies the files."""

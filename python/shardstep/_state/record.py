@@ -18,7 +18,7 @@ Interval: TypeAlias = tuple[int, int]
 
 
 class Record(msgspec.Struct):
-    """A parameter, a buffer, or a tensor in a value. docs/checkpoint-format.md has each field."""
+    """A parameter, a buffer, or a tensor in a value. docs/formats.md has each field."""
 
     name: str = ""
     shape: Annotated[tuple[Size, ...], Meta(max_length=64)] = ()

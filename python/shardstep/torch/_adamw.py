@@ -30,6 +30,24 @@ class AdamW(GuardedOptimizer):
     `zero=True` takes the place of DDP, and shards the state over `comm`: a communicator or a
     process group, by default the whole job. Under DDP and FSDP2 the ranks skip together, with no
     argument. With `comm=False` this rank decides alone, even under DDP.
+
+    Rare cases, which hold for `Muon` too:
+
+    - A parameter that is listed twice stays in its first group. Parameters or state that overlap in
+      memory are refused. Lazy parameters join once they have a shape.
+    - A plain tensor is stepped whenever it has a `.grad`. On several ranks, a group of plain
+      tensors counts as frozen until one has a gradient: in the first step on any rank, or later on
+      all ranks.
+    - Other libraries' names for our options, such as `use_muon`, are refused in a group. Any other
+      key is yours. Options are kept as plain lists and numbers.
+    - Groups share a default `lr` that is a tensor. If a scheduler exists by the first step, each
+      group gets its own copy, so that no rate is cut twice.
+    - A step waits for the device after a parameter, its dtype or its state tensor was replaced.
+    - On a mesh, if a gradient's placements change, every rank must have it in that step. Of
+      replicas' gradient norms the largest counts, and a difference of over 1% warns.
+    - Under "all", gradients below 64 KiB stay on the GPU, and one that you keep past `zero_grad`
+      takes further host memory. A forked process cannot read offloaded state. On a mesh, a state
+      dict that is loaded before the first step is held twice while it moves to pinned memory.
     """
 
     _algorithms = ("adamw",)
@@ -79,6 +97,7 @@ class AdamW(GuardedOptimizer):
         `lr` and `options` are the constructor's. `overrides` maps shell-style name patterns to
         options for the parameters that match. Frozen parameters are saved, and train once thawed.
         With `decayed`, those parameters get decay, and no others.
+        Quantised weights and a PEFT model's base weights are left out: `add_param_group` adds one.
         """
         return cls._for_model(
             model, lambda: groups_for(model, None, overrides or {}, "basic", decayed), lr, options

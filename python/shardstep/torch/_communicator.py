@@ -227,7 +227,8 @@ def broadcast_module(
     """Copy the root's parameters and buffers to every rank, bit for bit. Collective.
 
     It sends a tied tensor once, and leaves sharded DTensors alone. Without `torch.distributed` it
-    does nothing.
+    does nothing. Tensors that a module keeps as plain attributes, such as bitsandbytes'
+    `quant_state`, are not sent: give those to `Communicator.broadcast`.
     """
     if comm is None and not is_distributed():
         return

@@ -32,8 +32,9 @@ Self = TypeVar("Self", bound="Muon")
 class Muon(GuardedOptimizer):
     """`torch.optim.Muon` that also unscales, checks and clips the gradients.
 
-    A group with `"algorithm": "adamw"` is stepped by AdamW, with AdamW's defaults and under the
-    same guard. `for_model` makes such groups. `shardstep.Muon` describes the further options.
+    A group with `"algorithm": "adamw"` is stepped by AdamW under the same guard. It takes Muon's
+    `moments` and `master_bits`, and otherwise AdamW's defaults. `for_model` makes such groups.
+    `shardstep.Muon` describes the further options, and `AdamW` the rare cases.
     """
 
     _algorithms = ("muon", *(name for name in RULES if name != "muon"))
@@ -93,6 +94,15 @@ class Muon(GuardedOptimizer):
         `overrides` maps shell-style name patterns to options for the parameters that match,
         "algorithm" among them. Print the result to see the routing. `routing="basic"` is for runs
         that were stored with it. With `decayed`, those parameters get decay, and no others.
+
+        The model is not run. A head is what `get_output_embeddings()` returns, a linear layer tied
+        to an embedding, the last layer of a module named like `lm_head` or `classifier`, or any
+        layer after the last block. Failing those it is the last linear layer, unless that is in a
+        block. An input layer is a patch embedding, or a convolution that comes first or has at most
+        four input channels. AdamW also gets position tables, bare parameters outside the blocks,
+        and weights of three axes that are neither convolutions nor experts. A fused QKV is not
+        split if its rows are interleaved by head, as in GPT-NeoX and Bloom. "basic" splits nothing,
+        transposes no experts, and gives AdamW only embeddings, tables, vectors and the output head.
         """
         shared = {key: options[key] for key in FORMAT_OPTIONS if key in options}
         if shared.get("moments") == "packed":

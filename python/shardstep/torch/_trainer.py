@@ -38,6 +38,9 @@ def attach(
 
     The rate, betas, `eps`, decay and `max_grad_norm` come from `trainer.args`. `options` go to
     `for_model`, and win. With `fuse_head`, a loss that needs no logits is computed without them.
+
+    The trainer's own clipping runs only if a callback has `on_pre_optimizer_step`, which expects
+    clipped gradients.
     """
     _check_options(algorithm, options)
     _check_trainer(trainer, options)

@@ -124,7 +124,8 @@ def send_weights(
 
     All ranks of `comm`, by default the whole job, call one of the two. The model may be spread over
     the senders in any layout. Floating-point parameters are cast to `dtype`, if it is given, but
-    not those that a Hugging Face model keeps in float32.
+    not those that a Hugging Face model keeps in float32. A tied weight goes under its first name.
+    Senders with the same name are taken for replicas, so stages must keep the whole model's names.
     """
     params = model.parameters() if isinstance(model, torch.nn.Module) else ()
     device = device_of(params)

@@ -142,10 +142,10 @@ def stepped(opt):
 
 def test_the_readme_trains_saves_and_resumes(device, tmp_path):
     with contextlib.chdir(tmp_path), warnings.catch_warnings(action="error"):
-        first = run("README")
+        first = run("README", 1)
         assert stepped(first["opt"])
-        model = nn.Sequential(nn.Embedding(1000, 64), nn.Linear(64, 1000)).bfloat16()
-        opt = sst.AdamW.for_model(model, moments="packed", master_bits=24)
+        model = nn.Sequential(nn.Embedding(1000, 64), nn.Linear(64, 1000, bias=False)).bfloat16()
+        opt = sst.AdamW.for_model(model, moments="bfloat16", master_bits=24)
         opt.load("runs/latest")
         for each, its in (model, opt), (first["model"], first["opt"]):
             each(first["ids"]).float().square().mean().backward()
@@ -154,7 +154,7 @@ def test_the_readme_trains_saves_and_resumes(device, tmp_path):
 
 
 def test_the_first_examples():
-    assert stepped(run("vocab")["opt"])
+    assert stepped(run("head", 3)["opt"])
     assert run("core")["report"].grad_norm == 6
 
 
@@ -162,7 +162,7 @@ def test_the_first_examples():
 def test_the_format_pages_reader(version):
     saved, path = Run(), FORMAT_1.with_name(f"checkpoint_{version}")
     saved.opt.load(path)
-    read = run("checkpoint-format")["read"]
+    read = run("formats")["read"]
     assert torch.equal(read(path, "matrix", "weight"), saved.weights["matrix"])
 
 
@@ -171,8 +171,8 @@ def test_checkpoints(tmp_path, monkeypatch):
     opt = sst.AdamW(nn.Linear(2, 2).parameters())
     scheduler = torch.optim.lr_scheduler.StepLR(opt, 3)
     assert run("checkpoints", opt=opt, scheduler=scheduler, step=7)["extra"]["step"] == 7
-    assert run("checkpoints", 1, opt=opt, step=8)["saving"].done()
-    assert run("checkpoints", 2, opt=opt, step=9, position=5, rank=0)["position"] == 5
+    assert run("checkpoints", 2, opt=opt, step=8)["saving"].done()
+    assert run("checkpoints", 1, opt=opt, step=9, position=5, rank=0)["position"] == 5
 
 
 def blocks_for_long_runs(comm, folder):
@@ -187,13 +187,13 @@ def blocks_for_long_runs(comm, folder):
     names = {"opt": opt, "model": model, "train_one_step": train_one_step, "steps": 8}
     names |= {"rank": comm.rank, "device": torch.ones(1).device}
     with contextlib.chdir(folder):
-        assert run("long-runs", **names)["step"] == 8
+        assert run("checkpoints", 4, **names)["step"] == 8
         assert sorted(os.listdir("runs/all")) == [f"step-{step:08}" for step in (4, 6, 8)]
-        assert run("long-runs", 1, **names)["step"] == 2
+        assert run("checkpoints", 5, **names)["step"] == 2
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         assert opt.load("runs/latest") == {"step": 2}
 
-        mean = run("long-runs", 2, **names)["average"]["average.0.weight"]
+        mean = run("checkpoints", 6, **names)["average"]["average.0.weight"]
         expected, weight = whole(mean).clone(), whole(model[0].weight)
         assert 0 < (expected - weight).abs().max() < 0.1
         mean.zero_()
@@ -202,13 +202,13 @@ def blocks_for_long_runs(comm, folder):
 
         tuned = network()[:4].bfloat16()
         with pytest.warns(RuntimeWarning, match="only in the checkpoint"):
-            run("long-runs", 3, model=tuned)
+            run("checkpoints", 3, model=tuned)
         assert_close(tuned[0].weight, weight, rtol=2**-8)
 
         model = tiny_llama()
         model.model.norm.requires_grad_(False)
         fully_shard(model, mesh=mesh_of(2))
-        run("long-runs", 4, model=model, train_one_step=lambda: None, rank=comm.rank)
+        run("checkpoints", 7, model=model, train_one_step=lambda: None, rank=comm.rank)
 
 
 def test_the_recipes_for_long_runs(on_ranks, shardstep, tmp_path):
@@ -229,7 +229,7 @@ def test_checkpoints_with_a_nan_do_not_push_the_good_ones_out(tmp_path):
     values = iter([1, 2, 3, 4] + [math.nan] * 8)
     names = {"opt": opt, "rank": 0, "steps": 12}
     with contextlib.chdir(tmp_path), pytest.raises(ss.CheckpointError, match="not finite"):
-        run("long-runs", **names, train_one_step=lambda: weight.data.fill_(next(values)))
+        run("checkpoints", 4, **names, train_one_step=lambda: weight.data.fill_(next(values)))
     opt.load(tmp_path / "runs/all/step-00000004")
     assert weight.tolist() == [4, 4]
 
@@ -253,24 +253,24 @@ def test_the_guard_page():
     assert logged == [(f"{kind}_norms/weight", i) for i in (0, 1) for kind in ("update", "weight")]
 
 
-def test_the_pages_on_muon_and_its_recipes():
-    assert run("muon", model=tiny_llama())["opt"].param_groups[0]["algorithm"] == "muon"
-    groups = run("recipes", model=tiny_llama())["opt"].param_groups
+def test_normuon_and_cautious_decay():
+    groups = run("optimizers", 3, model=tiny_llama())["opt"].param_groups
+    assert groups[0]["algorithm"] == "muon"
     assert all(("normuon_beta" in group) == (group["algorithm"] == "muon") for group in groups)
     weight = nn.Parameter(torch.zeros(4, 9))
     weight.grad = torch.eye(4, 9)
-    run("recipes", 1, matrices=[weight], polar_express_coeffs=POLAR_EXPRESS)["opt"].step()
+    run("optimizers", 4, matrices=[weight], polar_express_coeffs=POLAR_EXPRESS)["opt"].step()
     assert_close(weight, -0.02 * weight.grad, rtol=0.2)
 
 
-def test_the_torch_page():
+def test_the_optimizers_and_their_groups():
     block = nn.ModuleDict({"qkv": nn.Linear(4, 3 * 768)})
     model = nn.ModuleDict({"block": block, "head": nn.Linear(4, 2)})
-    opt = run("torch", model=model, matrices=[block.qkv.weight], rest=[block.qkv.bias])["opt"]
+    opt = run("optimizers", model=model, matrices=[block.qkv.weight], rest=[block.qkv.bias])["opt"]
     assert [group["algorithm"] for group in opt.param_groups] == ["muon", "adamw"]
-    assert run("torch", 1, model=model)["opt"].param_groups[0]["lr"] == 0.01
+    assert run("optimizers", 1, model=model)["opt"].param_groups[0]["lr"] == 0.01
     llama = tiny_llama()
-    groups = run("torch", 2, model=llama)["opt"].param_groups
+    groups = run("optimizers", 2, model=llama)["opt"].param_groups
     (by_head,) = (group for group in groups if group.get("split"))
     assert len(by_head["split"]) == llama.config.num_attention_heads
 
@@ -301,7 +301,8 @@ def test_a_window():
     opt = sst.AdamW(model.parameters())
     batches = [torch.ones(1, 1), torch.full((3, 1), 5.0)]
     run(
-        "windows",
+        "guard",
+        3,
         model=model,
         opt=opt,
         micro_batches=batches,
@@ -311,26 +312,26 @@ def test_a_window():
 
 
 def blocks_for_ranks(comm):
-    assert not run("communicators")["tensors"]["w"].any()
+    assert not run("ranks", 4)["tensors"]["w"].any()
     torch.manual_seed(comm.rank)
     model = nn.Linear(3, 3)
     run("ranks", model=model)
 
     gradient = torch.ones(8)
-    opt = run("ranks", 1, full=torch.ones(4, 4), comm=comm, gradient=gradient)["opt"]
+    opt = run("core", 2, full=torch.ones(4, 4), comm=comm, gradient=gradient)["opt"]
     assert_close(torch.from_dlpack(opt.state("w")["momentum_buffer"]), 0.05)
 
-    opt = run("meshes", 3, local=torch.ones(8, 3), comm=comm, gradient=torch.ones(8, 3))["opt"]
+    opt = run("core", 3, local=torch.ones(8, 3), comm=comm, gradient=torch.ones(8, 3))["opt"]
     assert_close(torch.from_dlpack(opt.state("w")["momentum_buffer"]), 0.05)
 
     table, ids = torch.full((2, 3), float(comm.rank)), torch.tensor([0, 3])
     names = {"weight_shard": table, "vocab_size": 4, "vocab_start": 2 * comm.rank, "comm": comm}
-    out = run("vocab", 2, **names, ids=ids, grad_out=torch.ones(2, 3))["out"]
+    out = run("core", 4, **names, ids=ids, grad_out=torch.ones(2, 3))["out"]
     assert torch.from_dlpack(out).tolist() == [[0] * 3, [1] * 3]
 
     line = nn.parallel.DistributedDataParallel(nn.Linear(1, 1, bias=False))
     opt, x = sst.AdamW(line.parameters()), torch.full((1 + 2 * comm.rank, 1), 1.0 + 4 * comm.rank)
-    run("windows", 1, opt=opt, loss=line(x).sum(), world_size=2, tokens=torch.tensor(len(x)))
+    run("guard", 4, opt=opt, loss=line(x).sum(), world_size=2, tokens=torch.tensor(len(x)))
     opt.step()
     assert opt.report.grad_norm == 4
     return model.weight.tolist()
@@ -344,19 +345,19 @@ def test_the_blocks_for_several_ranks(on_ranks):
 def blocks_for_meshes(comm):
     names = {"dist": torch.distributed, "device": torch.ones(1).device.type, **vars(parallel)}
     names |= {"init_device_mesh": init_device_mesh, "fully_shard": fully_shard}
-    opt = run("meshes", model=(model := Block()), **names)["opt"]
+    opt = run("ranks", 1, model=(model := Block()), **names)["opt"]
     model(torch.ones(2, 16)).sum().backward()
     opt.step()
     assert stepped(opt)
 
     model = stage_of(Model(), comm.rank // 2)
-    opt = run("meshes", 1, stage_model=model, **names)["opt"]
+    opt = run("ranks", 2, stage_model=model, **names)["opt"]
     opt.step(skip=True)
     assert opt.report.grad_norms.keys() == dict(Model().named_parameters()).keys()
-    weights = run("meshes", 2, model=model, trains=comm.rank < 3, weights={})["weights"]
+    weights = run("ranks", 3, model=model, trains=comm.rank < 3, weights={})["weights"]
     assert len(weights) == 15 * (comm.rank == 3)
 
-    opt = run("vocab", 1, model=(model := nn.Sequential()), **names)["opt"]
+    opt = run("head", 4, model=(model := nn.Sequential()), **names)["opt"]
     model(torch.arange(1000)).sum().backward()
     opt.step()
     assert_close(opt.report.grad_norm, 64000**0.5)
@@ -375,9 +376,9 @@ def trainer_block_for_fsdp(comm, device, folder):
         contextlib.chdir(folder),
         mock.patch.dict(os.environ, ACCELERATE_USE_CPU=str(device == "cpu")),
     ):
-        trainer = run(
-            "frameworks", 2, transformers=transformers, model=tiny_llama(), dataset=dataset
-        )["trainer"]
+        trainer = run("trainer", 3, transformers=transformers, model=tiny_llama(), dataset=dataset)[
+            "trainer"
+        ]
         assert trainer.is_fsdp_enabled
         assert stepped(trainer.optimizer.optimizer)
 
@@ -387,7 +388,7 @@ def test_trainer_with_fsdp(on_ranks, device, tmp_path):
 
 
 def nccl_block(_):
-    comm = run("communicators", 1, rank=0, world_size=1)["comm"]
+    comm = run("core", 1, rank=0, world_size=1)["comm"]
     assert comm.device == "cuda:0"
     comm.close()
 
@@ -401,27 +402,38 @@ def test_nccl_without_torch():
 @pytest.mark.gpu
 def test_a_graph(cuda):
     model, x = nn.Linear(4, 2), torch.randn(3, 4)
-    names = run("graphs", model=model, x=x, batches=torch.randn(5, 3, 4))
+    names = run("optimizers", 5, model=model, x=x, batches=torch.randn(5, 3, 4))
     assert stepped(names["opt"])
     assert names["opt"].state[model.weight]["step"] == 6
 
 
-@pytest.mark.parametrize("framework", ["attach", "trainer", "accelerate", "lightning"])
+@pytest.mark.parametrize(
+    "framework", ["readme", "attach", "offload", "trainer", "accelerate", "lightning"]
+)
 def test_the_frameworks(tmp_path, monkeypatch, framework):
     monkeypatch.chdir(tmp_path)
     model, dataset = tiny_gpt2(), [{"input_ids": ids, "labels": ids} for ids in TOKENS]
     before, loader = copy.deepcopy(model), torch.utils.data.DataLoader(dataset, batch_size=4)
     names = {"model": model, "dataset": dataset, "loader": loader}
     with launched(None):
-        if framework == "attach":
-            trainer = run("frameworks", transformers=transformers, **names)["trainer"]
+        if framework == "readme":
+            args = transformers.TrainingArguments("runs", max_steps=10, learning_rate=1e-3)
+            trainer = transformers.Trainer(model, args, train_dataset=dataset)
+            run("README", trainer=trainer)
+            trainer.train()
+            opt = trainer.optimizer.optimizer
+        elif framework == "attach":
+            trainer = run("trainer", transformers=transformers, **names)["trainer"]
+            opt = trainer.optimizer.optimizer
+        elif framework == "offload":
+            trainer = run("trainer", 1, transformers=transformers, **names)["trainer"]
             opt = trainer.optimizer.optimizer
         elif framework == "trainer":
-            opt = run("frameworks", 1, transformers=transformers, **names)["opt"]
+            opt = run("trainer", 2, transformers=transformers, **names)["opt"]
         elif framework == "accelerate":
-            opt = run("frameworks", 3, accelerate=accelerate, **names)["opt"].optimizer
+            opt = run("frameworks", accelerate=accelerate, **names)["opt"].optimizer
         else:
-            opt = run("frameworks", 4, lightning=lightning, **names)["trainer"].optimizers[0]
+            opt = run("frameworks", 1, lightning=lightning, **names)["trainer"].optimizers[0]
     assert stepped(opt)
     assert model.cpu()(TOKENS, labels=TOKENS).loss < before(TOKENS, labels=TOKENS).loss
 

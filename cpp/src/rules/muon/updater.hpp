@@ -1,5 +1,8 @@
 // Muon's part of a step: wave by wave momentum, pack, iterate and apply. Where pieces travel to
 // each matrix's owner and back, normalised and in float16, the momentum of all comes first.
+//
+// Hopper's product can scale each matrix. So when no matrix travels, the momentum's pass also packs
+// the update before its norm is known, which saves 8 of a float32 step's 36 bytes an element.
 #pragma once
 
 #include <array>

@@ -1,4 +1,4 @@
-"""What a manifest says, and its text. docs/checkpoint-format.md has each field."""
+"""What a manifest says, and its text. docs/formats.md has each field."""
 
 import hashlib
 import json

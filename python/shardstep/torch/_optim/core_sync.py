@@ -2,6 +2,9 @@
 
 torch lets users change both at any time, so every step first asks whether they have. Until the
 first step, save or load, the core has only the groups and the guard, and no rank waits for another.
+
+On one rank, `step_early` starts the measuring kernel before the weights and the state's addresses
+are checked. That hides the checks, which are 6% of a GPT-2 step on an H100.
 """
 
 import json

@@ -179,6 +179,11 @@ class GuardedOptimizer(Checkpointed, SurroundedOptimizer):
         With a window open it applies the window's mean instead.
         The gradients are only read. `skip=True` counts the step and changes nothing. So does
         a true scalar of dtype bool on the weights' device, for which nothing waits.
+
+        In a CUDA graph, an option's tensor is float32 or float64, and a value out of range skips
+        the replay as "nonfinite". A scheduled rate must be such a tensor, in every group. If other
+        steps run on another stream, make the replay's stream wait for it. Until the optimizer is
+        freed, a capture holds about 2 KiB a parameter, the state that it saw, and Muon's scratch.
         """
         loss = None
         if closure is not None:
@@ -197,7 +202,8 @@ class GuardedOptimizer(Checkpointed, SurroundedOptimizer):
     def accumulate(self, count: int | torch.Tensor = 1, *, stream: StreamLike = None) -> None:
         """Move `.grad`, of a loss that was summed over `count` tokens, into the window.
 
-        Under ZeRO this is collective, and `count` is this rank's own.
+        Under ZeRO this is collective, and `count` is this rank's own. A `count` that is a tensor is
+        int32 or int64. If one on the GPU is negative, the step is skipped as "empty".
         """
         own, counted = self._itself(), count_of(count)
         with own._lock, _core.HeldInterrupt(), own._lending():
@@ -205,7 +211,11 @@ class GuardedOptimizer(Checkpointed, SurroundedOptimizer):
             own._ready(call).accumulate(call, counted)
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the state under torch's keys. As in torch, its tensors are the live ones."""
+        """Return the state under torch's keys. As in torch, its tensors are the live ones.
+
+        It never communicates. Options and counters are copies, and so is all state under ZeRO once
+        it has moved between ranks. Before the first step, its zeros take no memory until used.
+        """
         own = self._itself()
         with own._lock, _core.HeldInterrupt():
             own._need_closed_window("state_dict")
@@ -215,7 +225,13 @@ class GuardedOptimizer(Checkpointed, SurroundedOptimizer):
             return run_hooks(own, "state_dict_post", packed(own))  # type: ignore[no-any-return]
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Load our state dict or torch's. One that does not fit raises, and changes nothing."""
+        """Load our state dict or torch's. One that does not fit raises, and changes nothing.
+
+        A dict with the same names may have any order and groups, and may lack frozen parameters.
+        Otherwise state goes by position, unless a name that both have would get another parameter's
+        state, which is refused. A group takes the options of the saved group that most of its
+        parameters come from, and the next step puts a scheduler's `base_lrs` in line with them.
+        """
         own = self._itself()
         given = run_hooks(own, "load_state_dict_pre", dict(state_dict))
         with own._lock, _core.HeldInterrupt():

@@ -1,4 +1,4 @@
-"""Makes a state dict in torch's layout. docs/torch.md describes the format."""
+"""Makes a state dict in torch's layout. docs/formats.md describes the format."""
 
 from typing import Any
 

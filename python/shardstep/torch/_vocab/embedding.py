@@ -50,6 +50,19 @@ class VocabParallelEmbedding(nn.Module):
 
     Every rank gives the same ids, hidden states and targets, and all calls are collective. On
     several ranks `weight` is a DTensor. With the same seed it is the same at every world size.
+
+    To scale the table, call `weight.mul_` under `no_grad`. As on any DTensor, `nn.init` may give
+    all ranks the same rows, and a write to `weight[i]` is lost: index `weight.to_local()`. On the
+    meta device, call `to_empty` and then `reset_parameters`. `load_state_dict` takes this rank's
+    rows or a whole table.
+
+    If FSDP2 or DDP spans the same ranks, have it ignore `weight`. If DDP has another axis of the
+    mesh, make the optimizer before the first forward pass, do not run that pass under `no_grad`,
+    and checkpoint with `opt.save`: DDP hides the table from the model's state dict.
+
+    The vocabulary, and the ids of a call, number under 2**31. If their number differs between the
+    ranks, GPUs may wait until the timeout. The lookup's backward pass needs about 1/8 of a 16-bit
+    gradient as scratch. There is no `max_norm`, sparse gradient, `torch.jit.trace` or `make_fx`.
     """
 
     def __init__(
@@ -190,6 +203,7 @@ class VocabParallelEmbedding(nn.Module):
         """Return `F.cross_entropy` over the whole vocabulary, in float32 and alike on every rank.
 
         `logits` has this rank's columns in its last axis, and `target` has its other axes.
+        Label smoothing averages the raw logits, so an offset of 1e4 costs the loss about 1e-4.
         """
         options = (
             integer("cross_entropy: ignore_index", ignore_index, 63),
