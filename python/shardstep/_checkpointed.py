@@ -73,7 +73,7 @@ class Checkpointed(Guarded):
         With "options", a group's parameters must all have been saved with the same ones. Parameters
         without names go by position, and are refused if the model now has another order. Tensors in
         `extra` come back on the optimizer's device if they were on a GPU. A pipeline stage gets the
-        `extra` that it saved, or else rank 0's.
+        `extra` that it saved, or else rank 0's. A checkpoint without buffers loads, with a warning.
         """
         from ._checkpoint.load import load
 

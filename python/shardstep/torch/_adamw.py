@@ -43,6 +43,8 @@ class AdamW(GuardedOptimizer):
     - Groups share a default `lr` that is a tensor. If a scheduler exists by the first step, each
       group gets its own copy, so that no rate is cut twice.
     - A step waits for the device after a parameter, its dtype or its state tensor was replaced.
+    - The first step searches the heap for the model and its wrappers, which takes some tens of
+      milliseconds. Each `add_param_group` costs about as much as a constructor.
     - On a mesh, if a gradient's placements change, every rank must have it in that step. Of
       replicas' gradient norms the largest counts, and a difference of over 1% warns.
     - Under "all", gradients below 64 KiB stay on the GPU, and one that you keep past `zero_grad`

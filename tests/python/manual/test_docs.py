@@ -253,13 +253,13 @@ def test_the_guard_page():
     assert logged == [(f"{kind}_norms/weight", i) for i in (0, 1) for kind in ("update", "weight")]
 
 
-def test_normuon_and_cautious_decay():
-    groups = run("optimizers", 3, model=tiny_llama())["opt"].param_groups
-    assert groups[0]["algorithm"] == "muon"
+def test_muon_and_its_recipes():
+    assert run("optimizers", 3, model=tiny_llama())["opt"].param_groups[0]["algorithm"] == "muon"
+    groups = run("optimizers", 4, model=tiny_llama())["opt"].param_groups
     assert all(("normuon_beta" in group) == (group["algorithm"] == "muon") for group in groups)
     weight = nn.Parameter(torch.zeros(4, 9))
     weight.grad = torch.eye(4, 9)
-    run("optimizers", 4, matrices=[weight], polar_express_coeffs=POLAR_EXPRESS)["opt"].step()
+    run("optimizers", 5, matrices=[weight], polar_express_coeffs=POLAR_EXPRESS)["opt"].step()
     assert_close(weight, -0.02 * weight.grad, rtol=0.2)
 
 
@@ -376,9 +376,8 @@ def trainer_block_for_fsdp(comm, device, folder):
         contextlib.chdir(folder),
         mock.patch.dict(os.environ, ACCELERATE_USE_CPU=str(device == "cpu")),
     ):
-        trainer = run("trainer", 3, transformers=transformers, model=tiny_llama(), dataset=dataset)[
-            "trainer"
-        ]
+        names = {"transformers": transformers, "model": tiny_llama(), "dataset": dataset}
+        trainer = run("trainer", 3, **names)["trainer"]
         assert trainer.is_fsdp_enabled
         assert stepped(trainer.optimizer.optimizer)
 
@@ -402,7 +401,7 @@ def test_nccl_without_torch():
 @pytest.mark.gpu
 def test_a_graph(cuda):
     model, x = nn.Linear(4, 2), torch.randn(3, 4)
-    names = run("optimizers", 5, model=model, x=x, batches=torch.randn(5, 3, 4))
+    names = run("optimizers", 6, model=model, x=x, batches=torch.randn(5, 3, 4))
     assert stepped(names["opt"])
     assert names["opt"].state[model.weight]["step"] == 6
 
