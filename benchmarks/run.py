@@ -10,6 +10,7 @@ import calls
 import checkpoint
 import compact
 import head
+import head_shapes
 import iteration
 import loss
 import muon
@@ -51,6 +52,7 @@ def main() -> None:
             "training": training.table,
             "vocab": vocab.table,
             "head": head.table,
+            "head-shapes": head_shapes.table,
             "saving": saving.table,
             "scale": scale.table,
             "ranks": sharding.real_table,

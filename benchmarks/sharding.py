@@ -23,10 +23,6 @@ from workloads import WORKLOADS
 Tensors = list[tuple[tuple[int, ...], str, str]]
 Placed = tuple[tuple[int, ...], str, tuple[int, ...], list[Any]]  # With a mesh and placements.
 
-# The projection's assumptions: one H200's measured rates, and a link of 400 Gbit/s for each GPU,
-# which takes as long to receive as to send, one after the other.
-BYTES_PER_MS, OPERATIONS_PER_MS, LINK_BYTES_PER_MS, MS_PER_CALL = 4.27e9, 5.0e11, 5e7, 0.1
-
 
 def tensors_of(name: str, algorithm: str, others: bool = True) -> Tensors:
     workload = WORKLOADS[name]
@@ -75,19 +71,12 @@ def flat_table() -> None:
         "most bytes sent an element held",
         "calls",
         "slowest over best",
-        "projected ms",
     )
     for name in "llama1b", "lora", "experts":
         for ranks in 2, 4, 8, 64, 1024:
             plan = forecast(tensors_of(name, "muon", others=False), ranks, False)
             sent = max(b / n for b, n in zip(plan["bytes_sent"], plan["elements"], strict=True))
-            projected = (
-                32 * max(plan["elements"]) / BYTES_PER_MS
-                + max(plan["work"]) / OPERATIONS_PER_MS
-                + 2 * max(plan["bytes_sent"]) / LINK_BYTES_PER_MS
-                + plan["calls"] * MS_PER_CALL
-            )
-            row(name, ranks, sent, plan["calls"], over_best(plan), projected)
+            row(name, ranks, sent, plan["calls"], over_best(plan))
 
 
 def mesh_plan(tensors: list[Placed]) -> tuple[dict[str, Any], float]:

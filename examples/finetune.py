@@ -83,11 +83,12 @@ def main() -> None:
     ]
     held_out = min(32, len(samples) // 10 + 1)
 
+    renamed = hasattr(TrainingArguments, "activation_checkpointing")  # In later transformers 5.
+    kind = "activation" if renamed else "gradient"
     settings = TrainingArguments(
         args.output,
         learning_rate=args.lr,
         weight_decay=0.1,
-        gradient_checkpointing=True if args.offload else None,
         per_device_eval_batch_size=args.batch,
         max_steps=args.steps,
         warmup_steps=args.steps // 10,
@@ -96,6 +97,7 @@ def main() -> None:
         save_steps=args.save_every,
         save_total_limit=2,
         use_cpu=not ss.build_info()["devices"],
+        **({f"{kind}_checkpointing": True} if args.offload else {}),
     )
     trainer = Trainer(
         model,

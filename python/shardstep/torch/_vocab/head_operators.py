@@ -30,7 +30,7 @@ _DIFFERENTIABLE = 0, 1, 3  # The places of the input, the weight and the bias am
 
 def head(*arguments: Any) -> Sequence[Tensor]:
     """Return the loss and the entropy first. The arguments are those of the operator."""
-    call = _head if needs_dispatcher(*arguments[:4]) else _EagerHead.apply
+    call: Any = _head if needs_dispatcher(*arguments[:4]) else _EagerHead.apply
     results: Sequence[Tensor] = call(*arguments)
     return results
 
