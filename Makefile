@@ -1,9 +1,10 @@
 # demo, test, test-full and lint set up an environment of their own in .venv.
-# test-outside adds one in build/outside, since verl needs an older transformers.
+# test-outside adds build/outside and build/swift, since verl and ms-swift need other versions of transformers.
 # test-gpu and bench use $(PYTHON) as it is, and need no network.
 PYTHON ?= python3
 VENV := $(CURDIR)/.venv
 OUTSIDE := $(CURDIR)/build/outside
+SWIFT := $(CURDIR)/build/swift
 SITE := $(CURDIR)/build/given/site
 
 # Build only what this machine can run.
@@ -17,7 +18,7 @@ WORKERS ?= $(shell printf '%s\n' $$(nproc) 10 $$(($(card_mib) / 13000 + 1)) | so
 own := PATH="$(VENV)/bin:$$PATH" PYTHONPATH= PYTHONDONTWRITEBYTECODE=
 given := PYTHONPATH="$(SITE)$${PYTHONPATH:+:$$PYTHONPATH}" PYTHONDONTWRITEBYTECODE= \
          PYTHONPYCACHEPREFIX="$(CURDIR)/build/given/bytecode"
-outside := PATH="$(OUTSIDE)/bin:$$PATH" PYTHONPATH= PYTHONDONTWRITEBYTECODE= DS_BUILD_OPS=0
+within = PATH="$(1)/bin:$$PATH" PYTHONPATH= PYTHONDONTWRITEBYTECODE= DS_BUILD_OPS=0
 install := -m pip install --quiet --no-compile
 build := $(install) --no-build-isolation . -Ccmake.define.SHARDSTEP_CUDA=$(SHARDSTEP_CUDA) \
          "-Ccmake.define.SHARDSTEP_CUDA_ARCHITECTURES=$(SHARDSTEP_CUDA_ARCHITECTURES)"
@@ -62,9 +63,11 @@ test-install: $(VENV)/group-test
 	$(own) python -m pytest tests/install $(ARGS)
 
 # The extension does not link torch, so .venv's build serves here too.
-test-outside: checked-build $(OUTSIDE)/ready
-	ln -sf "$(VENV)"/lib/python*/site-packages/shardstep "$(OUTSIDE)"/lib/python*/site-packages/
-	$(outside) python -m pytest tests/outside
+test-outside: checked-build $(OUTSIDE)/ready $(SWIFT)/ready
+	for each in "$(OUTSIDE)" "$(SWIFT)"; do \
+	  ln -sf "$(VENV)"/lib/python*/site-packages/shardstep "$$each"/lib/python*/site-packages/; done
+	$(call within,$(OUTSIDE)) python -m pytest tests/outside --ignore tests/outside/test_swift.py
+	$(call within,$(SWIFT)) python -m pytest tests/outside/test_swift.py
 
 sanitize: checked-build
 	$(own) tools/sanitize.sh address,undefined
@@ -113,11 +116,11 @@ $(VENV)/headers: $(VENV)/ready
 	test ! -s $@.txt || $(own) python $(install) --no-deps -r $@.txt
 	@touch $@
 
-$(OUTSIDE)/ready: pyproject.toml
-	$(PYTHON) -m venv $(OUTSIDE)
-	$(outside) python $(install) 'pip>=25.1'
-	$(outside) python $(install) --group outside
-	$(outside) python $(install) --group torchtitan --no-deps
+$(OUTSIDE)/ready $(SWIFT)/ready: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(call within,$(@D)) python $(install) 'pip>=25.1'
+	$(call within,$(@D)) python $(install) --group $(notdir $(@D))
+	$(if $(filter $(OUTSIDE),$(@D)),$(call within,$(@D)) python $(install) --group torchtitan --no-deps)
 	@touch $@
 
 $(VENV)/ready: pyproject.toml
