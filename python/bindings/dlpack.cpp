@@ -174,8 +174,13 @@ TensorView Importer::borrow(py::handle object, const Label& label, Use use, bool
     if (use != Use::kPeek && negated(object)) resolve("negated", "resolve_neg");
     if (producer_.api == nullptr) return without_freed_memory(from_protocol(object, label), object);
     const TensorView view = without_freed_memory(from_exchange(object, label, lasting), object);
-    if (view.dtype.code != kDLComplex || use == Use::kPeek || !conjugated(object)) return view;
-    resolve("conjugated", "resolve_conj");
+    if (view.dtype.code == kDLComplex && use != Use::kPeek && conjugated(object)) {
+      resolve("conjugated", "resolve_conj");
+    } else if (use == Use::kRead && is_misaligned(view) && py::hasattr(object, "clone")) {
+      resolve("misaligned", "clone");  // As a memory-mapped file may leave it.
+    } else {
+      return view;
+    }
     return from_exchange(object, label, lasting);
   } catch (py::error_already_set& error) {
     const std::string layout = py::str(py::getattr(object, "layout", py::none()));

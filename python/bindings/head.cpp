@@ -39,8 +39,14 @@ class HeadImporter {
     return tensor.is_none() ? std::nullopt : std::optional(borrow(tensor, role, use));
   }
 
-  HeadResults results(const ResultsSpec& spec, Use use) {
-    return {optional(spec[0], "the loss", use), optional(spec[1], "the entropy", use)};
+  HeadResults results(const ResultsSpec& spec) {
+    return {optional(spec[0], "the loss", Use::kPeek),
+            optional(spec[1], "the entropy", Use::kPeek)};
+  }
+
+  HeadResults incoming(const ResultsSpec& spec) {
+    return {optional(spec[0], "the loss's gradient", Use::kRead),
+            optional(spec[1], "the entropy's gradient", Use::kRead)};
   }
 
   HeadGradients gradients(const GradientsSpec& spec) {
@@ -85,7 +91,7 @@ std::int64_t head_forward(VocabRows& rows, const ContextSpec& spec, const Inputs
                           const std::array<bool, 3>& wanted) {
   HeadImporter importer;
   const HeadInputs inputs = importer.inputs(given);
-  const HeadResults written = importer.results(results, Use::kPeek);
+  const HeadResults written = importer.results(results);
   detail::HeadPreparation preparation{{}, [&](detail::HeadPart part, std::int64_t bytes) {
                                         return importer.memory_from(memory, static_cast<int>(part),
                                                                     bytes);
@@ -102,7 +108,7 @@ void head_backward(const VocabRows& rows, const ContextSpec& spec, const InputsS
                    const ResultsSpec& incoming, const GradientsSpec& gradients) {
   HeadImporter importer;
   const HeadInputs inputs = importer.inputs(given);
-  const HeadResults read = importer.results(incoming, Use::kRead);
+  const HeadResults read = importer.incoming(incoming);
   const HeadGradients written = importer.gradients(gradients);
   importer.run(spec, [&](const detail::HeadContext& context) {
     rows.head_backward({context, inputs}, read, written);

@@ -32,9 +32,9 @@ void check_memory(const ErrorLabel& label, const TensorView& tensor) {
             "a wrapper of other tensors or one whose storage was freed; expected a plain tensor"));
   }
   const bool floating = tensor.dtype.code == kFloat32.code || tensor.dtype == kBFloat16;
-  const auto mask = static_cast<std::uintptr_t>(tensor.dtype.bits / 8 - 1);
-  if (floating && (reinterpret_cast<std::uintptr_t>(tensor.data) & mask) != 0) {
-    throw ValueError(cat(label, " is not aligned to its ", tensor.dtype.bytes(), "-byte elements"));
+  if (floating && is_misaligned(tensor)) {
+    throw ValueError(cat(label, " is not aligned to its ", tensor.dtype.bytes(),
+                         "-byte elements, as in a memory-mapped file; make a copy of it"));
   }
 }
 

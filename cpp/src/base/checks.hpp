@@ -2,6 +2,8 @@
 // label.
 #pragma once
 
+#include <algorithm>
+#include <cstdint>
 #include <span>
 #include <string_view>
 
@@ -10,6 +12,11 @@
 #include "shardstep/tensor.hpp"
 
 namespace shardstep {
+
+inline bool is_misaligned(const TensorView& tensor) {
+  const auto mask = static_cast<std::uintptr_t>(std::max(tensor.dtype.bits / 8, 1) - 1);
+  return (reinterpret_cast<std::uintptr_t>(tensor.data) & mask) != 0;
+}
 
 // Sizes are not negative, bytes can be counted, and elements have aligned memory.
 void check_memory(const ErrorLabel& label, const TensorView& tensor);

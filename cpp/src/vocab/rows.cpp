@@ -36,8 +36,7 @@ Ids ids_of(const ErrorLabel& label, const TensorView& tensor, Device device) {
   check_dtype(label, tensor.dtype, {kInt64, kInt32});
   check_device(label, tensor, device);
   check_memory(label, tensor);
-  if (reinterpret_cast<std::intptr_t>(tensor.data) % tensor.dtype.bytes() != 0)
-    throw ValueError(cat(label, " is not aligned to its elements"));
+  if (is_misaligned(tensor)) throw ValueError(cat(label, " is not aligned to its elements"));
   if (tensor.size() >= std::int64_t{1} << 31)
     throw ValueError(cat(label, " has ", tensor.size(), " elements, expected fewer than 2^31"));
   return {over_axes(label, tensor, tensor.shape.size()), tensor.size(), tensor.dtype == kInt64};

@@ -121,7 +121,10 @@ class CheckpointSnapshot(Snapshot):
         if there != here and (
             stateful or (self._parts.weights and not self._recasts(live, record))
         ):
-            raise _core.BadValueError(f"{name} is of dtype {there} there, but of dtype {here} here")
+            raise _core.BadValueError(
+                f"{name} is of dtype {there} there, but of dtype {here} here; cast the model as "
+                "the run had, or start afresh from its weights with parts=('weights',)"
+            )
         there, here = ("frozen" if each.group is None else "trained" for each in (record, live))
         if stateful and there != here:
             raise _core.BadValueError(

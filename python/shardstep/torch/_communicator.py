@@ -12,6 +12,7 @@ from torch.utils.dlpack import from_dlpack
 from .. import _core
 from .._communicator import Communicator, NcclCommunicator, refusing
 from ._compat import group_among, local, spec_of, timeout_of
+from ._model import realign
 from ._names import names_of
 
 if TYPE_CHECKING:
@@ -249,6 +250,7 @@ def broadcast_tensors(given: Mapping[str, torch.Tensor], comm: Communicator, roo
             for name, tensor in given.items()
             if (spec := spec_of(tensor)) is None or all(it.is_replicate() for it in spec.placements)
         }
+        realign(owned.values())
         tensors = {name: local(tensor).detach() for name, tensor in owned.items()}
         # NCCL does not reach a tensor that a model keeps on the host.
         staged = {

@@ -22,7 +22,7 @@ AS_PLAIN_TENSORS: Any = torch._C.DisableTorchFunctionSubclass
 
 leaves_of = torch.utils._pytree.tree_leaves
 
-_PROXY = torch._C._TorchDispatchModeKey.PROXY
+_PROXY, _FAKE = torch._C._TorchDispatchModeKey.PROXY, torch._C._TorchDispatchModeKey.FAKE
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
@@ -122,15 +122,19 @@ def is_tracing() -> bool:
 
 
 def needs_dispatcher(*tensors: torch.Tensor | None) -> bool:
-    """Whether a compiler, a mode, a transform or a subclass must see each operator on these."""
-    plain = torch.Tensor, torch.nn.Parameter
+    """Whether a call on these is being traced or transformed, or one has no plain memory."""
     return (
         torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack() > 0
+        or is_tracing()
+        or torch._C._get_dispatch_mode(_FAKE) is not None
         or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
-        or any(each is not None and (type(each) not in plain or each.is_meta) for each in tensors)
+        or not all(each is None or _has_plain_memory(each) for each in tensors)
     )
+
+
+def _has_plain_memory(tensor: Any) -> bool:
+    plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and torch._C._has_storage(tensor)
+    return plain and not (tensor.is_meta or tensor._is_zerotensor())
 
 
 def timeout_of(group: Any, device: torch.device) -> float | None:

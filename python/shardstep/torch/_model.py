@@ -21,6 +21,7 @@ from ._compat import (
 from ._names import unwrapped
 
 _FLOATS = torch.float64, torch.float32, torch.bfloat16, torch.float16
+_PLAIN = torch.Tensor, nn.Parameter
 _TRAINED = "_shardstep_trained"
 _STATISTICS = "running_mean", "running_var"
 
@@ -164,6 +165,22 @@ def is_dense(tensor: torch.Tensor | None) -> bool:
     own = local(tensor)
     wraps = hasattr(own, "__tensor_flatten__")
     return own.layout == torch.strided and not (own.is_meta or own.is_quantized or wraps)
+
+
+def realign(tensors: Iterable[torch.Tensor | None]) -> None:
+    """Move those to new memory that a memory-mapped file has left at an odd address.
+
+    `from_pretrained` does that on the CPU. Tensors that shared their memory still do.
+    """
+    moved: dict[object, torch.Tensor] = {}
+    for tensor in tensors:
+        if tensor is None or type(tensor) not in _PLAIN or tensor.layout != torch.strided:
+            continue
+        if (address := tensor.data_ptr()) % tensor.element_size():
+            if (key := (address, tensor.dtype, tensor.shape, tensor.stride())) not in moved:
+                with torch.inference_mode(False):
+                    moved[key] = tensor.detach().clone()
+            tensor.data = moved[key]
 
 
 def _has_tensors(module: nn.Module) -> bool:

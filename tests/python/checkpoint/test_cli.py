@@ -151,3 +151,9 @@ def test_a_terminal_gets_a_progress_bar(run, tmp_path):
     os.close(terminal)
     assert os.read(screen, 1000).startswith(b"\rchecking:")
     os.close(screen)
+
+
+def test_a_trainers_checkpoint_is_named_as_that(shardstep, tmp_path):
+    (tmp_path / "trainer_state.json").write_text("{}")
+    with pytest.raises(SystemExit, match=r"Hugging Face's Trainer.*from_pretrained"):
+        shardstep("inspect", tmp_path)

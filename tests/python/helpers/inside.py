@@ -20,6 +20,7 @@ from shardstep.torch._compat import local
 from shardstep.torch._dtensor import region_of
 from shardstep.torch._optim import host_gradients
 from shardstep.torch._optim.memory import Allocator
+from shardstep.torch._vocab import head_operators
 
 __all__ = [
     "Allocator",
@@ -31,6 +32,7 @@ __all__ = [
     "cli",
     "core",
     "describe",
+    "head_operators",
     "host_copy",
     "host_gradients",
     "local",

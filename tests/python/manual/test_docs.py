@@ -296,19 +296,14 @@ def test_warnings_can_be_made_errors():
             [opt.step() for _ in range(10)]
 
 
-def test_a_window():
-    model = nn.Linear(1, 1, bias=False)
-    opt = sst.AdamW(model.parameters())
-    batches = [torch.ones(1, 1), torch.full((3, 1), 5.0)]
-    run(
-        "guard",
-        3,
-        model=model,
-        opt=opt,
-        micro_batches=batches,
-        summed_loss=lambda m, x: (m(x).sum(), len(x)),
-    )
-    assert opt.report.grad_norm == 4
+def test_a_window_weights_tokens_as_one_batch_does():
+    model, ids, labels = tiny_llama(), TOKENS[:4], TOKENS[:4].clone()
+    labels[0, 3:] = -100
+    whole = torch.autograd.grad(model(ids, labels=labels).loss, [*model.parameters()])
+    batches = [{"input_ids": ids[at], "labels": labels[at]} for at in (slice(1), slice(1, 4))]
+    opt = sst.AdamW.for_model(sst.fuse_head(model.train()))
+    run("guard", 3, model=model, opt=opt, micro_batches=batches)
+    assert_close(nn.utils.get_total_norm(whole), opt.report.grad_norm)
 
 
 def blocks_for_ranks(comm):

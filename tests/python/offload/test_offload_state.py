@@ -307,10 +307,17 @@ def test_too_little_host_memory_is_refused_with_the_figures(offload):
         opt.step()
 
 
-def test_the_printout_has_the_bytes_on_each_side():
-    specs = [((1024, 1024), BF16)]
-    assert repr(Run("state", specs).opt).endswith("4.0 MiB on the GPU, 10.0 MiB on the host")
-    assert repr(Run("all", specs, **PACKED).opt).endswith("2.0 MiB on the GPU, 5.0 MiB on the host")
+@pytest.mark.parametrize(
+    ("place", "options", "sides"),
+    [
+        ("meta", {"offload": "state"}, "4.0 MiB on the GPU, 10.0 MiB on the host"),
+        ("meta", {"offload": "all", **PACKED}, "2.0 MiB on the GPU, 5.0 MiB on the host"),
+        ("cpu", {"offload": "state"}, "0 bytes on the GPU, 14.0 MiB on the host"),
+    ],
+)
+def test_the_printout_has_the_bytes_on_each_side(place, options, sides):
+    weight = torch.nn.Parameter(torch.zeros(1024, 1024, dtype=BF16, device=place))
+    assert repr(sst.AdamW([weight], **options)).endswith(sides)
 
 
 @OFFLOADS

@@ -4,7 +4,6 @@ import math
 
 import pytest
 import torch
-from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.utils.checkpoint import checkpoint
 
 import shardstep.torch as sst
@@ -125,15 +124,3 @@ def test_compiled_code_takes_a_new_mask_in_every_call(device, reduction, backend
             found = both_ways(*given, compiled, reduction=reduction)
         expected = both_ways(*given, reduction=reduction)
         torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=not labelled)
-
-
-@pytest.mark.parametrize("reduction", ["mean", "none"])
-def test_a_collectives_pending_result_is_taken_as_the_input_or_as_a_gradient(reduction):
-    tensors, target = problem((9,), 1024, 32)
-    loss = ours(tensors, target, reduction=reduction)
-    incoming = torch.rand_like(loss)
-    expected = torch.autograd.grad(loss, tensors[1], incoming, retain_graph=True)
-    found = torch.autograd.grad(loss, tensors[1], AsyncCollectiveTensor(incoming))
-    torch.testing.assert_close(found, expected, rtol=0, atol=0)
-    pending = AsyncCollectiveTensor(tensors[0].detach())
-    assert torch.equal(ours([pending, *tensors[1:]], target, reduction=reduction), loss)

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import inside
 import shardstep.torch as sst
 
 
@@ -73,7 +74,8 @@ class Recorder(TorchDispatchMode):
         return operator(*arguments, **(options or {}))
 
 
-def test_every_operator_passes_opcheck(device):
+def test_every_operator_passes_opcheck(device, monkeypatch):
+    monkeypatch.setattr(inside.head_operators, "needs_dispatcher", lambda *_: True)
     weight, bias = torch.randn(11, 8, requires_grad=True), torch.randn(11, requires_grad=True)
     ids, ops = torch.randint(11, (2, 3)), torch.ops.shardstep
     with Recorder() as recorder:

@@ -95,6 +95,11 @@ class Folder:
             raise CheckpointError(
                 f"{quoted(self.path)} is a file, expected a checkpoint's directory"
             )
+        if os.path.exists(self.path / "trainer_state.json") and not os.path.exists(self.manifest):
+            raise CheckpointError(
+                f"{quoted(self.path)} is a checkpoint of Hugging Face's Trainer, expected one of "
+                "save's; give it to from_pretrained, or to train(resume_from_checkpoint=...)"
+            )
         try:
             return schema.parse(self._text())
         except CheckpointError:

@@ -13,6 +13,7 @@ from ..._state.record import Interval
 from ..._state.slots import SLOTS
 from .._compat import fsdp_gathered_ids, local
 from .._dtensor import part_of
+from .._model import realign
 from .._names import listed_once
 from .entries import State, is_blank, is_trained, tensors_of
 from .ranks import Ranks, meshes_of
@@ -47,6 +48,7 @@ def members_of(rules: Rules, state: State, ranks: Ranks, before: Members) -> Mem
         (members.trained if is_trained(param, state) else members.frozen)[name] = param
         members.groups[name] = group
     meshes_of(members.trained, ranks.zero)
+    realign(param for param, _ in listed.values())
     gathered = fsdp_gathered_ids()
     for name in (name for name, param in members.trained.items() if id(param) in gathered):
         raise _core.BadValueError(

@@ -16,7 +16,7 @@ from ..._types import StreamLike
 from .._communicator import device_of, is_distributed, resolve
 from .._compat import local
 from .._dtensor import drop_gathered_copies, region_of, shape_of
-from .._model import BufferSite, Model, is_dense, mark_trained, was_trained
+from .._model import BufferSite, Model, is_dense, mark_trained, realign, was_trained
 from .buffers import restore_sparse, sparse_parts, stand_in_for
 from .entries import enlist, is_plain, is_trained
 from .members import params_of
@@ -134,6 +134,7 @@ class ModelView(TorchView):
     def _live_buffers(self, saved: Sequence[Record]) -> dict[str, LiveParam]:
         records, found, model = {record.name: record for record in saved}, {}, self._model
         self._buffers |= self._unlisted_weights({each.name for each in saved if each.buffer})
+        realign(site.tensor for site in self._buffers.values())
         for name, site in self._buffers.items():
             if name in records:
                 self._stand_ins[name] = stand_in_for(site, records[name], self._device)

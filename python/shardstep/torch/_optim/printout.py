@@ -9,11 +9,13 @@ import torch
 from ..._core import size_text
 from ..._rules import LAYOUT_OPTIONS
 from ..._state import migrate
+from .._communicator import device_of
 from .._compat import local
 from .._names import names_of
 from .early_state import trained_slots
 from .entries import element_shape
 from .groups import GroupedOptimizer
+from .members import params_of
 
 
 def lines_of(optimizer: GroupedOptimizer) -> Iterator[str]:
@@ -38,16 +40,18 @@ def lines_of(optimizer: GroupedOptimizer) -> Iterator[str]:
 
 def sides_of(optimizer: GroupedOptimizer) -> str:
     """This rank's bytes for the trained parameters, without an accumulation window."""
-    sync, weights, state = optimizer._sync, 0, 0
-    for param, slots in trained_slots(optimizer._rules(), optimizer._state):
+    sync, rules, weights, state = optimizer._sync, optimizer._rules(), 0, 0
+    for param, slots in trained_slots(rules, optimizer._state):
         shape = element_shape(param, sync.intervals.get(param))
         weights += local(param).nbytes
         for slot in slots.values():
             state += math.prod(slot.shape(shape)) * getattr(torch, slot.dtype).itemsize
     leaving = weights if sync.offload == "all" else 0
     leaving += state if sync.offload else 0
+    total, on_cpu = 2 * weights + state, device_of(params_of(rules).values()).type == "cpu"
+    leaving = total if on_cpu else leaving
     return (
-        f"offload={sync.offload!r}: {size_text(2 * weights + state - leaving)} on the GPU, "
+        f"offload={sync.offload!r}: {size_text(total - leaving)} on the GPU, "
         f"{size_text(leaving)} on the host"
     )
 

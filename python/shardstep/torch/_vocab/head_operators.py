@@ -6,6 +6,8 @@ Otherwise the backward pass computes the logits again.
 
 An eager call takes as much memory for that as its labelled tokens need. An operator's results have
 shapes that its arguments alone decide, so it takes the most that any number of them could need.
+A user's dispatch mode must not decide between the two, since activation checkpointing compares the
+shapes of two passes, and the mode may cover only one.
 """
 
 from collections.abc import Callable, Sequence
@@ -73,14 +75,17 @@ def _forward(
 
 
 def _keep(ctx: Any, inputs: Sequence[Any], output: Sequence[Any]) -> None:
-    input, weight, target, bias, ctx.key, ctx.with_entropy, ctx.prepares, *ctx.options = inputs
+    input, weight, target, bias, ctx.key, ctx.with_entropy, prepares, *ctx.options = inputs
     _, entropy, saved, *prepared = output
     ctx.handle, ctx.rows = handles.owned(ctx.key), None
     ctx.kinds = [each is not None and (each.shape, each.dtype) for each in (input, weight, bias)]
     if not ctx.with_entropy:
         ctx.mark_non_differentiable(entropy)
     ctx.set_materialize_grads(False)
-    kept = _only(prepared, ctx.prepares) if any(ctx.prepares) else (input, weight, target, bias)
+    # Under `vmap`, the caller cannot see which tensors want a gradient.
+    lacks = (ctx.needs_input_grad[at] and not prepares[i] for i, at in enumerate(_DIFFERENTIABLE))
+    ctx.is_prepared = any(prepares) and not any(lacks)
+    kept = _only(prepared, prepares) if ctx.is_prepared else (input, weight, target, bias)
     ctx.save_for_backward(saved, *kept)
 
 
@@ -92,9 +97,10 @@ def _backward(
     wanted = [ctx.needs_input_grad[index] for index in _DIFFERENTIABLE]
     dispatch = needs_dispatcher(saved, grad_loss, grad_entropy, *kept)
     last = saved, ctx.rows, *ctx.options
-    if any(ctx.prepares):
+    if ctx.is_prepared:
         # So what was prepared is freed as soon as it is finished, unless the graph is retained.
-        ctx.maybe_clear_saved_tensors()
+        if not torch.compiler.is_dynamo_compiling():
+            ctx.maybe_clear_saved_tensors()
         finish, input_dtype = _finish_operator if dispatch else _finish, ctx.kinds[0][1]
         found: list[Tensor | None] = [None] * 3
         for part, kind in enumerate(ctx.kinds):
