@@ -99,7 +99,8 @@ TEST_P(VocabTest, TheHeadOfFewTokensGivesAGradientOfAnyDtype) {
   constexpr std::int64_t kWidth = 8;
   const Tensor target = ids_on(GetParam(), {-100, 5, -100});
   const Tensor loss = Tensor::empty({}, kFloat32, GetParam());
-  const Tensor input = make(std::vector<float>(3 * kWidth, 2), {3, kWidth}).to(GetParam(), kBFloat16);
+  const Tensor input =
+      make(std::vector<float>(3 * kWidth, 2), {3, kWidth}).to(GetParam(), kBFloat16);
   const Tensor weight = Tensor::zeros({kVocab, kWidth}, kBFloat16, GetParam());
   LinearCrossEntropy head;
   for (const DType dtype : {kFloat32, kBFloat16, kFloat16}) {
