@@ -95,26 +95,22 @@ void each_tile(const std::vector<Tile>& tiles, std::int64_t batch, std::int64_t 
   blas.set_threads(threads);
 }
 
-// That tile of d = alpha op(a) op(b) + beta d, where the product's d is the tile's first float.
-void multiply_tile(const Multiplication& product, const Tile& tile, float alpha, float beta) {
-  const auto& a = product.a;
-  const auto& b = product.b;
+// That tile of d = alpha op(a) op(b) + beta d. `corner` is the tile's first float.
+void multiply_tile(const Multiplication::Operand& a, const Multiplication::Operand& b,
+                   std::int64_t k, const Tile& tile, float* corner, std::int64_t pitch, float alpha,
+                   float beta) {
   Blas::get().sgemm(Blas::kRowMajor, a.transposed ? Blas::kTransposed : Blas::kAsIs,
                     b.transposed ? Blas::kTransposed : Blas::kAsIs, static_cast<int>(tile.rows),
-                    static_cast<int>(tile.cols), static_cast<int>(product.k), alpha,
+                    static_cast<int>(tile.cols), static_cast<int>(k), alpha,
                     static_cast<const float*>(a.data) + tile.row * (a.transposed ? 1 : a.pitch),
                     static_cast<int>(a.pitch),
                     static_cast<const float*>(b.data) + tile.col * (b.transposed ? b.pitch : 1),
-                    static_cast<int>(b.pitch), beta, static_cast<float*>(product.d),
-                    static_cast<int>(product.pitch));
+                    static_cast<int>(b.pitch), beta, corner, static_cast<int>(pitch));
 }
 
 void multiply_and_round(const Multiplication& product, const Tile& tile) {
   std::vector<float> sums(tile.rows * tile.cols);
-  Multiplication part = product;
-  part.d = sums.data();
-  part.pitch = tile.cols;
-  multiply_tile(part, tile, 1, 0);
+  multiply_tile(product.a, product.b, product.k, tile, sums.data(), tile.cols, 1, 0);
   for (float& sum : sums) sum *= *product.factor;
   for (std::int64_t i = 0; i < tile.rows; ++i) {
     write({.data = product.d, .scalar = product.result},
@@ -153,15 +149,9 @@ class TiledProduct final : public PlannedProduct {
       const float* added = static_cast<const float*>(c) + matrix * m * n;
       std::copy_n(added + corner + i * n, tile.cols, whole + corner + i * n);
     }
-    multiply_tile({{left, a.transposed ? m : k, a.transposed},
-                   {right, b.transposed ? k : n, b.transposed},
-                   Scalar::kFloat32,
-                   whole + corner,
-                   n,
-                   m,
-                   n,
-                   k},
-                  tile, alpha, beta);
+    multiply_tile({left, a.transposed ? m : k, a.transposed},
+                  {right, b.transposed ? k : n, b.transposed}, k, tile, whole + corner, n, alpha,
+                  beta);
     if (symmetric && tile.row != tile.col) mirror(whole, tile);
   }
 
@@ -195,9 +185,9 @@ void CpuBackend::multiply(const Multiplication& product, const Flat& /*workspace
   each_tile(tiles_of(product.m, product.n, false), 1, product.k,
             [&](std::int64_t /*matrix*/, const Tile& tile) {
               if (product.factor != nullptr) return multiply_and_round(product, tile);
-              Multiplication part = product;
-              part.d = static_cast<float*>(product.d) + tile.row * product.pitch + tile.col;
-              multiply_tile(part, tile, 1, product.adds ? 1 : 0);
+              float* corner = static_cast<float*>(product.d) + tile.row * product.pitch + tile.col;
+              multiply_tile(product.a, product.b, product.k, tile, corner, product.pitch, 1,
+                            product.adds ? 1 : 0);
             });
 }
 
