@@ -128,11 +128,11 @@ def needs_dispatcher(*tensors: torch.Tensor | None) -> bool:
         or is_tracing()
         or torch._C._get_dispatch_mode(_FAKE) is not None
         or torch._C._are_functorch_transforms_active()
-        or not all(each is None or _has_plain_memory(each) for each in tensors)
+        or not all(each is None or has_plain_memory(each) for each in tensors)
     )
 
 
-def _has_plain_memory(tensor: Any) -> bool:
+def has_plain_memory(tensor: Any) -> bool:
     plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and torch._C._has_storage(tensor)
     return plain and not (tensor.is_meta or tensor._is_zerotensor())
 

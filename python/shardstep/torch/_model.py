@@ -12,6 +12,7 @@ from .._positions import is_position
 from ._compat import (
     children_of,
     fsdp_modules,
+    has_plain_memory,
     kept_in_float32,
     local,
     own_buffers,
@@ -21,7 +22,6 @@ from ._compat import (
 from ._names import unwrapped
 
 _FLOATS = torch.float64, torch.float32, torch.bfloat16, torch.float16
-_PLAIN = torch.Tensor, nn.Parameter
 _TRAINED = "_shardstep_trained"
 _STATISTICS = "running_mean", "running_var"
 
@@ -174,7 +174,7 @@ def realign(tensors: Iterable[torch.Tensor | None]) -> None:
     """
     moved: dict[object, torch.Tensor] = {}
     for tensor in tensors:
-        if tensor is None or type(tensor) not in _PLAIN or tensor.layout != torch.strided:
+        if tensor is None or not has_plain_memory(tensor):
             continue
         if (address := tensor.data_ptr()) % tensor.element_size():
             if (key := (address, tensor.dtype, tensor.shape, tensor.stride())) not in moved:
