@@ -46,13 +46,14 @@ def sides_of(optimizer: GroupedOptimizer) -> str:
         weights += local(param).nbytes
         for slot in slots.values():
             state += math.prod(slot.shape(shape)) * getattr(torch, slot.dtype).itemsize
-    leaving = weights if sync.offload == "all" else 0
-    leaving += state if sync.offload else 0
-    total, on_cpu = 2 * weights + state, device_of(params_of(rules).values()).type == "cpu"
-    leaving = total if on_cpu else leaving
+    total = 2 * weights + state
+    if device_of(params_of(rules).values()).type == "cpu":
+        on_host = total
+    else:
+        on_host = (state if sync.offload else 0) + (weights if sync.offload == "all" else 0)
     return (
-        f"offload={sync.offload!r}: {size_text(total - leaving)} on the GPU, "
-        f"{size_text(leaving)} on the host"
+        f"offload={sync.offload!r}: {size_text(total - on_host)} on the GPU, "
+        f"{size_text(on_host)} on the host"
     )
 
 
