@@ -10,6 +10,7 @@ from torch import nn
 import shardstep as ss
 import shardstep.torch as sst
 from ranks import run_on_ranks
+from twins import assert_same
 
 
 def mapped(tensor):
@@ -28,10 +29,6 @@ def twins():
     return plain, moved
 
 
-def assert_equal(actual, expected):
-    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
-
-
 def step(model, opt):
     gradients = torch.Generator().manual_seed(0)
     for param in model[1:].parameters():
@@ -44,10 +41,10 @@ def test_such_a_model_trains_saves_and_loads_as_any_other(kind, tmp_path):
     plain, moved = twins()
     for model in plain, moved:
         step(model, opt := kind.for_model(model))
-    assert_equal(moved.state_dict(), plain.state_dict())
+    assert_same(moved.state_dict(), plain.state_dict())
     opt.save(tmp_path)
     kind.for_model(resumed := twins()[1]).load(tmp_path)
-    assert_equal(resumed.state_dict(), plain.state_dict())
+    assert_same(resumed.state_dict(), plain.state_dict())
 
 
 def test_such_a_state_dict_loads():
@@ -56,7 +53,7 @@ def test_such_a_state_dict_loads():
     saved = opt.state_dict()
     state = {at: {k: mapped(it) for k, it in entry.items()} for at, entry in saved["state"].items()}
     (other := sst.AdamW.for_model(model)).load_state_dict(saved | {"state": state})
-    assert_equal(other.state_dict()["state"], saved["state"])
+    assert_same(other.state_dict()["state"], saved["state"])
 
 
 def test_parameters_on_one_memory_still_share_it():
@@ -70,14 +67,14 @@ def test_parameters_on_one_memory_still_share_it():
 
 def test_the_head_reads_such_tensors():
     given = torch.randn(5, 8), torch.randn(30, 8), torch.arange(5)
-    assert_equal(sst.linear_cross_entropy(*map(mapped, given)), sst.linear_cross_entropy(*given))
+    assert_same(sst.linear_cross_entropy(*map(mapped, given)), sst.linear_cross_entropy(*given))
 
 
 def under_zero(comm):
     torch.manual_seed(comm.rank)
     sst.AdamW.for_model(model := twins()[1], zero=True)
     torch.manual_seed(0)
-    assert_equal(model.state_dict(), twins()[0].state_dict())
+    assert_same(model.state_dict(), twins()[0].state_dict())
 
 
 def test_zero_broadcasts_into_such_a_model():
