@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 import multiprocessing
+import os
 import resource
 import statistics
 from collections.abc import Sequence
@@ -12,12 +13,13 @@ from typing import Any, NamedTuple
 import torch
 
 import shardstep.torch as sst
-from llama import LLAMA_3B, VOCABULARY
+from llama import LLAMA_3B, VOCABULARY, Sizes
 from offload_stacks import STACKS, Iteration, Stack, WithLoss
 from timing import check, header, once, row
 from workloads import WORKLOADS, Shape
 
 BATCH, CONTEXT, ITERATIONS, MICRO_BATCHES = 4, 2048, 3, 4
+HOST_SHARE, GPU_SHARE = 0.9, 0.75  # What the largest model's state and weights may take.
 
 
 class Result(NamedTuple):
@@ -39,15 +41,20 @@ def link_bytes_per_second() -> float:
     return 1e3 * source.nbytes / statistics.median(once(copy)[1] for _ in range(5))
 
 
-def measure(stack: Stack) -> Result:
+def _elements(model: WithLoss) -> int:
+    return sum(map(torch.numel, model.parameters()))
+
+
+def measure(stack: Stack, sizes: Sizes = LLAMA_3B) -> Result:
     torch.manual_seed(0)
     with torch.device("cuda"):
-        model = WithLoss(LLAMA_3B).bfloat16()
+        torch.set_default_dtype(torch.bfloat16)
+        model = WithLoss(sizes)
+        torch.set_default_dtype(torch.float32)
         odds = 1 / torch.arange(1.0, VOCABULARY + 1)
         ids = torch.multinomial(odds, MICRO_BATCHES * BATCH * (CONTEXT + 1), replacement=True)
     batches = list(ids.view(-1, BATCH, CONTEXT + 1))
     made, losses = list[Iteration](), list[torch.Tensor]()
-    elements = sum(map(torch.numel, model.parameters()))
     torch.cuda.empty_cache()
 
     def iterate(count: int) -> None:
@@ -62,7 +69,7 @@ def measure(stack: Stack) -> Result:
     peak, loss = torch.cuda.max_memory_allocated(), float(losses[-1])
     host = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     several = seconds(MICRO_BATCHES, ITERATIONS) if stack.accumulates else None
-    return Result(alone, several, peak, host, set_up, loss, elements)
+    return Result(alone, several, peak, host, set_up, loss, _elements(model))
 
 
 def table(stacks: Sequence[Stack] = STACKS) -> None:
@@ -93,6 +100,21 @@ def table(stacks: Sequence[Stack] = STACKS) -> None:
         if stack.bytes_in and not abs(own.loss / resident.loss - 1) <= 0.02:
             raise SystemExit(f"the loss under {stack.label} differs from that without offload")
     print(f"\nThe link brings in {link_bytes_per_second() / 1e9:.1f} GB/s.")
+
+
+def largest_table() -> None:
+    """Train as many blocks of width 6144 as the card and the host hold, with packed moments."""
+    sizes, stack = Sizes(6144, 16384, 0, 128, 1024), STACKS[1]._replace(accumulates=False)
+    with torch.device("meta"):
+        table, with_one = (_elements(WithLoss(sizes._replace(layers=n))) for n in (0, 1))
+    host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    gpu = torch.cuda.mem_get_info()[1]
+    most = int(min(HOST_SHARE * host / stack.bytes_in, GPU_SHARE * gpu / 2))
+    blocks = (most - table) // (with_one - table)
+    own = measure(stack, sizes._replace(layers=blocks))
+    header("the largest model", "blocks", "s", "GPU GiB", "host GiB", "set-up, s", "loss")
+    cells = own.seconds, own.gpu_bytes / 2**30, own.host_bytes / 2**30, own.set_up, own.loss
+    row(f"{own.elements / 1e9:.1f} B parameters", blocks, *cells)
 
 
 def _time_step(title: str, shapes: Sequence[Shape], dtype: torch.dtype, **options: Any) -> None:

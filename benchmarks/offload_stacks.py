@@ -133,8 +133,8 @@ STACKS = [
     _shardstep('the default format, "all"', 12, offload="all"),
     _shardstep("Muon, bfloat16, 24, no offload", 0, **_MUON),
     _shardstep('Muon, bfloat16, 24, "all"', 5, offload="all", **_MUON),
-    Stack("flashoptim, stepping in the backward pass", _flashoptim, "flashoptim", clips=False),
-    Stack("torchao's CPUOffloadOptimizer", _torchao, "torchao", clips=False),
-    Stack("FSDP2's CPUOffloadPolicy", _fsdp, "torch"),
     Stack("DeepSpeed's ZeRO-Offload", _deepspeed, "deepspeed", accumulates=True),
+    Stack("FSDP2's CPUOffloadPolicy", _fsdp, "torch"),
+    Stack("torchao's CPUOffloadOptimizer", _torchao, "torchao", clips=False),
+    Stack("flashoptim, stepping in the backward pass", _flashoptim, "flashoptim", clips=False),
 ]

@@ -25,7 +25,7 @@ import training
 import vocab
 from timing import Call, bytes_per_ms, operations_per_ms
 
-SLOW = "loss", "quality", "trainer", "trainer-8b"
+SLOW = "loss", "quality", "offload-largest", "trainer", "trainer-8b"
 
 
 def main() -> None:
@@ -42,6 +42,7 @@ def main() -> None:
             "iteration": iteration.table,
             "offload": offload.table,
             "offload-steps": offload.steps_table,
+            "offload-largest": offload.largest_table,
             "trainer": lambda: importlib.import_module("trainer").table(),  # Needs transformers.
             "trainer-8b": lambda: importlib.import_module("trainer").large_table(),
             "adamw": adamw.gpu_table,
