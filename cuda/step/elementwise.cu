@@ -1,6 +1,7 @@
 // An element-wise rule over all its tensors of one format, in one launch.
 #include "rules/registry.hpp"
 #include "step/changes.cuh"
+#include "step/tabled_scales.cuh"
 
 namespace shardstep::cuda {
 namespace {
@@ -43,17 +44,18 @@ struct Kernel {
 
   template <class G, class Place>
   __device__ void step(Elements<G, Place>& own) {
+    using Coding = std::conditional_t<Place::kStraight, BasicPackedMoments<TabledScales>, Codec>;
     auto& [raw, weights, stored] = own;
     auto& [a, b, c] = stored;
     Quad<Noise> noise{};
     if constexpr (kStochastic) noise = weights.place().noise(row, update.noise_key);
 #pragma unroll
     for (int lane = 0; lane < 4; ++lane) {
-      Moments moments = Codec::decode(a[lane], b[lane], c[lane], kArrays);
+      Moments moments = Coding::decode(a[lane], b[lane], c[lane], kArrays);
       const float weight = Traits::template apply<typename Codec::Math>(
           update, update.gradient(widen(raw[lane])), weights.get(lane), moments);
       sums.set(weights, lane, weight, noise[lane]);
-      Codec::encode(moments, noise[lane], a[lane], b[lane], c[lane]);
+      Coding::encode(moments, noise[lane], a[lane], b[lane], c[lane]);
     }
     weights.store(row);
 #pragma unroll
@@ -69,6 +71,9 @@ struct Kernel {
       Elements<G, Place> quads[kQuads];
 #pragma unroll
       for (int i = 0; i < kQuads; ++i) quads[i] = load<G, Place>(first + i);
+      if constexpr (Place::kStraight) {
+        if (first == start) TabledScales::fill();  // While the loads are on their way.
+      }
 #pragma unroll
       for (int i = 0; i < kQuads; ++i) step(quads[i]);
     }
@@ -89,6 +94,13 @@ __global__ __launch_bounds__(kThreads,
   dispatch(own.gradient.scalar, [&]<class G>(G) {
     const bool runs = has_runs(own.chunk) && own.row.whole_quads && has_runs<G>(own.gradient) &&
                       has_runs<Weight>(own.row.weight);
+    // Only packed moments are bound by their instructions, so only they have a path with fewer.
+    if constexpr (Own::kPacked) {
+      if (runs && is_straight(own.chunk, own.row) && own.update.is_plain()) {
+        own.update.assume_plain();
+        return own.template run<G, Straight, 2 * Own::kTogether>();
+      }
+    }
     runs ? own.template run<G, Run, Own::kTogether>() : own.template run<G, Lanes, 1>();
   });
   own.sums.submit(args.tables.tracking, own.chunk.item);

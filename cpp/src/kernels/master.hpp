@@ -50,7 +50,7 @@ struct Master<BFloat16, kBits> {
     const float value = is_nan(master) ? not_a_number() : master;
     std::uint32_t bits = bits_of(value);
     if constexpr (kStochastic) bits = dithered<kDropped>(value, noise.weight());
-    weight.bits = static_cast<std::uint16_t>((bits + (kHasExtra ? 0x8000U : 0U)) >> 16U);
+    weight.bits = upper_half(bits + (kHasExtra ? 0x8000U : 0U));
     if constexpr (kHasExtra) remainder = static_cast<Extra>(bits >> kDropped);
   }
 };

@@ -96,7 +96,7 @@ struct BFloat16Moments {
   // Noise would carry a GPU's NaN into a zero, and the largest floats into infinity.
   SHARDSTEP_INLINE static Stored rounded(float x, std::uint32_t noise) {
     const std::uint32_t bits = fabsf(x) < 0x1.FEp127F ? dithered<16>(x, noise) : bits_of(x);
-    return {static_cast<std::uint16_t>(bits >> 16U)};
+    return {upper_half(bits)};
   }
 };
 
@@ -109,12 +109,13 @@ struct Ladder {
   }
   // A GPU has the upper half of a product in one instruction. The CPU's forms give the same bits,
   // and vectorise.
-  SHARDSTEP_INLINE static std::uint32_t rung(float x, std::uint32_t noise) {
+  SHARDSTEP_INLINE static std::uint32_t rung(float x, std::uint32_t noise, std::uint32_t plus) {
     const std::uint32_t bits = bits_of(x);
 #ifdef __CUDA_ARCH__
-    return static_cast<std::uint32_t>((std::uint64_t{bits} * (kSteps << 9U) + noise) >> 32U);
+    const std::uint64_t added = std::uint64_t{plus} << 32U | noise;
+    return static_cast<std::uint32_t>((std::uint64_t{bits} * (kSteps << 9U) + added) >> 32U);
 #else
-    return (bits >> 23U) * kSteps + (((bits & 0x7FFFFFU) * kSteps + (noise >> 9U)) >> 23U);
+    return (bits >> 23U) * kSteps + (((bits & 0x7FFFFFU) * kSteps + (noise >> 9U)) >> 23U) + plus;
 #endif
   }
 
@@ -129,10 +130,41 @@ struct Ladder {
   }
 };
 
+// What the two parts of a packed code stand for. Each counts steps from its lowest value.
+struct PackedScales {
+  using Math = QuickMath;
+  using Squares = Ladder<5>;
+  using Ratios = Ladder<6>;
+
+  // The ratios from 0 to twice this are evenly spaced, as if folded into the octave that it begins.
+  static constexpr float kFold = 0x1p-4F;
+  static constexpr std::uint32_t kFirstRatio = Ratios::rung_of_power(-4);
+  static constexpr std::uint32_t kFirstSquare = Squares::rung_of_power(-102);
+  static constexpr std::uint32_t kRatios = 48;
+
+  struct alignas(8) Square {
+    float value;
+    float root;
+  };
+
+  SHARDSTEP_INLINE static Square square(std::uint32_t steps) {
+    const float value = Squares::value(steps + kFirstSquare);
+    return {value, Math::root(value)};
+  }
+  SHARDSTEP_INLINE static float over_root(float x, std::uint32_t steps) {
+    return Math::over_root(x, Squares::value(steps + kFirstSquare));
+  }
+  SHARDSTEP_INLINE static float ratio(std::uint32_t steps) {
+    const float folded = Ratios::value(steps + kFirstRatio);
+    return Math::smaller(folded, Math::line(2, folded, -2 * kFold));
+  }
+};
+
 // A mean m and a mean square v in 16 bits: the sign of m, and a number in which v counts 48 for
 // each of its steps and |m| / sqrt(v) one. Whole bits for each would leave one of the two too
 // coarse.
-struct PackedMoments {
+template <class Scales>
+struct BasicPackedMoments {
   using Stored = std::uint16_t;
   using Math = QuickMath;
   static constexpr bool kStochastic = true;
@@ -147,24 +179,23 @@ struct PackedMoments {
                                          int /*kept*/ = 2) {
     const std::uint32_t number = code & 0x7FFFU;
     // The quotient by kRatios, for any number of 15 bits.
-    const std::uint32_t steps = number * ((1U << 21U) / kRatios + 1) >> 21U;
-    const float square = Squares::value(steps + kFirstSquare);
-    const float folded = Ratios::value(number - steps * kRatios + kFirstRatio);
-    const float ratio = Math::smaller(folded, Math::line(2, folded, -2 * kFold));
-    const std::uint32_t sign = std::uint32_t{code} << 16U & ~kMagnitudeBits;
-    return {float_of(bits_of(ratio * Math::root(square)) | sign), square, 0, 2};
+    const std::uint32_t steps = number * ((1U << 21U) / Scales::kRatios + 1) >> 21U;
+    const auto [square, root] = Scales::square(steps);
+    const float ratio = Scales::ratio(number - steps * Scales::kRatios);
+    const std::uint32_t sign = as_upper_half(code) & ~kMagnitudeBits;
+    return {float_of(bits_of(ratio * root) | sign), square, 0, 2};
   }
 
   // The ratio is taken to v as it is stored, which leaves m without bias.
   SHARDSTEP_INLINE static Stored code_of(const Moments& moments, std::uint32_t first_noise,
                                          std::uint32_t second_noise) {
-    const std::uint32_t square =
-        Squares::rung(Math::larger(moments.second, kLeastSquare), second_noise);
+    const std::uint32_t steps = Scales::Squares::rung(Math::larger(moments.second, kLeastSquare),
+                                                      second_noise, -Scales::kFirstSquare);
     const float ratio =
-        Math::smaller(Math::over_root(fabsf(moments.first), Squares::value(square)), kLargestRatio);
-    const float folded = Math::larger(ratio, Math::line(0.5F, ratio, kFold));
+        Math::smaller(Scales::over_root(fabsf(moments.first), steps), kLargestRatio);
+    const float folded = Math::larger(ratio, Math::line(0.5F, ratio, Scales::kFold));
     const std::uint32_t number =
-        (square - kFirstSquare) * kRatios + Ratios::rung(folded, first_noise) - kFirstRatio;
+        Scales::Ratios::rung(folded, first_noise, steps * Scales::kRatios - Scales::kFirstRatio);
     return static_cast<Stored>(number | (bits_of(moments.first) >> 16U & 0x8000U));
   }
 
@@ -172,16 +203,8 @@ struct PackedMoments {
                                       Stored& /*unused*/, Stored& /*unused*/) {
     code = code_of(moments, noise.first(), noise.second());
   }
-
- private:
-  using Squares = Ladder<5>;
-  using Ratios = Ladder<6>;
-
-  // The ratios from 0 to twice this are evenly spaced, as if folded into the octave that it begins.
-  static constexpr float kFold = 0x1p-4F;
-  static constexpr std::uint32_t kFirstRatio = Ratios::rung_of_power(-4);
-  static constexpr std::uint32_t kFirstSquare = Squares::rung_of_power(-102);
-  static constexpr std::uint32_t kRatios = 48;
 };
+
+using PackedMoments = BasicPackedMoments<PackedScales>;
 
 }  // namespace shardstep

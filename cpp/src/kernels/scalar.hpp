@@ -49,8 +49,29 @@ SHARDSTEP_INLINE bool is_finite(double x) {
   return (cast_bits<std::uint64_t>(x) >> 52U & 0x7FFU) != 0x7FFU;
 }
 
+// Written as moves, a GPU merges these two with the packing of halves into words.
+SHARDSTEP_INLINE std::uint32_t as_upper_half(std::uint16_t half) {
+#ifdef __CUDA_ARCH__
+  std::uint32_t word;
+  asm("mov.b32 %0, {0, %1};" : "=r"(word) : "h"(half));
+  return word;
+#else
+  return std::uint32_t{half} << 16U;
+#endif
+}
+
+SHARDSTEP_INLINE std::uint16_t upper_half(std::uint32_t word) {
+#ifdef __CUDA_ARCH__
+  std::uint16_t half;
+  asm("mov.b32 {_, %0}, %1;" : "=h"(half) : "r"(word));
+  return half;
+#else
+  return static_cast<std::uint16_t>(word >> 16U);
+#endif
+}
+
 SHARDSTEP_INLINE float widen(float x) { return x; }
-SHARDSTEP_INLINE float widen(BFloat16 x) { return float_of(std::uint32_t{x.bits} << 16U); }
+SHARDSTEP_INLINE float widen(BFloat16 x) { return float_of(as_upper_half(x.bits)); }
 
 SHARDSTEP_INLINE float widen(Float16 x) {
 #ifdef __CUDA_ARCH__

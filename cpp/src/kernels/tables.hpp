@@ -67,6 +67,17 @@ struct alignas(16) Update {
   SHARDSTEP_INLINE float decayed(float weight, float direction) const {
     return direction * weight < decays_from ? weight : weight * decay;
   }
+
+  // Most updates have no loss scale, no extreme clipping and no cautious decay.
+  SHARDSTEP_INLINE bool is_plain() const {
+    return fabsf(unscale) == 1 && clip.power == 1 && decays_from == -HUGE_VALF;
+  }
+  // Changes no result of a plain update, but lets the compiler drop the work for those three.
+  SHARDSTEP_INLINE void assume_plain() {
+    clip = {clip.rest * unscale, 1};
+    unscale = 1;
+    decays_from = -HUGE_VALF;
+  }
   bool operator==(const Update&) const = default;
 };
 

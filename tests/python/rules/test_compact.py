@@ -228,6 +228,20 @@ def test_the_gpu_draws_the_cpus_noise_and_reads_all_its_codes(kind, master_bits)
     assert_close(results[1][0], results[0][0], 2**-places * narrow, 1e-5 * narrow)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("master_bits", [32, 24, 16])
+@pytest.mark.parametrize("options", [{}, {"maximize": True, "max_grad_norm": 1e6}], ids=str)
+def test_every_code_steps_alike_in_whole_chunks_and_in_strides(cuda, master_bits, options):
+    codes = torch.arange(1 << 16).short().view(torch.uint8).view(256, 256, 2)
+    start, twins = torch.randn(256, 256).bfloat16(), []
+    gradient = (2 * torch.rand(256, 256) - 1) * 9.9 * 10.0 ** torch.randint(-20, 5, (256, 256))
+    for weight in start.clone(), start.T.contiguous().T:
+        twins.append(opt := adamw(weight, moments="packed", master_bits=master_bits, **options))
+        state(opt, "w")["packed_moments"].copy_(codes)
+        assert run(opt, gradient.bfloat16(), 2)["step"] == 2
+    assert all_bits(twins[0]) == all_bits(twins[1])
+
+
 @pytest.mark.parametrize(
     ("rule", "message"),
     [
