@@ -83,6 +83,7 @@ class CudaBackend final : public Backend {
   void multiply(const Multiplication& product, const Flat& workspace, Stream stream) override;
   bool fuses_logits(Scalar scalar) override;
   void fused_logits(const FusedLogits& args, Stream stream) override;
+  void narrow_logits(const NarrowArgs& args, Stream stream) override;
   void summarise_block(const LogitBlock& block, Stream stream) override;
   void differentiate_block(const LogitBlock& block, Stream stream) override;
   void select_tokens(const SelectArgs& args, Stream stream) override;

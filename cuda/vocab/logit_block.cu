@@ -29,11 +29,17 @@ struct Plain {
     raw = Wide::at(block.row<const float>(row) + column);
   }
   __device__ Wide logits(const LogitBlock& block, int column) const {
-    const Wide bias = block.bias != nullptr ? Wide::at(block.bias + column) : Wide{};
-    Wide result;
+    Wide result = raw;
+    if (block.bias != nullptr) {
+      const Wide bias = Wide::at(block.bias + column);
 #pragma unroll
-    for (int i = 0; i < kPackSize; ++i)
-      result.values[i] = block.map(raw.values[i] + bias.values[i]);
+      for (int i = 0; i < kPackSize; ++i) result.values[i] += bias.values[i];
+    }
+    for (float& value : result.values) value *= block.map.scale;
+    if (block.map.cap != 0) {
+#pragma unroll
+      for (float& value : result.values) value = block.map.capped(value);
+    }
     return result;
   }
 };
@@ -68,26 +74,44 @@ __device__ void load_turn(const LogitBlock& block, int turn, Stored (&stored)[kP
   }
 }
 
-// `count` and `target` are counted from the pack's beginning.
-__device__ void take_pack(LogitSums& sums, Wide logits, int count, int target) {
-  float peak = sums.peak;
+// `count` and `target` are counted from the pack's beginning. Returns its largest logit.
+__device__ float take_pack(const LogitBlock& block, LogitSums& sums, Wide logits, int count,
+                           int target) {
+  if (block.with_total || count < kPackSize || (target >= 0 && target < kPackSize)) {
 #pragma unroll
-  for (int i = 0; i < kPackSize; ++i) {
-    sums.total += i < count ? logits.values[i] : 0;
-    sums.target += i == target ? logits.values[i] : 0;
-    logits.values[i] = i < count ? logits.values[i] : -INFINITY;
-    peak = fmaxf(peak, logits.values[i]);
+    for (int i = 0; i < kPackSize; ++i) {
+      sums.total += i < count ? logits.values[i] : 0;
+      sums.target += i == target ? logits.values[i] : 0;
+      logits.values[i] = i < count ? logits.values[i] : -INFINITY;
+    }
   }
+  float largest = kLowestPeak;
+  for (const float logit : logits.values) largest = fmaxf(largest, logit);
+  const float peak = fmaxf(sums.peak, largest);
   sums.raise_peak(peak);
-  for (const float logit : logits.values) {
-    const float exponential = decay(logit - peak);
-    sums.exponentials += exponential;
-    sums.moment = fmaf(exponential, bounded(logit - peak), sums.moment);
+  for (const float logit : logits.values) sums.exponentials += decay(logit - peak);
+  if (block.with_moment) {
+    for (const float logit : logits.values)
+      sums.moment = fmaf(decay(logit - peak), bounded(logit - peak), sums.moment);
   }
+  return largest;
 }
 
-// A block for each row.
-__global__ __launch_bounds__(kThreads) void summarise_rows_kernel(LogitBlock block) {
+// A warp has one part of a row, and this is its thread's pack. `largest` is the pack's.
+__device__ void store_narrow(const LogitBlock& block, int column, Wide logits, float largest,
+                             LogitSums* parts) {
+  static_assert(32 * kPackSize == LogitBlock::kPartColumns);
+  for (int lanes = 1; lanes < 32; lanes *= 2)
+    largest = fmaxf(largest, __shfl_xor_sync(~0U, largest, lanes));
+  if (column >= block.columns) return;
+  if (threadIdx.x % 32 == 0) parts[column / LogitBlock::kPartColumns].peak = largest;
+  for (float& logit : logits.values) logit -= largest;
+  Pack<Float16, kPackSize>::at(block.row<Float16>(blockIdx.x) + column) = narrowed<Float16>(logits);
+}
+
+// A block for each row. With `kNarrows`, the row's peaks go to `parts`.
+template <bool kNarrows>
+__device__ void summarise_row(const LogitBlock& block, LogitSums* parts) {
   using Reduce = cub::BlockReduce<LogitSums, kThreads>;
   __shared__ Reduce::TempStorage storage;
   const int target = block.target_column(blockIdx.x);
@@ -95,14 +119,37 @@ __global__ __launch_bounds__(kThreads) void summarise_rows_kernel(LogitBlock blo
   for (int turn = 0; turn < block.columns; turn += kTurnColumns) {
     Plain stored[kPacksPerTurn];
     load_turn(block, turn, stored);
+    if constexpr (kNarrows) __syncthreads();  // It overwrites what other threads read.
 #pragma unroll
     for (int i = 0; i < kPacksPerTurn; ++i) {
-      if (const int column = column_at(turn, i); column < block.columns)
-        take_pack(sums, stored[i].logits(block, column), block.columns - column, target - column);
+      const int column = column_at(turn, i);
+      Wide logits{};
+      float largest = kLowestPeak;
+      if (column < block.columns) {
+        logits = stored[i].logits(block, column);
+        largest = take_pack(block, sums, logits, block.columns - column, target - column);
+      }
+      if constexpr (kNarrows) store_narrow(block, column, logits, largest, parts);
     }
   }
   sums = Reduce(storage).Reduce(sums, Merge{});
   if (threadIdx.x == 0) block.record(blockIdx.x, sums);
+}
+
+__global__ __launch_bounds__(kThreads) void summarise_rows_kernel(LogitBlock block) {
+  summarise_row<false>(block, nullptr);
+}
+
+__global__ __launch_bounds__(kThreads) void narrow_kernel(NarrowArgs args) {
+  const auto& [whole, first, count] = args;
+  LogitBlock own = whole;
+  own.first_column += first;
+  own.first_id += first;
+  own.columns = count;
+  own.bias = whole.bias != nullptr ? whole.bias + first : nullptr;
+  own.rows = whole.row<Float16>(0) + first;
+  summarise_row<true>(own, whole.parts + std::int64_t{blockIdx.x} * whole.parts_per_row() +
+                               first / LogitBlock::kPartColumns);
 }
 
 // A warp for each row.
@@ -148,6 +195,10 @@ __global__ __launch_bounds__(kThreads) void differentiate_kernel(LogitBlock bloc
 }
 
 }  // namespace
+
+void CudaBackend::narrow_logits(const NarrowArgs& args, Stream stream) {
+  launch(narrow_kernel, args.block.tokens, args, stream);
+}
 
 void CudaBackend::summarise_block(const LogitBlock& block, Stream stream) {
   if (block.parts != nullptr) {

@@ -220,6 +220,7 @@ class Backend : NonCopyable {
   // Whether fused_logits takes operands of this type. It takes a weight of fewer than 2^23 rows.
   virtual bool fuses_logits(Scalar /*scalar*/) { return false; }
   virtual void fused_logits(const FusedLogits& /*args*/, Stream /*stream*/) {}
+  virtual void narrow_logits(const NarrowArgs& /*args*/, Stream /*stream*/) {}  // Only a GPU does.
   virtual void summarise_block(const LogitBlock& block, Stream stream) = 0;
   virtual void differentiate_block(const LogitBlock& block, Stream stream) = 0;
   virtual void select_tokens(const SelectArgs& args, Stream stream) = 0;

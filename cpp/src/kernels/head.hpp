@@ -214,4 +214,13 @@ struct LogitBlock {
   }
 };
 
+// A plain product has left some of a block's columns in float32, from the place on where a fused
+// product would have left them. They are summarised, and narrowed to what that would have left.
+// Of the parts only the peaks are written.
+struct NarrowArgs {
+  LogitBlock block;
+  int first;  // It begins a part.
+  int count;
+};
+
 }  // namespace shardstep

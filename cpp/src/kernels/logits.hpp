@@ -19,9 +19,6 @@ struct LogitMap {
   float inverse_cap;
 
   SHARDSTEP_INLINE float capped(float scaled) const { return cap * tanhf(scaled * inverse_cap); }
-  SHARDSTEP_INLINE float operator()(float raw) const {
-    return cap != 0 ? capped(raw * scale) : raw * scale;
-  }
   // The cap's derivative, where it gave this logit.
   SHARDSTEP_INLINE float steepness(float logit) const {
     const float part = logit * inverse_cap;

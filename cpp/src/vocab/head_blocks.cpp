@@ -14,6 +14,8 @@ constexpr std::int64_t kBlockColumns = 4096;
 constexpr std::int64_t kBudgetShare = 8;
 // To save less than this would not be worth more blocks.
 constexpr std::int64_t kLeastBlockBytes = 16 << 20;
+// A row of narrowed logits has this share of room to spare, and so is filled in five products.
+constexpr std::int64_t kSpareShare = 30;
 
 }  // namespace
 
@@ -33,11 +35,12 @@ HeadBlocks::HeadBlocks(const HeadProblem& problem, const Plan& plan, Scratch& sc
   choose_sizes();
   const std::int64_t padded = padded_columns(most_columns_);
   const int bytes = scalar_bytes(scalar_);
-  row_bytes_ = padded * (fused_ ? 2 : 4);
+  row_bytes_ = padded * (fused_ || narrows_ ? 2 : 4);
+  if (narrows_) row_bytes_ += 2 * padded_columns(1 + padded / kSpareShare);
   scratch.reserve(workspace_, workspace_bytes_);
   if (!fused_ || (plan.pass != Pass::kLoss && !plan.factors))
     scratch.reserve(rows_, most_tokens_ * row_bytes_);
-  if (fused_ && plan.pass != Pass::kGradient)
+  if (narrows_ || (fused_ && plan.pass != Pass::kGradient))
     scratch.reserve(parts_, most_tokens_ * padded / LogitBlock::kPartColumns);
   if (!plan.factors && (input_.order != nullptr || !usable(problem.input)))
     scratch.reserve(input_.copy, most_tokens_ * copy_pitch_ * bytes);
@@ -49,6 +52,7 @@ HeadBlocks::HeadBlocks(const HeadProblem& problem, const Plan& plan, Scratch& sc
 }
 
 // A block of whole rows leaves the call no larger than all the logits and the weight's gradient.
+// Beside the weight's sums it may be as large as that gradient, which is made after it is freed.
 std::int64_t HeadBlocks::block_budget() const {
   const std::int64_t budget = backend_->traits().logit_budget;
   if (plan_.ranks > 1) return budget;
@@ -57,7 +61,17 @@ std::int64_t HeadBlocks::block_budget() const {
   const std::int64_t each_column =
       plan_.factors ? width * bytes
                     : problem_->rows * bytes - (plan_.weight_sums ? width * (4 - bytes) : 0);
-  return std::clamp(each_column * padded_columns(problem_->columns()), kLeastBlockBytes, budget);
+  const std::int64_t columns = padded_columns(problem_->columns());
+  const std::int64_t most = std::max(budget, plan_.weight_sums ? columns * width * bytes : 0);
+  return std::clamp(each_column * columns, kLeastBlockBytes, most);
+}
+
+// It lets a block have twice the tokens, and so halves the additions to the weight's sums. That is
+// worth its further products only where blocks would be short and many.
+bool HeadBlocks::narrowing_pays() const {
+  if (fused_ || scalar_ == Scalar::kFloat32 || plan_.ranks > 1 || !plan_.weight_sums) return false;
+  const std::int64_t tokens = block_budget() / (4 * padded_columns(problem_->columns()));
+  return tokens < kMostTokens / 2 && problem_->rows > 4 * tokens && problem_->width > 0;
 }
 
 void HeadBlocks::choose_sizes() {
@@ -65,10 +79,11 @@ void HeadBlocks::choose_sizes() {
   if (plan_.pass == Pass::kBoth) {
     // Ranks must agree, whatever their shards and their GPUs.
     const std::int64_t columns = (problem_->tokens.range.size + ranks - 1) / ranks;
-    const bool narrow = fused_ && ranks == 1;
+    narrows_ = narrowing_pays();
+    const bool narrow = (fused_ && ranks == 1) || narrows_;
     const std::int64_t fitting = block_budget() / (padded_columns(columns) * (narrow ? 2 : 4));
     // Float32 logits take twice the room. Several ranks keep the most, for fewer collectives.
-    const std::int64_t most = fused_ || ranks > 1 ? kMostTokens : kMostTokens / 2;
+    const std::int64_t most = narrow || ranks > 1 ? kMostTokens : kMostTokens / 2;
     // A fused product writes straight into the factors.
     const bool all_fit = fitting >= problem_->rows || (narrow && plan_.factors);
     most_tokens_ =
@@ -165,24 +180,42 @@ void HeadBlocks::multiply(Multiplication product) {
   }
 }
 
+// In float32, from the place on where the first of them would lie in 16 bits.
+void HeadBlocks::multiply_logits(Interval columns) {
+  const std::int64_t pitch = weight_.operand.pitch;
+  const std::int64_t skipped = columns.start * pitch * scalar_bytes(scalar_);
+  multiply({input_.operand,
+            {static_cast<const char*>(weight_.operand.data) + skipped, pitch, true},
+            scalar_,
+            block_.row<Float16>(0) + columns.start,
+            row_bytes_ / 4,
+            block_.tokens,
+            columns.size(),
+            problem_->width});
+}
+
 void HeadBlocks::make_logits() {
   if (!fused_) {
-    multiply({input_.operand,
-              {weight_.operand.data, weight_.operand.pitch, true},
-              scalar_,
-              block_.row<float>(0),
-              row_bytes_ / 4,
-              block_.tokens,
-              block_.columns,
-              problem_->width});
+    multiply_logits({0, block_.columns});
   } else if (block_.tokens > 0 && block_.columns > 0) {
     backend_->fused_logits({input_.operand, weight_.operand, problem_->width, block_}, stream_);
+  }
+}
+
+// Each product fills what is left of the rows, and narrowing frees half of that again.
+void HeadBlocks::make_narrow_logits() {
+  for (int first = 0, count = 0; first < block_.columns; first += count) {
+    const auto room = static_cast<int>((row_bytes_ / 2 - first) / 2);
+    count = std::min(room - room % LogitBlock::kPartColumns, block_.columns - first);
+    multiply_logits({first, first + count});
+    backend_->narrow_logits({block_, first, count}, stream_);
   }
 }
 
 void HeadBlocks::summarise(LogitSums* sums, bool with_moment) {
   block_.sums = sums;
   block_.with_moment = with_moment;
+  if (narrows_) return make_narrow_logits();
   make_logits();
   backend_->summarise_block(block_, stream_);
 }

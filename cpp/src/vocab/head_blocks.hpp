@@ -80,11 +80,14 @@ class HeadBlocks : NonCopyable {
 
   static std::vector<Interval> runs(std::int64_t count, std::int64_t most);
   std::int64_t block_budget() const;
+  bool narrowing_pays() const;
   void choose_sizes();
   bool usable(const Rows& rows) const;
   void stage(Staged& matrix, Interval range);
   void stage_bias();
+  void multiply_logits(Interval columns);
   void make_logits();
+  void make_narrow_logits();
   void multiply(Multiplication product);
 
   const HeadProblem* problem_;
@@ -93,6 +96,7 @@ class HeadBlocks : NonCopyable {
   Plan plan_;
   Scalar scalar_;
   bool fused_;
+  bool narrows_ = false;  // Plain products' logits are narrowed to what a fused one leaves.
   std::int64_t most_tokens_ = 0;
   std::int64_t most_columns_ = 0;
   std::int64_t copy_pitch_;

@@ -68,6 +68,12 @@ def test_a_mean_is_no_larger_than_the_labelled_tokens_logits(choice, labelled, m
     assert peak_of(hidden, weight, target) <= 2 * labelled * 60_000 + (32 << 20)
 
 
+def test_the_inputs_gradient_takes_the_room_of_what_was_kept_of_few_labels():
+    hidden, weight, target = problem(16384, 20_000, 2048)
+    target[1500:] = -100
+    assert peak_of(hidden, weight, target) <= 32 << 20
+
+
 def test_a_frozen_weight_takes_no_memory_for_its_gradient():
     hidden, weight, target = problem(16, 100_000, 512)
     assert peak_of(hidden, weight.detach(), target) < weight.nbytes / 3

@@ -77,6 +77,29 @@ def test_few_tokens_in_several_blocks(products):
     assert_follows_float64(tensors, target, label_smoothing=0.1)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("dtype", "vocab", "options"),
+    [
+        (torch.bfloat16, 8448, {}),
+        (torch.bfloat16, 9217, {"label_smoothing": 0.1, "z_loss": 1e-3}),
+        (torch.float16, 9001, {"softcap": 9.0, "temperature": 0.7}),
+    ],
+    ids=str,
+)
+def test_many_short_blocks_without_our_kernel(cuda, monkeypatch, dtype, vocab, options):
+    """Their logits are narrowed, a part of the columns at a time."""
+    monkeypatch.setenv("SHARDSTEP_PRODUCTS", "cublas")
+    tensors, target = problem((1900,), vocab, 1024, dtype)
+    tensors[1].data /= 16
+    if not options:
+        tensors[2].data[300:900] = -math.inf
+        target[(target >= 300) & (target < 900)] = vocab - 1
+    assert_follows_float64(tensors, target, **options)
+    tensors[1].data[-1, 0] = math.nan
+    assert not any(each.isfinite().all() for each in both_ways(tensors, target, **options))
+
+
 @pytest.mark.parametrize("scale", [1e-6, 1024])
 def test_few_tokens_in_float16_take_any_loss_scale(products, scale):
     tensors, target = problem((12,), 2000, 32, torch.float32)

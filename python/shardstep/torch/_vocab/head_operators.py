@@ -89,6 +89,13 @@ def _keep(ctx: Any, inputs: Sequence[Any], output: Sequence[Any]) -> None:
     ctx.save_for_backward(saved, *kept)
 
 
+def _weight_goes_first(ctx: Any, prepared: Sequence[Tensor | None]) -> bool:
+    """The second gradient can take the room of what was prepared for the first."""
+    of_input, of_weight = (0 if each is None else each.nbytes for each in prepared[:2])
+    input, weight = (shape.numel() * dtype.itemsize for shape, dtype in ctx.kinds[:2])
+    return bool(min(input, of_weight) > min(weight, of_input))
+
+
 def _backward(
     ctx: Any, grad_loss: Tensor | None, grad_entropy: Tensor | None, *_: None
 ) -> tuple[Tensor | None, ...]:
@@ -103,10 +110,12 @@ def _backward(
             ctx.maybe_clear_saved_tensors()
         finish, input_dtype = _finish_operator if dispatch else _finish, ctx.kinds[0][1]
         found: list[Tensor | None] = [None] * 3
-        for part, kind in enumerate(ctx.kinds):
+        for part in (1, 0, 2) if not dispatch and _weight_goes_first(ctx, kept) else range(3):
             prepared, kept[part] = kept[part], None
             if wanted[part] and grad_loss is not None:
-                found[part] = finish(prepared, *kind, part, input_dtype, grad_loss, *last)
+                found[part] = finish(
+                    prepared, *ctx.kinds[part], part, input_dtype, grad_loss, *last
+                )
     else:
         incoming = grad_loss, grad_entropy if ctx.with_entropy else None
         recompute = _recompute_operator if dispatch else _recompute
