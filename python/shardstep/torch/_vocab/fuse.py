@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import itertools
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
@@ -240,7 +241,8 @@ def _head_of(model: Any) -> _Head:
     cut = (getattr(model, "tp_size", None) or 1) > 1 and forward_hooks(head)
     if cut or any(map(is_tensor_parallel, head.parameters())):
         refuse("the head is tensor-parallel")
-    parts = next(name for name, each in model.named_modules() if each is head).split(".")
+    named = itertools.chain(model.named_children(), model.named_modules())  # Most are children.
+    parts = next(name for name, each in named if each is head).split(".")
     around = [model.get_submodule(".".join(parts[:end])) for end in range(1, len(parts))]
     passed = [*around, *head.modules()]
     return _Head(head, any(map(is_fsdp_module, passed)), _is_watched(passed))
