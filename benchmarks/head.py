@@ -35,18 +35,33 @@ def outside_torch() -> int:
 
 
 class Problem:
-    def __init__(self, tokens: int, width: int, vocabulary: int) -> None:
+    def __init__(
+        self, tokens: int, width: int, vocabulary: int, frozen: bool = False, labelled: float = 1
+    ) -> None:
         torch.manual_seed(0)
         with torch.device("cuda"):
             self.hidden = torch.randn(tokens, width).bfloat16().requires_grad_()
-            self.weight = (0.02 * torch.randn(vocabulary, width)).bfloat16().requires_grad_()
+            self.weight = (0.02 * torch.randn(vocabulary, width)).bfloat16()
             self.target = torch.randint(vocabulary, (tokens,))
             self.advantages = (0.5 + torch.rand(tokens)) / tokens
-        self.floor = 6 * tokens * width * vocabulary / operations_per_ms()
+            self.target[torch.rand(tokens) >= labelled] = -100
+        self.weight.requires_grad_(not frozen)
+
+    @property
+    def floor(self) -> float:
+        return 6 * len(self.hidden) * self.weight.numel() / operations_per_ms()
 
     def both_ways(self, loss_of: Loss) -> tuple[Tensor, ...]:
         loss = loss_of(self.hidden, self.weight, self.target)
-        return loss.detach(), *torch.autograd.grad(loss, [self.hidden, self.weight])
+        wanted = [each for each in (self.hidden, self.weight) if each.requires_grad]
+        return loss.detach(), *torch.autograd.grad(loss, wanted)
+
+    def cost(self, loss_of: Loss) -> tuple[float, int]:
+        """Return the milliseconds, and the peak in bytes with the gradients."""
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated() + outside_torch()
+        ms = median(lambda: self.both_ways(loss_of))
+        return ms, torch.cuda.max_memory_allocated() + outside_torch() - before
 
     @functools.cache  # noqa: B019
     def exact(self, weighted: bool) -> list[Tensor]:
@@ -70,11 +85,8 @@ class Problem:
         error = float(torch.dist(found[2].float(), exact[2]) / torch.linalg.norm(exact[2]))
         gradients = sum(each.nbytes for each in found)
         del found
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated() + outside_torch()
-        ms = median(lambda: self.both_ways(loss_of))
-        extra = torch.cuda.max_memory_allocated() + outside_torch() - before - gradients
-        row(title, ms, ms / self.floor, f"{extra / 2**30:.3f}", 1000 * error)
+        ms, peak = self.cost(loss_of)
+        row(title, ms, ms / self.floor, f"{(peak - gradients) / 2**30:.3f}", 1000 * error)
 
 
 def plain(hidden: Tensor, weight: Tensor, target: Tensor, reduction: str = "mean") -> Tensor:

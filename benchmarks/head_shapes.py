@@ -1,5 +1,7 @@
 """The head beside compiled torch on shapes that are drawn from a seed, in time and in memory."""
 
+import importlib
+import importlib.util
 import math
 import os
 import random
@@ -11,7 +13,7 @@ import torch
 from torch import Tensor
 
 import shardstep.torch as sst
-from head import Loss, median, plain
+from head import Loss, Problem, plain
 from timing import check, header, row
 
 SHAPES = 12
@@ -24,6 +26,9 @@ class Shape(NamedTuple):
     vocabulary: int
     frozen: bool
     labelled: float
+
+
+FINE_TUNING = Shape(16384, 2048, 128256, False, 0.25)
 
 
 def draw(seed: int) -> Iterator[Shape]:
@@ -49,41 +54,37 @@ def dropping_ignored(loss_of: Loss) -> Loss:
     return call
 
 
-def measure(shape: Shape, peer: Loss) -> list[tuple[float, float]]:
-    """Return our milliseconds and peak MiB, gradients included, and then the peer's."""
-    torch.manual_seed(0)
-    with torch.device("cuda"):
-        hidden = torch.randn(shape.tokens, shape.width, dtype=torch.bfloat16, requires_grad=True)
-        weight = 0.02 * torch.randn(shape.vocabulary, shape.width, dtype=torch.bfloat16)
-        target = torch.randint(shape.vocabulary, (shape.tokens,))
-        target[torch.rand(shape.tokens) >= shape.labelled] = -100
-    wanted = [hidden] if shape.frozen else [hidden, weight.requires_grad_()]
+def trl_head(hidden: Tensor, weight: Tensor, target: Tensor) -> Tensor:
+    """With the settings that its trainers give it, and none of its optional outputs."""
+    chunked = importlib.import_module("trl.kernels").ChunkedLogProbFunction
+    log_probs: Tensor = chunked.apply(hidden, weight, None, target, 1.0, 32768, None, 1.0, ())[0]
+    return -log_probs.mean()
+
+
+def compare(shape: Shape, peer: Loss) -> tuple[float, float]:
+    """Print a row, and return our ratios to the peer in time and in memory."""
+    problem = Problem(*shape)
     losses = sst.linear_cross_entropy, peer if shape.labelled == 1 else dropping_ignored(peer)
-
-    def both_ways(loss_of: Loss) -> list[Tensor]:
-        loss = loss_of(hidden, weight, target)
-        return [loss.detach(), *torch.autograd.grad(loss, wanted)]
-
-    def cost(loss_of: Loss) -> tuple[float, float]:
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        ms = median(lambda: both_ways(loss_of))
-        return ms, (torch.cuda.max_memory_allocated() - before) / 2**20
-
-    check(str(shape), both_ways(losses[0]), [each.float() for each in both_ways(losses[1])], 0.02)
-    return [cost(each) for each in losses]
+    found = map(problem.both_ways, losses)
+    check(str(shape), next(found), [each.float() for each in next(found)], 0.02)
+    (ms, peak), (peer_ms, peer_peak) = map(problem.cost, losses)
+    sizes, weight = " x ".join(map(str, shape[:3])), "frozen" if shape.frozen else "trained"
+    row(sizes, weight, f"{shape.labelled:.0%}", ms, peer_ms, peak >> 20, peer_peak >> 20)
+    return ms / peer_ms, peak / peer_peak
 
 
 def table() -> None:
-    seed = int(os.environ.get("SHARDSTEP_SEED", "0"))
-    titles = "ms", "torch, ms", "MiB", "torch, MiB"
-    header(f"seed {seed}: tokens x width x vocabulary", "weight", "labelled", *titles)
+    def begin(title: str, peer: str) -> None:
+        header(title, "weight", "labelled", "ms", f"{peer}, ms", "MiB", f"{peer}, MiB")
+
+    seed = int(os.environ.get("SHARDSTEP_SEED", "1"))
+    begin(f"seed {seed}: tokens x width x vocabulary", "torch")
     ratios = []
     for shape in islice(draw(seed), SHAPES):
         torch.compiler.reset()
-        (ms, mib), (peer_ms, peer_mib) = measure(shape, torch.compile(plain, dynamic=False))
-        sizes, weight = " x ".join(map(str, shape[:3])), "frozen" if shape.frozen else "trained"
-        row(sizes, weight, f"{shape.labelled:.0%}", ms, peer_ms, round(mib), round(peer_mib))
-        ratios.append((ms / peer_ms, mib / peer_mib))
+        ratios.append(compare(shape, torch.compile(plain, dynamic=False)))
     time, memory = map(max, zip(*ratios, strict=True))
     print(f"\nThe worst ratio to compiled torch is {time:.2f} in time and {memory:.2f} in memory.")
+    if importlib.util.find_spec("trl"):
+        begin("tokens x width x vocabulary", "TRL")
+        compare(FINE_TUNING, trl_head)

@@ -7,11 +7,9 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
-from torch.nn import functional as F
 
 import shardstep.torch as sst
-from head import Loss, fused_peers
+from head import Loss, fused_peers, plain
 from llama import VOCABULARY, Llama
 from timing import Call, clipped, free_bytes, header, once, row
 
@@ -25,11 +23,6 @@ class Stack(NamedTuple):
     dtype: torch.dtype  # Of the weights. With float32 the model runs under autocast.
     make_step: Callable[[Llama], Call]
     head: Loss
-
-
-@torch.compile
-def compiled_head(hidden: Tensor, weight: Tensor, target: Tensor) -> Tensor:
-    return F.cross_entropy(F.linear(hidden, weight).float(), target)
 
 
 def torch_adamw(model: Llama) -> Call:
@@ -69,6 +62,7 @@ def ours(rule: str, dtype: torch.dtype, moments: str, bits: int) -> Stack:
 def stacks() -> list[Stack]:
     """Each rule's first is torch's."""
     wide, narrow = torch.float32, torch.bfloat16
+    compiled_head = torch.compile(plain)
     heads = {"compiled loss": compiled_head} | fused_peers()
     return [
         Stack("AdamW", "torch: float32, compiled loss", wide, torch_adamw, compiled_head),

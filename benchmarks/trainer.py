@@ -23,7 +23,7 @@ SMALL: dict[str, Sizes] = {
     "1.2 B": (2048, 8192, 16, 32, 8, 128256, True),
 }
 LARGE: Sizes = 4096, 14336, 32, 32, 8, 128256, False
-TOKENS, GPU_LIMIT = 4096, int(22.5 * 2**30)
+TOKENS, TURNS, GPU_LIMIT = 4096, 3, int(22.5 * 2**30)
 _BESIDE_TORCH = 5 << 28  # Of the limit: CUDA's context, its libraries, and our staging memory.
 
 
@@ -57,23 +57,24 @@ def _seconds_a_step(trainer: Any, checkpoint: str | None = None) -> float:
     return statistics.median(b - a for a, b in itertools.pairwise(spans))
 
 
+def _short_run(sizes: Sizes, dtype: torch.dtype, attached: bool) -> tuple[float, float]:
+    """Return an iteration's milliseconds, and the peak GiB."""
+    free_bytes()
+    with tempfile.TemporaryDirectory() as folder:
+        autocast = dtype == torch.float32
+        trainer = _trainer(sizes, dtype, folder, max_steps=10, save_strategy="no", bf16=autocast)
+        torch.cuda.reset_peak_memory_stats()
+        seconds = _seconds_a_step(sst.attach(trainer) if attached else trainer)
+    return 1e3 * seconds, torch.cuda.max_memory_allocated() / 2**30
+
+
 def table() -> None:
     header("a Trainer iteration", "ms, stock", "attached", "GiB, stock", "attached")
     for (name, sizes), dtype in itertools.product(SMALL.items(), (torch.float32, torch.bfloat16)):
-        times, peaks = [], []
-        for attached in False, True:
-            with tempfile.TemporaryDirectory() as folder:
-                autocast = dtype == torch.float32
-                trainer = _trainer(
-                    sizes, dtype, folder, max_steps=12, save_strategy="no", bf16=autocast
-                )
-                torch.cuda.reset_peak_memory_stats()
-                times.append(1e3 * _seconds_a_step(sst.attach(trainer) if attached else trainer))
-            peaks.append(torch.cuda.max_memory_allocated() / 2**30)
-            del trainer
-            free_bytes()
-        title = f"{name}, {'float32 under autocast' if autocast else 'bfloat16'}"
-        row(title, *(f"{each:.1f}" for each in (*times, *peaks)))
+        runs = [_short_run(sizes, dtype, attached) for attached in [False, True] * TURNS]
+        cells = (statistics.median(run[i] for run in runs[j::2]) for i in (0, 1) for j in (0, 1))
+        title = f"{name}, {'float32 under autocast' if dtype == torch.float32 else 'bfloat16'}"
+        row(title, *(f"{each:.1f}" for each in cells))
 
 
 def _large_run(folder: str, resumes: bool) -> None:
