@@ -2,7 +2,6 @@
 
 import json
 import math
-import sys
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TypeGuard
 
@@ -17,8 +16,8 @@ if TYPE_CHECKING:
 
 
 def is_dtensor(tensor: object) -> "TypeGuard[DTensor]":
-    module: Any = sys.modules.get("torch.distributed.tensor")
-    return module is not None and isinstance(tensor, module.DTensor)
+    """Its module is slow to import, and the compiler cannot safely trace a look at `sys.modules`."""
+    return hasattr(type(tensor), "redistribute")
 
 
 def shape_of(tensor: torch.Tensor) -> tuple[int, ...]:

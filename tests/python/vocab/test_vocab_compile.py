@@ -1,5 +1,7 @@
 """The vocabulary's calls under torch.compile, and their operators under torch's own checks."""
 
+import sys
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -36,6 +38,23 @@ def test_all_calls_compile_into_one_graph_at_any_size(device, backend):
                 losses = call(module, ids, bias)
             results.append([*losses, *torch.autograd.grad(sum(losses), [module.weight, bias])])
         torch.testing.assert_close(*results)
+
+
+def test_the_compiler_does_not_go_through_the_modules_that_are_imported(monkeypatch):
+    """It would fail if one were imported meanwhile."""
+
+    class Importing(str):
+        def __hash__(self):
+            if sys._getframe(1).f_globals["__name__"].startswith("torch._dynamo"):
+                looks.append(self)
+            return super().__hash__()
+
+    looks, module = [], sst.VocabParallelEmbedding(50, 16)
+    monkeypatch.setitem(sys.modules, Importing("a_late_import"), sys)
+    given = module, torch.randint(50, (4, 9)), torch.randn(50)
+    found = torch.compile(losses_of, backend="eager", fullgraph=True)(*given)
+    torch.testing.assert_close(found, losses_of(*given))
+    assert not looks
 
 
 @pytest.mark.gpu
