@@ -125,11 +125,12 @@ def _shardstep(label: str, bytes_in: int, accumulates: bool = False, **options: 
 _PACKED: dict[str, Any] = {"moments": "packed", "master_bits": 24}
 _MUON: dict[str, Any] = {"muon": True, "moments": "bfloat16", "master_bits": 24}
 
-# The first has no offload, and the floors begin from its time.
+# The floors begin from the first's time. Each format has a row without offload to check it against.
 STACKS = [
     _shardstep("packed, 24, no offload", 0, True, **_PACKED),
     _shardstep('packed, 24, "all"', 5, True, offload="all", **_PACKED),
     _shardstep('packed, 24, "state"', 3, offload="state", **_PACKED),
+    _shardstep("the default format, no offload", 0),
     _shardstep('the default format, "all"', 12, offload="all"),
     _shardstep("Muon, bfloat16, 24, no offload", 0, **_MUON),
     _shardstep('Muon, bfloat16, 24, "all"', 5, offload="all", **_MUON),
