@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def is_dtensor(tensor: object) -> "TypeGuard[DTensor]":
-    """Its module is slow to import, and the compiler cannot safely trace a look at `sys.modules`."""
+    """Its module is slow to import, and the compiler cannot safely trace `sys.modules`."""
     return hasattr(type(tensor), "redistribute")
 
 
