@@ -1,20 +1,26 @@
 """Hugging Face's Trainer with `attach`: beside the stock one, and on 8 B parameters in 24 GB."""
 
+import functools
+import gc
 import itertools
 import multiprocessing
+import operator
 import os
-import resource
 import statistics
 import tempfile
+import threading
 import time
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
 import shardstep.torch as sst
-from timing import free_bytes, header, row, wait
+from checkpoint import resident, watching
+from timing import Call, free_bytes, header, row, wait
 
 # Width, hidden, blocks, heads, key/value heads, vocabulary, and whether the head is tied.
 Sizes = tuple[int, int, int, int, int, int, bool]
@@ -23,8 +29,8 @@ SMALL: dict[str, Sizes] = {
     "1.2 B": (2048, 8192, 16, 32, 8, 128256, True),
 }
 LARGE: Sizes = 4096, 14336, 32, 32, 8, 128256, False
-TOKENS, TURNS, GPU_LIMIT = 4096, 3, int(22.5 * 2**30)
-_BESIDE_TORCH = 5 << 28  # Of the limit: CUDA's context, its libraries, and our staging memory.
+TOKENS, STEPS, GPU_LIMIT = 4096, 42, int(22.5 * 2**30)
+_BESIDE_TORCH = 5 << 28  # Of the limit: CUDA's context and its libraries.
 
 
 def _trainer(sizes: Sizes, dtype: torch.dtype, folder: str, **settings: Any) -> Any:
@@ -44,37 +50,75 @@ def _trainer(sizes: Sizes, dtype: torch.dtype, folder: str, **settings: Any) -> 
     return trainer
 
 
-def _seconds_a_step(trainer: Any, checkpoint: str | None = None) -> float:
-    spans: list[float] = []
+def _seconds_a_step(
+    trainer: Any, checkpoint: str | None = None, between: Call = lambda: None
+) -> float:
+    """The clock stands while `between` runs."""
+    starts, ends = list[float](), list[float]()
 
     def mark(*_: object, **__: object) -> None:
         wait()
-        spans.append(time.perf_counter())
+        ends.append(time.perf_counter())
+        between()
+        starts.append(time.perf_counter())
 
     (callback := transformers.TrainerCallback()).on_step_end = mark
     trainer.add_callback(callback)
     trainer.train(checkpoint)
-    return statistics.median(b - a for a, b in itertools.pairwise(spans))
+    return statistics.median(map(operator.sub, ends[1:], starts))
 
 
-def _short_run(sizes: Sizes, dtype: torch.dtype, attached: bool) -> tuple[float, float]:
-    """Return an iteration's milliseconds, and the peak GiB."""
-    free_bytes()
-    with tempfile.TemporaryDirectory() as folder:
-        autocast = dtype == torch.float32
-        trainer = _trainer(sizes, dtype, folder, max_steps=10, save_strategy="no", bf16=autocast)
-        torch.cuda.reset_peak_memory_stats()
-        seconds = _seconds_a_step(sst.attach(trainer) if attached else trainer)
-    return 1e3 * seconds, torch.cuda.max_memory_allocated() / 2**30
+def _in_turns(trainers: Sequence[Any]) -> list[float]:
+    """Each makes one step in its turn, since a host's speed drifts within seconds."""
+    turns = [threading.Semaphore(index == 0) for index in range(len(trainers))]
+
+    def train(index: int) -> float:
+        own, following = turns[index], turns[(index + 1) % len(turns)]
+
+        def hand_over() -> None:
+            following.release()
+            own.acquire()
+
+        own.acquire()
+        try:
+            return _seconds_a_step(trainers[index], between=hand_over)
+        finally:
+            following.release(STEPS + 1)
+
+    with ThreadPoolExecutor(len(trainers)) as pool:
+        return list(pool.map(train, range(len(trainers))))
+
+
+def _small(sizes: Sizes, dtype: torch.dtype, folder: str, steps: int, attached: bool) -> Any:
+    settings = {"max_steps": steps, "save_strategy": "no", "bf16": dtype == torch.float32}
+    trainer = _trainer(sizes, dtype, folder, **settings)
+    return sst.attach(trainer) if attached else trainer
+
+
+def _peak_gib(make: Callable[[], Any]) -> float:
+    gc.collect()
+    trainer = make()
+    torch.cuda.reset_peak_memory_stats()
+    trainer.train()
+    return torch.cuda.max_memory_allocated() / 2**30
 
 
 def table() -> None:
     header("a Trainer iteration", "ms, stock", "attached", "GiB, stock", "attached")
     for (name, sizes), dtype in itertools.product(SMALL.items(), (torch.float32, torch.bfloat16)):
-        runs = [_short_run(sizes, dtype, attached) for attached in [False, True] * TURNS]
-        cells = (statistics.median(run[i] for run in runs[j::2]) for i in (0, 1) for j in (0, 1))
+        with tempfile.TemporaryDirectory() as folder:
+            make = functools.partial(_small, sizes, dtype, folder)
+            peaks = [_peak_gib(functools.partial(make, 2, attached)) for attached in (False, True)]
+            gc.collect()
+            seconds = _in_turns([make(STEPS, attached) for attached in (False, True)])
         title = f"{name}, {'float32 under autocast' if dtype == torch.float32 else 'bfloat16'}"
-        row(title, *(f"{each:.1f}" for each in cells))
+        row(title, *(f"{each:.1f}" for each in (1e3 * seconds[0], 1e3 * seconds[1], *peaks)))
+
+
+def _anonymous_bytes() -> int:
+    """The resident size without mapped files, which the kernel can drop."""
+    held, of_files = map(int, Path("/proc/self/statm").read_text().split()[1:3])
+    return (held - of_files) * os.sysconf("SC_PAGE_SIZE")
 
 
 def _large_run(folder: str, resumes: bool) -> None:
@@ -83,21 +127,25 @@ def _large_run(folder: str, resumes: bool) -> None:
     torch.cuda.set_per_process_memory_fraction((GPU_LIMIT - _BESIDE_TORCH) / total)
     settings = {"gradient_accumulation_steps": 2, "gradient_checkpointing": True}
     steps = {"max_steps": 6, "save_strategy": "no"} if resumes else {"max_steps": 3}
-    trainer = _trainer(LARGE, torch.bfloat16, folder, **settings, **steps)
-    sst.attach(trainer, offload="all", moments="packed", master_bits=24)
-    seconds = _seconds_a_step(trainer, f"{folder}/checkpoint-3" if resumes else None)
-    loss = trainer.evaluate()["eval_loss"]
+    before, rises, training = _anonymous_bytes(), list[float](), list[int]()
+    with watching(_anonymous_bytes, rises):
+        trainer = _trainer(LARGE, torch.bfloat16, folder, **settings, **steps)
+        sst.attach(trainer, offload="all", moments="packed", master_bits=24)
+        last = f"{folder}/checkpoint-3" if resumes else None
+        seconds = _seconds_a_step(trainer, last, lambda: training.append(resident()))
+        loss = trainer.evaluate()["eval_loss"]
     gpu = total - free_bytes() - torch.cuda.memory_reserved() + torch.cuda.max_memory_reserved()
-    host = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    sizes = (each / 2**30 for each in (gpu, max(training), before + rises[0] * 2**20))
     title = (
         "resumed, three more steps, evaluation" if resumes else "three steps, a save, evaluation"
     )
-    row(title, *(f"{each:.2f}" for each in (seconds, gpu / 2**30, host / 2**30, loss)))
+    row(title, *(f"{each:.2f}" for each in (seconds, *sizes, loss)))
 
 
 def large_table() -> None:
     """It needs a card that nothing else uses, this process included, and 40 GB of disk."""
-    header("8 B parameters under Trainer", "s a step", "GPU GiB", "host GiB", "loss")
+    memory = "GPU GiB", "host GiB in a step", "at most"
+    header("8 B parameters under Trainer", "s a step", *memory, "loss")
     with tempfile.TemporaryDirectory() as folder:
         for resumes in False, True:
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
