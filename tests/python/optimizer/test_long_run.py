@@ -40,22 +40,23 @@ def test_memory_is_flat_over_a_long_run(device):
 
 @pytest.mark.alone
 @pytest.mark.filterwarnings("ignore:shardstep skipped")
-def test_memory_is_flat_with_compact_state_and_background_saves(device, tmp_path):
+@pytest.mark.parametrize("offload", [None, "all"])
+def test_memory_is_flat_with_compact_state_and_background_saves(device, tmp_path, offload):
     def start():
         layers = torch.nn.Embedding(4096, 16), torch.nn.Linear(16, 16), torch.nn.Linear(16, 2)
         model = torch.nn.Sequential(*layers).bfloat16()
-        options = {"moments": "packed", "master_bits": 24, "normuon_beta": 0.9}
+        options = {"moments": "packed", "master_bits": 24, "normuon_beta": 0.9, "offload": offload}
         return model, sst.Muon.for_model(model, spike_sigmas=6, track_norms=True, **options)
 
     (model, opt), readings = start(), []
     sets = [[torch.randn_like(param) for param in model.parameters()] for _ in range(2)]
     for count in 1000, int(os.environ.get("SHARDSTEP_STEPS", 2000)):
         for step in range(count):
-            for param, gradient in zip(model.parameters(), sets[step % 2], strict=True):
-                param.grad = gradient
+            torch.autograd.backward(list(model.parameters()), sets[step % 2])
             if step % 100 == 0:
                 opt.save(tmp_path, wait=False)
             opt.step()
+            opt.zero_grad()
         opt.save(tmp_path, wait=False).result()
         on_device = used_outside_torch() + torch.cuda.memory_reserved() if device == "cuda" else 0
         readings.append((resident_bytes(), on_device))
