@@ -17,6 +17,8 @@ struct Kernel {
   static constexpr int kTogether = kPacked ? 2 : Codec::kStochastic ? 4 : 1;
   // What the registers for those allow.
   static constexpr int kResidentBlocks = kPacked || !kStochastic ? 5 : Codec::kStochastic ? 3 : 4;
+  template <class Place>
+  static constexpr bool kTabled = kPacked && Place::kStraight;
   using Stored = typename Codec::Stored;
 
   // One quad of a tensor and its state, between a load and a store.
@@ -44,7 +46,7 @@ struct Kernel {
 
   template <class G, class Place>
   __device__ void step(Elements<G, Place>& own) {
-    using Coding = std::conditional_t<Place::kStraight, BasicPackedMoments<TabledScales>, Codec>;
+    using Coding = std::conditional_t<kTabled<Place>, BasicPackedMoments<TabledScales>, Codec>;
     auto& [raw, weights, stored] = own;
     auto& [a, b, c] = stored;
     Quad<Noise> noise{};
@@ -71,7 +73,7 @@ struct Kernel {
       Elements<G, Place> quads[kQuads];
 #pragma unroll
       for (int i = 0; i < kQuads; ++i) quads[i] = load<G, Place>(first + i);
-      if constexpr (Place::kStraight) {
+      if constexpr (kTabled<Place>) {
         if (first == start) TabledScales::fill();  // While the loads are on their way.
       }
 #pragma unroll

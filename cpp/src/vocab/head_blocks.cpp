@@ -66,11 +66,15 @@ std::int64_t HeadBlocks::block_budget() const {
   return std::clamp(each_column * columns, kLeastBlockBytes, most);
 }
 
+std::int64_t HeadBlocks::fitting_tokens(std::int64_t columns, int logit_bytes) const {
+  return block_budget() / (padded_columns(columns) * logit_bytes);
+}
+
 // It lets a block have twice the tokens, and so halves the additions to the weight's sums. That is
 // worth its further products only where blocks would be short and many.
 bool HeadBlocks::narrowing_pays() const {
   if (fused_ || scalar_ == Scalar::kFloat32 || plan_.ranks > 1 || !plan_.weight_sums) return false;
-  const std::int64_t tokens = block_budget() / (4 * padded_columns(problem_->columns()));
+  const std::int64_t tokens = fitting_tokens(problem_->columns(), 4);
   return tokens < kMostTokens / 2 && problem_->rows > 4 * tokens && problem_->width > 0;
 }
 
@@ -80,12 +84,12 @@ void HeadBlocks::choose_sizes() {
     // Ranks must agree, whatever their shards and their GPUs.
     const std::int64_t columns = (problem_->tokens.range.size + ranks - 1) / ranks;
     narrows_ = narrowing_pays();
-    const bool narrow = (fused_ && ranks == 1) || narrows_;
-    const std::int64_t fitting = block_budget() / (padded_columns(columns) * (narrow ? 2 : 4));
+    const bool in_16_bits = (fused_ && ranks == 1) || narrows_;
+    const std::int64_t fitting = fitting_tokens(columns, in_16_bits ? 2 : 4);
     // Float32 logits take twice the room. Several ranks keep the most, for fewer collectives.
-    const std::int64_t most = narrow || ranks > 1 ? kMostTokens : kMostTokens / 2;
+    const std::int64_t most = in_16_bits || ranks > 1 ? kMostTokens : kMostTokens / 2;
     // A fused product writes straight into the factors.
-    const bool all_fit = fitting >= problem_->rows || (narrow && plan_.factors);
+    const bool all_fit = fitting >= problem_->rows || (in_16_bits && plan_.factors);
     most_tokens_ =
         all_fit ? most : std::clamp(fitting - fitting % kLeastTokens, kLeastTokens, most);
     most_columns_ = problem_->columns();

@@ -80,6 +80,7 @@ class HeadBlocks : NonCopyable {
 
   static std::vector<Interval> runs(std::int64_t count, std::int64_t most);
   std::int64_t block_budget() const;
+  std::int64_t fitting_tokens(std::int64_t columns, int logit_bytes) const;
   bool narrowing_pays() const;
   void choose_sizes();
   bool usable(const Rows& rows) const;
