@@ -8,6 +8,9 @@ namespace shardstep {
 namespace {
 
 constexpr ErrorLabel kGradient{kHeadCall, "the gradient"};
+// The factors' product comes at the peak of memory, and has enough tiles without splitting its
+// sums.
+constexpr std::int64_t kFactorsWorkspace = 1 << 20;
 
 void check_size(const Flat& memory, std::int64_t bytes, Device device) {
   if (memory.bytes() < bytes || memory.device != device)
@@ -20,7 +23,7 @@ void multiply_factors(const detail::HeadContext& context, const WeightFactors& f
   Backend& backend = backend_for(gradient.device);
   if (factors.rows == 0)
     return backend.clear(gradient.data, gradient.size() * gradient.dtype.bytes(), context.stream);
-  const std::int64_t workspace = head_workspace_bytes(backend);
+  const std::int64_t workspace = std::min(head_workspace_bytes(backend), kFactorsWorkspace);
   void* scratch = context.scratch(workspace + 256);
   const Scalar result = scale.scalar;
   scale.from = {.data = &static_cast<HeadTotals*>(context.saved.data)->unit, .axes = {{2, 1}}};
