@@ -61,8 +61,8 @@ def trl_head(hidden: Tensor, weight: Tensor, target: Tensor) -> Tensor:
     return -log_probs.mean()
 
 
-def compare(shape: Shape, peer: Loss) -> tuple[float, float]:
-    """Print a row, and return our ratios to the peer in time and in memory."""
+def compare(shape: Shape, peer: Loss) -> tuple[float, float, float]:
+    """Print a row, and return our ratios to the peer in time and in memory, and our further MiB."""
     problem = Problem(*shape)
     losses = sst.linear_cross_entropy, peer if shape.labelled == 1 else dropping_ignored(peer)
     found = map(problem.both_ways, losses)
@@ -70,21 +70,22 @@ def compare(shape: Shape, peer: Loss) -> tuple[float, float]:
     (ms, peak), (peer_ms, peer_peak) = map(problem.cost, losses)
     sizes, weight = " x ".join(map(str, shape[:3])), "frozen" if shape.frozen else "trained"
     row(sizes, weight, f"{shape.labelled:.0%}", ms, peer_ms, peak >> 20, peer_peak >> 20)
-    return ms / peer_ms, peak / peer_peak
+    return ms / peer_ms, peak / peer_peak, (peak - peer_peak) / 2**20
 
 
 def table() -> None:
     def begin(title: str, peer: str) -> None:
         header(title, "weight", "labelled", "ms", f"{peer}, ms", "MiB", f"{peer}, MiB")
 
-    seed = int(os.environ.get("SHARDSTEP_SEED", "1"))
+    seed = int(os.environ.get("SHARDSTEP_SEED", "2"))
     begin(f"seed {seed}: tokens x width x vocabulary", "torch")
     ratios = []
     for shape in islice(draw(seed), SHAPES):
         torch.compiler.reset()
         ratios.append(compare(shape, torch.compile(plain, dynamic=False)))
-    time, memory = map(max, zip(*ratios, strict=True))
+    time, memory, more = map(max, zip(*ratios, strict=True))
     print(f"\nThe worst ratio to compiled torch is {time:.2f} in time and {memory:.2f} in memory.")
+    print(f"The most that we take beyond its memory is {more:.0f} MiB.")
     if importlib.util.find_spec("trl"):
         begin("tokens x width x vocabulary", "TRL")
         compare(FINE_TUNING, trl_head)

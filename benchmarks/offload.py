@@ -33,12 +33,18 @@ class Result(NamedTuple):
 
 
 @functools.cache
-def link_bytes_per_second() -> float:
-    """From pinned memory to the GPU, with nothing going the other way."""
-    source = torch.zeros(1 << 30, dtype=torch.uint8, pin_memory=True)
-    target = torch.empty_like(source, device="cuda")
-    copy = functools.partial(target.copy_, source, non_blocking=True)
-    return 1e3 * source.nbytes / statistics.median(once(copy)[1] for _ in range(5))
+def link_bytes_per_second(*, both_ways: bool = False) -> float:
+    """From pinned memory to the GPU. With `both_ways`, as much goes out meanwhile."""
+    host = torch.zeros(2, 1 << 30, dtype=torch.uint8, pin_memory=True)
+    gpu, outward = torch.empty_like(host, device="cuda"), torch.Stream("cuda")
+
+    def copy() -> None:
+        gpu[0].copy_(host[0], non_blocking=True)
+        if both_ways:
+            with outward:
+                host[1].copy_(gpu[1], non_blocking=True)
+
+    return 1e3 * host[0].nbytes / statistics.median(once(copy)[1] for _ in range(5))
 
 
 def _elements(model: WithLoss) -> int:
@@ -99,7 +105,8 @@ def table(stacks: Sequence[Stack] = STACKS) -> None:
         )
         if stack.bytes_in and not abs(own.loss / resident.loss - 1) <= 0.02:
             raise SystemExit(f"the loss under {stack.label} differs from that without offload")
-    print(f"\nThe link brings in {link_bytes_per_second() / 1e9:.1f} GB/s.")
+    alone, at_once = link_bytes_per_second() / 1e9, link_bytes_per_second(both_ways=True) / 1e9
+    print(f"\nThe link brings in {alone:.1f} GB/s, and {at_once:.1f} while as much goes out.")
 
 
 def largest_table() -> None:

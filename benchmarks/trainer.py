@@ -4,7 +4,6 @@ import functools
 import gc
 import itertools
 import multiprocessing
-import operator
 import os
 import statistics
 import tempfile
@@ -65,7 +64,7 @@ def _seconds_a_step(
     (callback := transformers.TrainerCallback()).on_step_end = mark
     trainer.add_callback(callback)
     trainer.train(checkpoint)
-    return statistics.median(map(operator.sub, ends[1:], starts))
+    return statistics.median(b - a for a, b in zip(starts[:-1], ends[1:], strict=True))
 
 
 def _in_turns(trainers: Sequence[Any]) -> list[float]:
