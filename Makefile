@@ -31,10 +31,10 @@ cpp_files = $(shell find cpp cuda python tests examples -name '*.[ch]pp' -o -nam
 # $(call parallel,Python,pytest's marks)
 parallel = OMP_NUM_THREADS=1 SHARDSTEP_NUM_THREADS=2 $(1) -m pytest -n $(WORKERS) --dist loadgroup -m "$(2)" $(ARGS)
 
-# $(call suite,environment,build folder,Python,pytest's marks)
+# $(call suite,environment,build folder,Python,pytest's marks,those of the tests that run alone)
 define suite
 	$(1) ctest --test-dir $(2) --output-on-failure --no-tests=error -j$(WORKERS)
-	$(if $(ARGS),,$(1) $(3) -m pytest -q -m alone tests/python/optimizer)
+	$(if $(ARGS),,$(1) $(3) -m pytest -q -m "$(5)" tests/python/optimizer)
 	$(1) $(call parallel,$(3),$(4))
 endef
 
@@ -46,14 +46,14 @@ demo: $(VENV)/group-demo $(headers)
 	$(own) python examples/train.py $(or $(ARGS),--steps 200)
 
 test: checked-build
-	$(call suite,$(own),build/own,python,not alone and not slow)
+	$(call suite,$(own),build/own,python,not alone and not slow,alone)
 
 test-full: sanitize test-outside checked-build
-	$(call suite,$(own),build/own,python,not alone)
+	$(call suite,$(own),build/own,python,not alone,alone)
 
 test-gpu:
 	$(build_given) $(checked)
-	$(call suite,SHARDSTEP_REQUIRE_GPU=1 $(given),build/given/cmake,$(PYTHON),gpu and not alone and not slow)
+	$(call suite,SHARDSTEP_REQUIRE_GPU=1 $(given),build/given/cmake,$(PYTHON),gpu and not alone and not slow,gpu and alone)
 
 # After test-gpu.
 test-gpu-slow:
