@@ -15,6 +15,7 @@ from timing import Call, clipped, free_bytes, header, once, row
 
 BATCH, CONTEXT, STEPS, EPOCHS, LR = 4, 2048, 10, 4, 3e-4
 MUON: dict[str, Any] = {"lr": LR, "adjust_lr_fn": "match_rms_adamw"}
+BESIDE_MUON = {"weight_decay": 0.01}  # As torch's AdamW has it. Ours would take Muon's.
 
 
 class Stack(NamedTuple):
@@ -53,7 +54,7 @@ def ours(rule: str, dtype: torch.dtype, moments: str, bits: int) -> Stack:
     def make(model: Llama) -> Call:
         if rule == "AdamW":
             return sst.AdamW(model.parameters(), LR, **options).step
-        return sst.Muon.for_model(model, adamw={"lr": LR}, **MUON, **options).step
+        return sst.Muon.for_model(model, adamw=BESIDE_MUON, **MUON, **options).step
 
     label = "float32" if dtype == torch.float32 else f"bfloat16, {moments} moments, {bits} bits"
     return Stack(rule, f"shardstep: {label}", dtype, make, sst.linear_cross_entropy)

@@ -11,15 +11,17 @@ import shardstep.torch as sst
 from timing import Call, clipped, free_bytes, header, once, row
 
 BATCH, CONTEXT, STEPS = 8, 1024, 10
-LR, ADAMW = 0.02, {"lr": 3e-4}
+LR, ADAMW = 0.02, {"lr": 3e-4, "weight_decay": 0.01}  # The decay is torch's default.
 
 
 def ours(model: nn.Module, rule: str) -> Call:
     if rule == "AdamW":
         return sst.AdamW(model.parameters(), ADAMW["lr"], max_grad_norm=1.0).step
-    # torch's Muon does not know that GPT-2 stores its matrices transposed.
+    # torch's Muon does not know that GPT-2 stores its matrices transposed, nor split its QKV.
     upright = {"*.c_*.weight": {"transposed": False}}
-    return sst.Muon.for_model(model, lr=LR, adamw=ADAMW, overrides=upright, max_grad_norm=1.0).step
+    return sst.Muon.for_model(
+        model, lr=LR, adamw=ADAMW, routing="basic", overrides=upright, max_grad_norm=1.0
+    ).step
 
 
 def theirs(model: nn.Module, rule: str) -> Call:
