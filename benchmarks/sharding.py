@@ -152,14 +152,18 @@ def plan_table() -> None:
 
 def real_step(comm: ss.Communicator, name: str, zero: bool) -> list[object]:
     tensors = tensors_of(name, "muon", others=zero)
-    groups, gradients = [], {}
+    weights: dict[str, dict[str, Any]] = {}
+    gradients = {}
     for index, (shape, _, algorithm) in enumerate(tensors):
         whole = torch.randn(shape, device="cuda")
         weight: Any = whole if zero else ss.FlatLayout(shape, 2).partition(whole, comm.rank)
-        groups.append(
-            ss.Group({str(index): weight}, ss.Muon() if algorithm == "muon" else ss.AdamW())
-        )
+        weights.setdefault(algorithm, {})[str(index)] = weight
         gradients[str(index)] = torch.randn(shape if zero else weight.local.shape, device="cuda")
+    # The ranks compare each group's options, and the forecast counts one group for each rule.
+    groups = [
+        ss.Group(named, ss.Muon() if algorithm == "muon" else ss.AdamW())
+        for algorithm, named in weights.items()
+    ]
     opt = ss.Optimizer(groups, max_grad_norm=1.0, comm=comm, zero=zero)
     before = comm.stats()
     if opt.step(gradients).skipped:
