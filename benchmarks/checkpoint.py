@@ -23,7 +23,7 @@ import shardstep.torch as sst
 from timing import Call, Model, header, once, row
 from workloads import WORKLOADS
 
-TURNS = {"gpt2": 3, "llama1b": 1}
+TURNS = 3
 PHASES = "save", "load from disk", "load from the page cache"
 
 
@@ -73,8 +73,8 @@ def reshard_memory(folder: Path) -> float:
     return peak / 2**20
 
 
-def run(name: str, device: str, folder: Path) -> None:
-    model = Model(WORKLOADS[name].shapes, torch.float32, device)
+def run(device: str, folder: Path) -> None:
+    model = Model(WORKLOADS["gpt2"].shapes, torch.float32, device)
     opt = sst.AdamW(model.params)
     opt.step()
     tensors = {f"weight{i}": param.detach() for i, param in enumerate(model.params)}
@@ -97,7 +97,7 @@ def run(name: str, device: str, folder: Path) -> None:
     }
     expected = summary()
     figures: dict[tuple[str, str], list[float]] = defaultdict(list)
-    for turn in range(TURNS[name]):
+    for turn in range(TURNS):
         for who, (saver, loader) in contenders.items():
             for phase, call in zip(PHASES, (saver, loader, loader), strict=True):
                 if phase == "save":
@@ -119,7 +119,7 @@ def run(name: str, device: str, folder: Path) -> None:
             shutil.rmtree(folder)
     for who in contenders:
         row(
-            f"{name}, {sum(each.nbytes for each in tensors.values()) / 2**30:.1f} GiB",
+            f"gpt2, {sum(each.nbytes for each in tensors.values()) / 2**30:.1f} GiB",
             who,
             *(statistics.median(figures[who, phase]) for phase in PHASES),
             *(round(max(figures[who, where])) for where in ("host", "device")),
@@ -131,5 +131,4 @@ def table(device: str) -> None:
     warnings.filterwarnings("ignore", "torch.distributed is disabled")
     header("checkpoint, s", "", *PHASES, "extra host MiB", "extra device MiB", "reshard's MiB")
     with tempfile.TemporaryDirectory(dir=".") as folder:
-        for name in TURNS if device == "cuda" else ["gpt2"]:
-            run(name, device, Path(folder) / name)
+        run(device, Path(folder) / "saved")

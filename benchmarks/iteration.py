@@ -11,11 +11,10 @@ import torch
 import shardstep.torch as sst
 from head import Loss, fused_peers, plain
 from llama import VOCABULARY, Llama
-from timing import Call, clipped, free_bytes, header, once, row
+from timing import TORCHS_DECAY, Call, clipped, free_bytes, header, once, row, torch_muon_and_adamw
 
 BATCH, CONTEXT, STEPS, EPOCHS, LR = 4, 2048, 10, 4, 3e-4
 MUON: dict[str, Any] = {"lr": LR, "adjust_lr_fn": "match_rms_adamw"}
-BESIDE_MUON = {"weight_decay": 0.01}  # As torch's AdamW has it. Ours would take Muon's.
 
 
 class Stack(NamedTuple):
@@ -37,15 +36,7 @@ def flash_adamw(model: Llama) -> Call:
 
 
 def torch_muon(model: Llama) -> Call:
-    matrices = [param for param in model.blocks.parameters() if param.ndim == 2]
-    vectors = [param for param in model.parameters() if param.ndim == 1]
-    rest: list[dict[str, Any]] = [{"params": [model.tokens.weight]}]
-    rest.append({"params": vectors, "weight_decay": 0})
-    return clipped(
-        model.parameters(),
-        torch.optim.Muon(matrices, **MUON),
-        torch.optim.AdamW(rest, LR, fused=True),
-    )
+    return torch_muon_and_adamw(model, model.blocks, LR, **MUON)
 
 
 def ours(rule: str, dtype: torch.dtype, moments: str, bits: int) -> Stack:
@@ -54,7 +45,9 @@ def ours(rule: str, dtype: torch.dtype, moments: str, bits: int) -> Stack:
     def make(model: Llama) -> Call:
         if rule == "AdamW":
             return sst.AdamW(model.parameters(), LR, **options).step
-        return sst.Muon.for_model(model, adamw=BESIDE_MUON, **MUON, **options).step
+        return sst.Muon.for_model(
+            model, adamw={"weight_decay": TORCHS_DECAY}, **MUON, **options
+        ).step
 
     label = "float32" if dtype == torch.float32 else f"bfloat16, {moments} moments, {bits} bits"
     return Stack(rule, f"shardstep: {label}", dtype, make, sst.linear_cross_entropy)

@@ -3,11 +3,14 @@
 import importlib
 import importlib.util
 import math
+import os
+from unittest import mock
 
 import torch
 
 import shardstep.torch as sst
 from timing import (
+    Call,
     Model,
     bytes_per_ms,
     check,
@@ -20,6 +23,10 @@ from timing import (
 from workloads import WORKLOADS, Shape
 
 NAMES = ["gpt2", "llama1b", "llama8b-4", "experts"]
+
+
+def our_muon(model: Model) -> torch.optim.Optimizer:
+    return sst.Muon(model.params, lr=0.02, weight_decay=0, max_grad_norm=1.0)
 
 
 def torch_muon(model: Model) -> torch.optim.Optimizer:
@@ -48,7 +55,7 @@ def run(name: str) -> None:
     shapes = WORKLOADS[name].matrices
     model = Model(shapes, torch.float32, "cuda")
     before = [param.detach().clone() for param in model.params]
-    ours = sst.Muon(model.params, lr=0.02, weight_decay=0, max_grad_norm=1.0)
+    ours = our_muon(model)
     torch.cuda.reset_peak_memory_stats()
     first = once(ours.step)[1]
     scratch = (torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()) / 2**30
@@ -61,6 +68,12 @@ def run(name: str) -> None:
     cells: list[object] = []
     host, wall = model.time(ours.step)
     device = model.time_on_device(ours.step)
+    with mock.patch.dict(os.environ, SHARDSTEP_PRODUCTS="cublas"):
+        twin = Model(shapes, torch.float32, "cuda")
+        step: Call = our_muon(twin).step
+        step()
+        check("an update by cuBLASLt", update_of(twin), update, 0.05)
+        plain = twin.time(step)[1]
     for peer in peers:
         twin = Model(shapes, torch.float32, "cuda")
         step = clipped(twin.params, peer(twin))
@@ -73,12 +86,12 @@ def run(name: str) -> None:
 
     operations = sum(6 * max(shape) * min(shape) ** 2 + 14 * min(shape) ** 3 for shape in shapes)
     floor = 32 * model.elements / bytes_per_ms() + operations / operations_per_ms()
-    row(name, wall, *cells, floor, host, device, round(first), scratch)
+    row(name, wall, plain, *cells, floor, host, device, round(first), scratch)
 
 
 def table() -> None:
     peers = "torch", "speed-up", "gram-newton-schulz", "speed-up"
     costs = "floor", "host", "device", "first step", "scratch, GiB"
-    header("Muon, ms", "shardstep", *peers, *costs)
+    header("Muon, ms", "shardstep", "cuBLASLt only", *peers, *costs)
     for name in NAMES:
         run(name)

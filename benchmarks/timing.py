@@ -6,6 +6,7 @@ import itertools
 import statistics
 import time
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 from workloads import Shape
 
 Call = Callable[[], object]
+TORCHS_DECAY = 0.01  # Of its AdamW. Ours would take Muon's, if it is beside one.
 
 
 def wait() -> None:
@@ -46,6 +48,20 @@ def clipped(params: Iterable[Tensor], *optimizers: torch.optim.Optimizer) -> Cal
             opt.step()
 
     return step
+
+
+def torch_muon_and_adamw(
+    model: nn.Module, blocks: nn.Module, adamw_lr: float, **options: Any
+) -> Call:
+    """Return a clipped step of Muon on the blocks' matrices, and of AdamW on the rest."""
+    matrices = dict.fromkeys(param for param in blocks.parameters() if param.ndim == 2)
+    rest = [param for param in model.parameters() if param not in matrices]
+    groups = [
+        {"params": [param for param in rest if param.ndim == axes], "weight_decay": decay}
+        for axes, decay in ((2, TORCHS_DECAY), (1, 0))
+    ]
+    adamw = torch.optim.AdamW(groups, adamw_lr, fused=True)
+    return clipped(model.parameters(), torch.optim.Muon(list(matrices), **options), adamw)
 
 
 class Model:

@@ -2,16 +2,15 @@
 
 import importlib
 import statistics
-from typing import Any
 
 import torch
 from torch import nn
 
 import shardstep.torch as sst
-from timing import Call, clipped, free_bytes, header, once, row
+from timing import TORCHS_DECAY, Call, clipped, free_bytes, header, once, row, torch_muon_and_adamw
 
 BATCH, CONTEXT, STEPS = 8, 1024, 10
-LR, ADAMW = 0.02, {"lr": 3e-4, "weight_decay": 0.01}  # The decay is torch's default.
+LR, ADAMW = 0.02, {"lr": 3e-4, "weight_decay": TORCHS_DECAY}
 
 
 def ours(model: nn.Module, rule: str) -> Call:
@@ -25,15 +24,10 @@ def ours(model: nn.Module, rule: str) -> Call:
 
 
 def theirs(model: nn.Module, rule: str) -> Call:
-    params = list(model.parameters())
-    each: list[torch.optim.Optimizer] = [torch.optim.AdamW(params, ADAMW["lr"], fused=True)]
     if rule == "Muon":
-        matrices = [p for name, p in model.named_parameters() if ".c_" in name and p.ndim == 2]
-        tables = [p for name, p in model.named_parameters() if ".c_" not in name and p.ndim == 2]
-        vectors = {"params": [p for p in params if p.ndim == 1], "weight_decay": 0}
-        rest: list[dict[str, Any]] = [{"params": tables}, vectors]
-        each = [torch.optim.Muon(matrices, LR), torch.optim.AdamW(rest, ADAMW["lr"], fused=True)]
-    return clipped(params, *each)
+        return torch_muon_and_adamw(model, model.get_submodule("transformer.h"), ADAMW["lr"], lr=LR)
+    adamw = torch.optim.AdamW(model.parameters(), ADAMW["lr"], fused=True)
+    return clipped(model.parameters(), adamw)
 
 
 def train(rule: str, who: str) -> tuple[float, float, float]:
