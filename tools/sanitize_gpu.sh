@@ -4,17 +4,14 @@
 set -euo pipefail
 tests=$1
 shift
-# Small products, too, go to our kernel.
+# cuBLASLt's own Hopper kernels crash under racecheck, so ours take all its products.
 export SHARDSTEP_PRODUCTS=hopper SHARDSTEP_REQUIRE_GPU=1
 for tool in ${@:-memcheck racecheck initcheck}; do
   # The tests that are left out would take minutes, and launch no kernel of ours that others do not.
   filter='*/cuda-*OffsetsPass2To31*:*Cublas*:FaultsTest.*'
-  options=(--tool "$tool" --error-exitcode 1 --force-blocking-launches)
-  if [[ $tool == racecheck ]]; then
-    # It watches only shared memory, which offloading's own kernel does not use.
-    filter+=':Offloading.*'
-    # cuBLASLt's Hopper kernels crash under it.
-    options+=(--kernel-name kns=shardstep)
-  fi
-  compute-sanitizer "${options[@]}" "$tests" --gtest_filter="$filter"
+  # The plain head needs cuBLASLt's. Offloading is slow, and its kernel uses no shared memory.
+  [[ $tool != racecheck ]] || filter+=':PlainHeadTest.*:Offloading.*'
+  # initcheck reports the plain head's sums as unwritten, though cuBLASLt is told to overwrite them.
+  compute-sanitizer --tool "$tool" --error-exitcode 1 --force-blocking-launches \
+    "$tests" --gtest_filter="$filter"
 done
