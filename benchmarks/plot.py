@@ -7,7 +7,7 @@ from matplotlib import pyplot
 DOCS = Path(__file__).parents[1] / "docs"
 OURS, THEIRS = "#1f6fd0", "#6a6a6a"
 # Our packed points lie close to the next, so their labels go below and above.
-OFFSETS = {"packed moments, 16": (-4, -13), "packed moments, 24": (-4, 8)}
+OFFSETS = {"packed moments, 16": (-4, -13), "packed moments, 24": (-4, 12)}
 
 
 def read_table() -> list[list[str]]:
