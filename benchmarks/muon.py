@@ -4,13 +4,13 @@ import importlib
 import importlib.util
 import math
 import os
+from collections.abc import Callable
 from unittest import mock
 
 import torch
 
 import shardstep.torch as sst
 from timing import (
-    Call,
     Model,
     bytes_per_ms,
     check,
@@ -64,24 +64,25 @@ def run(name: str) -> None:
         return [new.detach() - old for new, old in zip(stepped.params, before, strict=True)]
 
     update = update_of(model)
+
+    def time_of(make: Callable[[Model], torch.optim.Optimizer], clips: bool) -> float:
+        """Of another optimizer, once its first update has matched ours."""
+        twin = Model(shapes, torch.float32, "cuda")
+        opt = make(twin)
+        step = opt.step if clips else clipped(twin.params, opt)
+        step()
+        check("an update", update, update_of(twin), 0.05)  # torch iterates in bfloat16.
+        return twin.time(step)[1]
+
     peers = [torch_muon, *([gram_muon] if importlib.util.find_spec("gram_newton_schulz") else [])]
     cells: list[object] = []
     host, wall = model.time(ours.step)
     device = model.time_on_device(ours.step)
     with mock.patch.dict(os.environ, SHARDSTEP_PRODUCTS="cublas"):
-        twin = Model(shapes, torch.float32, "cuda")
-        step: Call = our_muon(twin).step
-        step()
-        check("an update by cuBLASLt", update_of(twin), update, 0.05)
-        plain = twin.time(step)[1]
+        plain = time_of(our_muon, clips=True)
     for peer in peers:
-        twin = Model(shapes, torch.float32, "cuda")
-        step = clipped(twin.params, peer(twin))
-        step()
-        check("an update", update, update_of(twin), 0.05)  # torch iterates in bfloat16.
-        theirs = twin.time(step)[1]
+        theirs = time_of(peer, clips=False)
         cells += [theirs, f"{theirs / wall:.2f}x"]
-        del twin, step
     cells += [""] * (4 - len(cells))
 
     operations = sum(6 * max(shape) * min(shape) ** 2 + 14 * min(shape) ** 3 for shape in shapes)
