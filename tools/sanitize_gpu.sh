@@ -4,14 +4,14 @@
 set -euo pipefail
 tests=$1
 shift
-# cuBLASLt's own Hopper kernels crash under racecheck, so ours take all its products.
+# cuBLASLt's Hopper kernels crash under racecheck, and initcheck misses what they write. So ours
+# take all its products.
 export SHARDSTEP_PRODUCTS=hopper SHARDSTEP_REQUIRE_GPU=1
 for tool in ${@:-memcheck racecheck initcheck}; do
-  # The tests that are left out would take minutes, and launch no kernel of ours that others do not.
+  # The tests that are left out need cuBLASLt or take minutes, and launch no kernel of their own.
   filter='*/cuda-*OffsetsPass2To31*:*Cublas*:FaultsTest.*'
-  # The plain head needs cuBLASLt's. Offloading is slow, and its kernel uses no shared memory.
-  [[ $tool != racecheck ]] || filter+=':PlainHeadTest.*:Offloading.*'
-  # initcheck reports the plain head's sums as unwritten, though cuBLASLt is told to overwrite them.
+  # Offloading takes minutes under racecheck, and its kernel uses no shared memory.
+  [[ $tool != racecheck ]] || filter+=':Offloading.*'
   compute-sanitizer --tool "$tool" --error-exitcode 1 --force-blocking-launches \
     "$tests" --gtest_filter="$filter"
 done

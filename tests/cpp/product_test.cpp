@@ -88,8 +88,6 @@ class Operands {
 
 class ProductTest : public OnEachDevice {
  protected:
-  void TearDown() override { unsetenv("SHARDSTEP_PRODUCTS"); }
-
   static void check_general(const char* who) {
     for (int layout = 0; layout < 3; ++layout) {
       check({8, 648, 72, 2, false, 0, layout}, who);
@@ -102,7 +100,7 @@ class ProductTest : public OnEachDevice {
     SCOPED_TRACE(testing::Message()
                  << who << " " << m << "x" << n << "x" << k << " times " << batch << ", symmetric "
                  << symmetric << ", beta " << beta << ", layout " << layout);
-    setenv("SHARDSTEP_PRODUCTS", who, 1);
+    const ProductsBy products(who);
     Operands operands(test);
     const Tensor a = operands.upload(operands.a, m, k, layout == 2);
     const Tensor b = operands.upload(operands.b, k, n, layout == 0);

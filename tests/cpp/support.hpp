@@ -4,6 +4,7 @@
 #include <gtest/gtest.h>
 
 #include <cstdlib>
+#include <string>
 #include <vector>
 
 #include "shardstep/shardstep.hpp"
@@ -31,6 +32,29 @@ class OnEachDevice : public testing::TestWithParam<Device> {
     Tensor({values.data(), kFloat32, Device::cpu(), tensor.shape()}).copy_from(tensor);
     return values;
   }
+};
+
+inline Tensor ids_on(Device device, std::vector<std::int64_t> values) {
+  const Shape shape{std::ssize(values)};
+  const Tensor ids = Tensor::empty(shape, kInt64, device);
+  ids.copy_from(Tensor({values.data(), kInt64, Device::cpu(), shape}));
+  return ids;
+}
+
+// Says who computes the GPU's products, for as long as it lives.
+class ProductsBy {
+ public:
+  explicit ProductsBy(const char* who) {
+    if (const char* before = std::getenv(kName)) before_ = before;
+    setenv(kName, who, 1);
+  }
+  ProductsBy(const ProductsBy&) = delete;
+  ProductsBy& operator=(const ProductsBy&) = delete;
+  ~ProductsBy() { setenv(kName, before_.c_str(), 1); }
+
+ private:
+  static constexpr const char* kName = "SHARDSTEP_PRODUCTS";
+  std::string before_;
 };
 
 inline std::string device_name(const testing::TestParamInfo<Device>& info) {

@@ -9,13 +9,6 @@ namespace {
 
 SHARDSTEP_ON_EACH_DEVICE(VocabTest);
 
-Tensor ids_on(Device device, std::vector<std::int64_t> values) {
-  const Shape shape{std::ssize(values)};
-  const Tensor ids = Tensor::empty(shape, kInt64, device);
-  ids.copy_from(Tensor({values.data(), kInt64, Device::cpu(), shape}));
-  return ids;
-}
-
 TEST_P(VocabTest, RanksLookUpAndTrainOneTable) {
   on_ranks(4, GetParam(), [](const Communicator& comm) {
     auto embedding = VocabEmbedding::from_full(make({1, 2, 3, 4, 5}, {5, 1}), {comm, -2});
@@ -132,39 +125,6 @@ TEST_P(VocabTest, ABadIdIsAnIndexError) {
   const Tensor out = Tensor::empty({1, 1}, kFloat32, GetParam());
   EXPECT_THROW((embedding.forward(ids.view(), out.view()), embedding.check()), IndexError);
   EXPECT_NO_THROW(embedding.check());
-}
-
-// As on a card without Hopper's kernel.
-class PlainHeadTest : public OnEachDevice {
- protected:
-  PlainHeadTest() { setenv("SHARDSTEP_PRODUCTS", "cublas", 1); }
-  ~PlainHeadTest() override { unsetenv("SHARDSTEP_PRODUCTS"); }
-};
-
-INSTANTIATE_TEST_SUITE_P(, PlainHeadTest, testing::Values(Device::cuda()), device_name);
-
-TEST_P(PlainHeadTest, ManyShortBlocksAreNarrowed) {
-  constexpr std::int64_t kTokens = 1900;
-  constexpr std::int64_t kWidth = 1024;
-  constexpr std::int64_t kVocab = 8448;
-  std::vector<float> values(kVocab * kWidth);
-  double sum = 0;
-  for (std::int64_t id = 0; id < kVocab; ++id)
-    sum += std::exp(values[id * kWidth] = static_cast<float>(id % 7));
-  const Tensor weight = make(values, {kVocab, kWidth}).to(GetParam(), kBFloat16);
-  const Tensor input =
-      make(std::vector<float>(kTokens * kWidth, 1), {kTokens, kWidth}).to(GetParam(), kBFloat16);
-  const Tensor target = ids_on(GetParam(), std::vector<std::int64_t>(kTokens, 5));
-  const Tensor loss = Tensor::empty({}, kFloat32, GetParam());
-  const Tensor by_weight = Tensor::empty({kVocab, kWidth}, kFloat32, GetParam());
-  LinearCrossEntropy().forward({input.view(), weight.view(), target.view()}, {loss.view()},
-                               {.weight = by_weight.view()});
-  EXPECT_NEAR(read(loss)[0], std::log(sum) - 5, 1e-4);
-  const std::vector<float> found = read(by_weight);
-  for (std::int64_t id = 0; id < kVocab; ++id) {
-    const double expected = std::exp(id % 7) / sum - (id == 5 ? 1 : 0);
-    ASSERT_NEAR(found[id * kWidth] / expected, 1, 0.01) << "id " << id;
-  }
 }
 
 }  // namespace
