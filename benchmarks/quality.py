@@ -100,7 +100,9 @@ def contenders(phase: Phase) -> dict[str, Make]:
     if importlib.util.find_spec("flashoptim"):
         flash = importlib.import_module("flashoptim").FlashAdamW
         found["AdamW of flashoptim"] = lambda model, own: flash(groups_of(model), **own)
-    if phase is FINE_TUNING:
+    if phase is PRE_TRAINING:  # The backward pass does not repeat bit for bit.
+        found["AdamW float32, 32, again"] = found[REFERENCES["AdamW"]]
+    else:
         found["AdamW of torch, on bfloat16"] = lambda model, own: torch.optim.AdamW(
             groups_of(model), **own, fused=True
         )
