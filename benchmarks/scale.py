@@ -1,5 +1,6 @@
 """How time and memory grow with ten times the tensors, and with tensors ten times as large."""
 
+import gc
 import statistics
 import tempfile
 from pathlib import Path
@@ -8,7 +9,7 @@ import torch
 
 import shardstep.torch as sst
 from checkpoint import device_used, resident, watching
-from timing import Call, Model, free_bytes, header, once, row
+from timing import Call, Model, header, once, row
 from workloads import WORKLOADS, Shape
 
 USUAL = WORKLOADS["lora"].shapes
@@ -24,11 +25,16 @@ def median_ms(call: Call) -> float:
     return statistics.median(once(call)[1] for _ in range(3))
 
 
+def empty_cache() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
 def measure(kind: type[sst.AdamW | sst.Muon], shapes: list[Shape], folder: Path) -> list[float]:
+    empty_cache()  # Or the model pins a larger one's blocks, whose rest the optimizer takes unseen.
     model = Model(shapes, torch.float32, "cuda")
     constructor = median_ms(lambda: kind(model.params))
-    free_bytes()
-    torch.cuda.empty_cache()
+    empty_cache()
     before, host = device_used(), list[float]()
     opt = kind(model.params, max_grad_norm=1.0)
     step = model.time(opt.step)[1]
