@@ -48,8 +48,7 @@ TEST_P(PlainHeadTest, NarrowingInPlaceKeepsEachLogitAndTheirSums) {
     return (column + 3 * token) % 7 + column / kPart;
   };
 
-  const Tensor ids = Tensor::empty({kTokens}, kInt32, GetParam());
-  ids.copy_from(Tensor({targets, kInt32, Device::cpu(), Shape{kTokens}}));
+  const Tensor ids = copy_on(GetParam(), targets, kInt32, {kTokens});
   const Tensor rows = Tensor::zeros({kTokens, 2 * kFirstRun}, kFloat16, GetParam());
   const Tensor parts = Tensor::zeros({kTokens, kParts, kFields}, kFloat32, GetParam());
   const Tensor sums = Tensor::empty({kTokens, kFields}, kFloat32, GetParam());

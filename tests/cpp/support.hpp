@@ -13,6 +13,12 @@ namespace shardstep {
 
 inline constexpr AdamW kPlain{.lr = 0.1, .weight_decay = 0};
 
+inline Tensor copy_on(Device device, void* values, DType dtype, const Shape& shape) {
+  const Tensor tensor = Tensor::empty(shape, dtype, device);
+  tensor.copy_from(Tensor({values, dtype, Device::cpu(), shape}));
+  return tensor;
+}
+
 class OnEachDevice : public testing::TestWithParam<Device> {
  protected:
   void SetUp() override {
@@ -22,9 +28,7 @@ class OnEachDevice : public testing::TestWithParam<Device> {
   }
 
   static Tensor make(std::vector<float> values, const Shape& shape) {
-    const Tensor tensor = Tensor::zeros(shape, kFloat32, GetParam());
-    tensor.copy_from(Tensor({values.data(), kFloat32, Device::cpu(), shape}));
-    return tensor;
+    return copy_on(GetParam(), values.data(), kFloat32, shape);
   }
 
   static std::vector<float> read(const Tensor& tensor) {
@@ -35,10 +39,7 @@ class OnEachDevice : public testing::TestWithParam<Device> {
 };
 
 inline Tensor ids_on(Device device, std::vector<std::int64_t> values) {
-  const Shape shape{std::ssize(values)};
-  const Tensor ids = Tensor::empty(shape, kInt64, device);
-  ids.copy_from(Tensor({values.data(), kInt64, Device::cpu(), shape}));
-  return ids;
+  return copy_on(device, values.data(), kInt64, {std::ssize(values)});
 }
 
 // Says who computes the GPU's products, for as long as it lives.
